@@ -1,0 +1,1 @@
+"""Baton: an LLM server that runs prefill and decode on separate workers."""

@@ -1,0 +1,1 @@
+"""The OpenAI API: request schemas, prompts, text streams and replies."""

@@ -1,0 +1,48 @@
+"""Every capacity and every deadline of a worker."""
+
+from msgspec import Struct
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """The one value from which admission and all buffer sizes derive."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    max_inflight_loads: int
+    max_queued_requests: int
+    min_remote_tokens: int
+    steps_in_flight: int = 1
+
+    @property
+    def num_seats(self) -> int:
+        """An ended request keeps its seat until its steps return, while another takes its place."""
+        return self.max_num_seqs * self.steps_in_flight + self.max_inflight_loads
+
+    @property
+    def max_running(self) -> int:
+        """Each running request must fit into each step."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.num_blocks * self.block_size
+
+    @property
+    def max_blocks_per_seat(self) -> int:
+        return min(self.blocks_for(self.max_model_len), self.num_blocks)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+
+class Timeouts(Struct, frozen=True, kw_only=True):
+    """How long each kind of wait may last."""
+
+    queue_s: float
+    request_s: float
+    peer_s: float
+    step_s: float
+    shutdown_s: float

@@ -1,0 +1,50 @@
+"""One small interface over three back ends: reference (torch), cpu (C) and cuda (Triton)."""
+
+import logging
+from typing import Any
+
+import torch
+
+from baton.errors import SetupError
+from baton.kernels.interface import Kernels
+from baton.kernels.reference import ReferenceKernels
+
+log = logging.getLogger(__name__)
+
+
+def select_kernels(
+    name: str, device: torch.device, weight_dtype: torch.dtype, num_threads: int
+) -> Kernels[Any, Any]:
+    """The back end called `name`; for "auto", the fastest one that runs on `device`."""
+    if name not in ("auto", "reference", device.type):
+        raise SetupError(f"--kernels {name} cannot run on --device {device}.")
+    if name != "reference":
+        try:
+            return _native_kernels(device, weight_dtype, num_threads)
+        except ImportError as error:
+            if name != "auto":
+                raise SetupError(f"The {name} kernels are not available: {error}.") from error
+            remedy = (
+                "Install a C compiler and reinstall Baton"
+                if device.type == "cpu"
+                else "Install Baton's cuda extra"
+            )
+            log.warning(
+                f"RUNNING ON THE SLOW REFERENCE KERNELS, whose output can vary with batching: the "
+                f"{device.type} kernels are not available ({error}). {remedy}."
+            )
+    torch.set_num_threads(num_threads)
+    return ReferenceKernels(device, torch.float32 if device.type == "cpu" else weight_dtype)
+
+
+def _native_kernels(
+    device: torch.device, weight_dtype: torch.dtype, num_threads: int
+) -> Kernels[Any, Any]:
+    torch.set_num_threads(1)  # Torch's idle threads spin, on the cores that the kernels need.
+    if device.type == "cpu":
+        from baton.kernels.cpu import CpuKernels
+
+        return CpuKernels(num_threads)
+    from baton.kernels.cuda import CudaKernels
+
+    return CudaKernels(device, weight_dtype)

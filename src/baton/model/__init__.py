@@ -1,0 +1,1 @@
+"""Checkpoints and the one decoder definition. Nothing here knows about requests."""

@@ -1,0 +1,1 @@
+"""A step in, its tokens out."""

@@ -1,0 +1,105 @@
+"""Fits a worker's limits to its model and to the memory there is."""
+
+import logging
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from baton.core.limits import Limits
+from baton.errors import SetupError
+from baton.model.config import ModelConfig
+from baton.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_MAX_DEFAULT_CPU_POOL = 4 << 30
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def count_threads(settings: Settings) -> int:
+    if settings.threads:
+        return settings.threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = min(cores or 1, psutil.cpu_count(logical=False) or cores or 1)
+    match _read_cgroup("cpu.max"):
+        case [quota, period] if quota.isdecimal():
+            cores = min(cores, -(-int(quota) // int(period)))
+    return max(1, cores // settings.workers_per_device)
+
+
+def memory_budget(settings: Settings, device: torch.device) -> int:
+    """The bytes that this worker may use for weights and KV. Ask before loading the weights."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return int(total * settings.gpu_memory_utilization / settings.workers_per_device)
+    available: int = psutil.virtual_memory().available
+    match _read_cgroup("memory.max"):
+        case [limit] if limit.isdecimal():
+            available = min(available, int(limit))
+    return available // settings.workers_per_device
+
+
+def fit_limits(
+    settings: Settings,
+    config: ModelConfig,
+    device: torch.device,
+    kv_dtype: torch.dtype,
+    weight_bytes: int,
+) -> Limits:
+    on_cpu = device.type == "cpu"
+    if (settings.max_model_len or 0) > config.max_positions:
+        raise SetupError(
+            f"max_model_len ({settings.max_model_len:,}) exceeds the model's "
+            f"{config.max_positions:,} positions."
+        )
+    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * kv_dtype.itemsize
+    block_bytes = token_bytes * settings.block_size
+    budget = memory_budget(settings, device)
+    spare = budget - weight_bytes
+    default_bytes = min(spare // 2, _MAX_DEFAULT_CPU_POOL) if on_cpu else spare
+    pool_bytes = settings.kv_cache_memory or max(default_bytes, block_bytes)
+    num_blocks = settings.num_kv_blocks or pool_bytes // block_bytes
+    if num_blocks * settings.block_size < 2:
+        raise SetupError(
+            f"Too little memory: a KV pool of {num_blocks} blocks ({_size(block_bytes)} each) "
+            "holds no request. Raise --kv-cache-memory or --num-kv-blocks."
+        )
+    if num_blocks * block_bytes > spare:
+        raise SetupError(
+            f"Too little memory: the weights ({_size(weight_bytes)}) and the KV pool "
+            f"({_size(num_blocks * block_bytes)}) exceed this worker's {_size(budget)} on "
+            f"{device}. Use a smaller --kv-cache-memory, fewer workers or a smaller model."
+        )
+    pool_tokens = num_blocks * settings.block_size
+    if settings.max_model_len is None and pool_tokens < config.max_positions:
+        log.warning(
+            f"max_model_len is lowered from {config.max_positions:,} to {pool_tokens:,}, which "
+            "is what the KV pool holds. Raise --kv-cache-memory for more."
+        )
+    return Limits(
+        max_model_len=settings.max_model_len or min(config.max_positions, pool_tokens),
+        max_num_seqs=settings.max_num_seqs or (64 if on_cpu else 256),
+        max_num_batched_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 8192),
+        block_size=settings.block_size,
+        num_blocks=num_blocks,
+        max_inflight_loads=settings.max_inflight_loads,
+        max_queued_requests=settings.max_queued_requests,
+        min_remote_tokens=settings.min_remote_tokens,
+    )
+
+
+def _read_cgroup(name: str) -> list[str]:
+    """A container's limits, which the machine's totals do not show."""
+    try:
+        return (_CGROUP / name).read_text().split()
+    except OSError:
+        return []
+
+
+def _size(num_bytes: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if num_bytes >= scale:
+            return f"{num_bytes / scale:,.1f} {unit}"
+    return f"{num_bytes / 1024:,.1f} KiB"

@@ -1,0 +1,122 @@
+"""Every setting: its name, type, default and help. Flags, variables and YAML derive from this."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
+
+from baton.core.limits import Timeouts
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+def _check_device(name: str) -> str:
+    kind, colon, index = name.partition(":")
+    if name not in ("auto", "cpu") and (kind != "cuda" or (colon and not index.isdecimal())):
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    return name
+
+
+def _setting(group: str, default: object, description: str) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group})
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
+
+    host: str = _setting("Serving", "127.0.0.1", "The address to listen on.")
+    port: Annotated[int, Field(ge=0, le=65535)] = _setting(
+        "Serving", 8000, "The port to listen on; 0 takes a free one."
+    )
+    served_model_name: str | None = _setting(
+        "Serving", None, "The model's name in the API; by default, MODEL."
+    )
+    api_key: str | None = _setting("Serving", None, "The bearer token that clients must send.")
+    admin_key: str | None = _setting(
+        "Serving", None, "The bearer token for operator routes; by default, the API key."
+    )
+    cluster_secret: str | None = _setting(
+        "Serving", None, "Shared by a gateway and its workers; `serve` draws one if there is none."
+    )
+
+    num_prefill: CountOrZero = _setting("Cluster", 1, "Prefill workers; 0 turns the split off.")
+    num_decode: Count = _setting("Cluster", 1, "Decode workers.")
+
+    revision: str | None = _setting("Model", None, "A branch, tag or commit on the hub.")
+    chat_template: str | None = _setting(
+        "Model", None, "A Jinja file to use in place of the model's chat template."
+    )
+
+    device: Annotated[str, AfterValidator(_check_device)] = _setting(
+        "Compute", "auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one."
+    )
+    kernels: Literal["auto", "cpu", "cuda", "reference"] = _setting(
+        "Compute", "auto", "The back end; auto takes the device's own."
+    )
+    dtype: DType = _setting(
+        "Compute", "auto", "Of the weights; auto is the checkpoint's, and 16 bits on a GPU."
+    )
+    kv_cache_dtype: DType = _setting(
+        "Compute", "auto", "auto is float16 on a CPU and the weights' dtype on a GPU."
+    )
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = _setting(
+        "Compute", None, "CPU threads for each worker; by default, its share of the cores."
+    )
+    workers_per_device: Count = _setting(
+        "Compute", 1, "How many workers share the device's cores and memory; `serve` counts them."
+    )
+
+    max_model_len: Annotated[int, Field(ge=2, lt=2**31)] | None = _setting(
+        "Capacity", None, "Prompt plus output; by default the model's, or what the pool holds."
+    )
+    max_num_seqs: Annotated[int, Field(ge=1, le=65536)] | None = _setting(
+        "Capacity", None, "Requests running at once; by default 64 on a CPU and 256 on a GPU."
+    )
+    max_num_batched_tokens: Count | None = _setting(
+        "Capacity", None, "Tokens in one step; by default 512 on a CPU and 8,192 on a GPU."
+    )
+    block_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
+        "Capacity", 16, "Tokens in a KV block."
+    )
+    kv_cache_memory: Annotated[ByteSize, Field(gt=0)] | None = _setting(
+        "Capacity", None, "The size of each worker's KV pool, such as 2GiB."
+    )
+    num_kv_blocks: Count | None = _setting(
+        "Capacity", None, "The size of the KV pool in blocks; wins over --kv-cache-memory."
+    )
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = _setting(
+        "Capacity", 0.9, "The fraction of a GPU's memory that the workers on it use together."
+    )
+    max_inflight_loads: Annotated[int, Field(ge=1, le=65536)] = _setting(
+        "Capacity", 16, "Handoffs that a worker has open at once."
+    )
+    max_queued_requests: Count = _setting(
+        "Capacity", 1024, "Requests that may wait at one worker; more get a 429."
+    )
+    min_remote_tokens: Count = _setting(
+        "Capacity", 64, "With fewer uncached prompt tokens, decode computes them itself."
+    )
+
+    queue_timeout: Seconds = _setting("Deadlines", 600, "Seconds to wait for admission or for KV.")
+    request_timeout: Seconds = _setting("Deadlines", 3600, "Seconds for a whole request.")
+    peer_timeout: Seconds = _setting("Deadlines", 5, "Seconds until a silent peer counts as dead.")
+    step_timeout: Seconds = _setting("Deadlines", 60, "Seconds until a step counts as stuck.")
+    shutdown_timeout: Seconds = _setting(
+        "Deadlines", 30, "Seconds that requests get to finish after SIGTERM."
+    )
+
+    check_invariants: bool = _setting("Checking", False, "Recount everything after every event.")
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return Timeouts(
+            queue_s=self.queue_timeout,
+            request_s=self.request_timeout,
+            peer_s=self.peer_timeout,
+            step_s=self.step_timeout,
+            shutdown_s=self.shutdown_timeout,
+        )

@@ -1,0 +1,1 @@
+"""Frames and bytes between processes, with no policy."""
