@@ -1,0 +1,69 @@
+// Elementary functions and rounding, lane by lane, and the RMS norm.
+
+#pragma once
+
+// e^x for x <= 0, within 3e-7. It is exactly 0 below -87, and NaN stays NaN.
+INLINE vec exp_negative(vec x) {
+    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, which the low bits then hold; the 127
+    // is the exponent's bias. ln 2 is split so that n times its first part is exact.
+    const float rounder = 0x1.8p23f + 127;
+    vec shifted = mul_add(x, splat(1.44269504f), splat(rounder));
+    vec n = shifted - rounder;
+    vec r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+    vec series = mul_add(r, splat(1.0f / 720), splat(1.0f / 120));
+    series = mul_add(series, r, splat(1.0f / 24));
+    series = mul_add(series, r, splat(1.0f / 6));
+    series = mul_add(series, r, splat(0.5f));
+    series = mul_add(series, r, splat(1.0f));
+    series = mul_add(series, r, splat(1.0f));
+    return choose(x < -87.0f, splat(0), series * (vec)((uvec)shifted << 23));
+}
+
+// ln x for positive normal x.
+INLINE vec log_positive(vec x) {
+    // x = 2^n m with m between sqrt(1/2) and sqrt(2), and ln m = 2 artanh((m - 1) / (m + 1)).
+    ivec n = ((ivec)x - 0x3F3504F3) >> 23;
+    vec m = (vec)((uvec)x - ((uvec)n << 23));
+    vec s = (m - 1.0f) / (m + 1.0f), square = s * s;
+    vec series = mul_add(square, splat(2.0f / 9), splat(2.0f / 7));
+    series = mul_add(series, square, splat(2.0f / 5));
+    series = mul_add(series, square, splat(2.0f / 3));
+    series = mul_add(series, square, splat(2.0f));
+    return mul_add(__builtin_convertvector(n, vec), splat(0.693147181f), series * s);
+}
+
+INLINE vec silu(vec x) {
+    vec decay = exp_negative(-magnitude(x));
+    return choose(x < 0.0f, x * decay, x) / (1.0f + decay);
+}
+
+// The bits of the nearest float16, ties to even. Too large a value saturates: one infinity in the
+// cache would turn every later token of the sequence into NaN.
+INLINE uvec to_float16(vec x) {
+    vec size = magnitude(x);
+    size = choose(size > 65504.0f, splat(65504.0f), size);
+    uvec bits = (uvec)size;
+    uvec normal = (bits - ((127 - 15) << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13;
+    // Next to 0.5, float32's spacing is that of float16's subnormals.
+    uvec subnormal = (uvec)(size + 0.5f) - (uvec)splat(0.5f);
+    uvec half = (uvec)choose(size < 0x1p-14f, (vec)subnormal, (vec)normal);
+    uvec is_nan = (uvec)(x != x);
+    return (half & ~is_nan) | (is_nan & 0x7E00) | (((uvec)x >> 16) & 0x8000);
+}
+
+INLINE uvec to_bfloat16(vec x) {
+    uvec bits = (uvec)x, is_nan = (uvec)(x != x);
+    uvec rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    return (rounded & ~is_nan) | (is_nan & 0x7FC0);
+}
+
+// `out` may be `x`.
+static void normalize(float *out, const float *x, int64_t width, Norm norm) {
+    vec squares = {0};
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec part = load_up_to(x + i, width - i, 0);
+        squares = mul_add(part, part, squares);
+    }
+    float scale = 1.0f / sqrtf(sum_lanes(squares) / (float)width + norm.eps);
+    for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * norm.weight[i];
+}

@@ -1,0 +1,218 @@
+// A job is dealt out in equal shares, so that each thread streams through its own stretch of
+// memory. A share is only a suggestion: whoever runs out takes from the back of the others'. So the
+// caller waits for items in progress, and never for a thread that is asleep or has no core.
+
+#include "pool.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum {
+    LINE = 128,  // Keeps counters apart even where cache lines are fetched in pairs.
+    SPIN_NS = 10 * 1000,
+    SLEEP_AFTER_NS = 200 * 1000,  // Outlasts the Python between two calls of a step.
+};
+
+// A count that other threads can wait on.
+typedef struct {
+    _Alignas(LINE) _Atomic uint64_t value;
+    _Atomic int num_sleepers;
+    pthread_mutex_t mutex;
+    pthread_cond_t raised;
+} Counter;
+
+typedef struct {
+    _Alignas(LINE) _Atomic uint64_t share;  // Unclaimed items: first << 32 | end.
+    Pool *pool;
+    pthread_t id;
+} Thread;
+
+struct Pool {
+    Counter jobs_posted;
+    Counter items_done;  // Over all jobs.
+    Task task;
+    const void *job;
+    Thread *threads;  // The first stands for the caller.
+    int num_threads;
+    _Atomic bool closing;
+    _Alignas(LINE) pthread_mutex_t caller;
+    void *scratch;
+    size_t scratch_bytes;
+};
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void counter_init(Counter *counter) {
+    pthread_mutex_init(&counter->mutex, NULL);
+    pthread_cond_init(&counter->raised, NULL);
+}
+
+static void counter_destroy(Counter *counter) {
+    pthread_mutex_destroy(&counter->mutex);
+    pthread_cond_destroy(&counter->raised);
+}
+
+static void counter_add(Counter *counter, uint64_t amount) {
+    counter->value += amount;
+    if (counter->num_sleepers == 0) return;
+    // A sleeper that missed the new value holds the mutex until it waits.
+    pthread_mutex_lock(&counter->mutex);
+    pthread_mutex_unlock(&counter->mutex);
+    pthread_cond_broadcast(&counter->raised);
+}
+
+// Spins, then offers its core to whoever wants it, then sleeps.
+static void counter_await(Counter *counter, uint64_t target) {
+    if (counter->value >= target) return;
+    for (int64_t start = now_ns(), waited = 0; waited < SLEEP_AFTER_NS; waited = now_ns() - start) {
+        if (waited < SPIN_NS)
+            relax();
+        else
+            sched_yield();
+        if (counter->value >= target) return;
+    }
+    pthread_mutex_lock(&counter->mutex);
+    counter->num_sleepers++;
+    while (counter->value < target) pthread_cond_wait(&counter->raised, &counter->mutex);
+    counter->num_sleepers--;
+    pthread_mutex_unlock(&counter->mutex);
+}
+
+// Returns an item of the share, or -1 if it is empty.
+static int64_t claim(Thread *owner, bool from_front) {
+    uint64_t share = owner->share;
+    for (;;) {
+        uint64_t first = share >> 32, end = (uint32_t)share;
+        if (first == end) return -1;
+        uint64_t rest = from_front ? share + ((uint64_t)1 << 32) : share - 1;
+        if (atomic_compare_exchange_weak(&owner->share, &share, rest))
+            return from_front ? first : end - 1;
+    }
+}
+
+static void work(Pool *pool, int thread) {
+    uint64_t num_done = 0;
+    for (int i = 0; i < pool->num_threads; i++) {
+        Thread *owner = &pool->threads[(thread + i) % pool->num_threads];
+        // The job is read after the claim, which keeps it alive: a late thread may have been woken
+        // for an earlier one.
+        for (int64_t item; (item = claim(owner, i == 0)) >= 0; num_done++)
+            pool->task(pool->job, item, thread);
+    }
+    if (num_done) counter_add(&pool->items_done, num_done);
+}
+
+static void *serve(void *argument) {
+    Thread *self = argument;
+    Pool *pool = self->pool;
+    for (uint64_t num_seen = 0;;) {
+        counter_await(&pool->jobs_posted, num_seen + 1);
+        num_seen = pool->jobs_posted.value;
+        if (pool->closing) return NULL;
+        work(pool, (int)(self - pool->threads));
+    }
+}
+
+void pool_run(Pool *pool, Task task, const void *job, int64_t num_items) {
+    if (num_items <= 1 || pool->num_threads == 1) {
+        for (int64_t item = 0; item < num_items; item++) task(job, item, 0);
+        return;
+    }
+    uint64_t target = pool->items_done.value + num_items;
+    pool->task = task;
+    pool->job = job;
+    for (int i = 0; i < pool->num_threads; i++) {
+        uint64_t first = num_items * i / pool->num_threads;
+        uint64_t end = num_items * (i + 1) / pool->num_threads;
+        atomic_store_explicit(&pool->threads[i].share, first << 32 | end, memory_order_release);
+    }
+    counter_add(&pool->jobs_posted, 1);
+    work(pool, 0);
+    counter_await(&pool->items_done, target);
+}
+
+static void *allocate(size_t num_bytes) {
+    void *memory;
+    return posix_memalign(&memory, LINE, num_bytes) ? NULL : memory;
+}
+
+// On failure, num_threads is left at the number that run.
+static int start_threads(Pool *pool) {
+    // Threads inherit the mask, and signals must reach the ones that Python knows.
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int error = 0;
+    for (int i = 1; i < pool->num_threads; i++) {
+        pool->threads[i].pool = pool;
+        error = pthread_create(&pool->threads[i].id, NULL, serve, &pool->threads[i]);
+        if (error) pool->num_threads = i;
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return error;
+}
+
+Pool *pool_new(int num_threads) {
+    size_t num_bytes = sizeof(Pool) + num_threads * sizeof(Thread);
+    Pool *pool = allocate(num_bytes);
+    if (!pool) {
+        errno = ENOMEM;
+        return NULL;
+    }
+    memset(pool, 0, num_bytes);
+    pool->threads = (Thread *)(pool + 1);
+    pool->num_threads = num_threads;
+    counter_init(&pool->jobs_posted);
+    counter_init(&pool->items_done);
+    pthread_mutex_init(&pool->caller, NULL);
+    int error = start_threads(pool);
+    if (error) {
+        pool_free(pool);
+        errno = error;
+        return NULL;
+    }
+    return pool;
+}
+
+void pool_free(Pool *pool) {
+    pool->closing = true;
+    counter_add(&pool->jobs_posted, 1);
+    for (int i = 1; i < pool->num_threads; i++) pthread_join(pool->threads[i].id, NULL);
+    counter_destroy(&pool->jobs_posted);
+    counter_destroy(&pool->items_done);
+    pthread_mutex_destroy(&pool->caller);
+    free(pool->scratch);
+    free(pool);
+}
+
+int pool_size(const Pool *pool) { return pool->num_threads; }
+void pool_lock(Pool *pool) { pthread_mutex_lock(&pool->caller); }
+void pool_unlock(Pool *pool) { pthread_mutex_unlock(&pool->caller); }
+
+void *pool_scratch(Pool *pool, size_t num_bytes) {
+    if (!pool->scratch || num_bytes > pool->scratch_bytes) {
+        free(pool->scratch);
+        pool->scratch_bytes = num_bytes + LINE;
+        pool->scratch = allocate(pool->scratch_bytes);
+    }
+    return pool->scratch;
+}

@@ -1,0 +1,26 @@
+// The threads of one back end, and their scratch memory.
+
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct Pool Pool;
+
+// Does one item of a job. `thread` is below pool_size(), for indexing scratch memory.
+typedef void (*Task)(const void *job, int64_t item, int thread);
+
+// `num_threads` counts the caller of pool_run. Returns NULL and sets errno on failure.
+Pool *pool_new(int num_threads);
+void pool_free(Pool *pool);
+int pool_size(const Pool *pool);
+
+// A pool serves one caller at a time: hold its lock around the two functions that follow.
+void pool_lock(Pool *pool);
+void pool_unlock(Pool *pool);
+
+// Does items 0 to num_items - 1, fewer than 2^32. A thread mostly gets consecutive ones, in order.
+void pool_run(Pool *pool, Task task, const void *job, int64_t num_items);
+
+// Memory aligned to a cache line and valid until the next call, or NULL if there is none.
+void *pool_scratch(Pool *pool, size_t num_bytes);

@@ -1,0 +1,54 @@
+"""Memory for weights, KV and activations."""
+
+import contextlib
+import mmap
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_ARENA_BYTES = 64 << 20
+
+
+def reserve(num_bytes: int) -> NDArray[np.uint8]:
+    """Memory that takes up no room until it is written, in huge pages where the system has them."""
+    pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    # A step streams through far more small pages than the processor can keep addresses for.
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    start = -memory.ctypes.data % _HUGE_PAGE
+    return memory[start : start + num_bytes]
+
+
+class Arena:
+    """Lays weights end to end, because many are smaller than a huge page."""
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def allocate(self, num_bytes: int) -> NDArray[np.uint8]:
+        if num_bytes > len(self._free):
+            self._free = reserve(max(num_bytes, _ARENA_BYTES))
+        memory = self._free[:num_bytes]
+        self._free = self._free[num_bytes + -num_bytes % _CACHE_LINE :]
+        return memory
+
+
+class Result:
+    """One method's output, as a tensor and as an array. It grows to the largest size asked for."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.float32)
+        self.tensor = self._memory
+        self.array: NDArray[np.float32] = self.tensor.numpy()
+
+    def resize(self, num_rows: int, width: int) -> NDArray[np.float32]:
+        if self.array.shape != (num_rows, width):  # Only the first layer of a step pays for views.
+            if num_rows * width > len(self._memory):
+                self._memory = torch.empty(num_rows * width, dtype=torch.float32)
+            self.tensor = self._memory[: num_rows * width].view(num_rows, width)
+            self.array = self.tensor.numpy()
+        return self.array
