@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.errors import SetupError
 
@@ -29,7 +30,8 @@ class Checkpoint:
         elif path.exists() or name.startswith(("/", ".", "~")):
             raise SetupError(f"Unknown model {name!r}: it is not a folder.")
         else:
-            checkpoint = cls(name, _download(name, revision, _SMALL_FILES), from_hub=True)
+            with disable_progress_bars():
+                checkpoint = cls(name, _download(name, revision, _SMALL_FILES), from_hub=True)
         if not (checkpoint.folder / "config.json").is_file():
             raise SetupError(f"{name!r} is not a model: it has no config.json.")
         return checkpoint
@@ -46,16 +48,23 @@ class Checkpoint:
             raise SetupError(f"Cannot read {file} of {self.name}: it is not a JSON object.")
         return content
 
+    @property
+    def has_weights(self) -> bool:
+        return all((self.folder / name).is_file() for name in self._weight_names())
+
     def weight_files(self) -> list[Path]:
         """The safetensors files, which are downloaded where they are missing."""
-        shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
-        names = sorted(shards) or [_WEIGHTS]
-        if self.from_hub and not all((self.folder / name).is_file() for name in names):
+        names = self._weight_names()
+        if self.from_hub and not self.has_weights:
             _download(self.name, self.folder.name, names)  # The folder is named for its commit.
         for name in names:
             if not (self.folder / name).is_file():
                 raise SetupError(f"{self.name} has no {name}; Baton reads safetensors only.")
         return [self.folder / name for name in names]
+
+    def _weight_names(self) -> list[str]:
+        shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
+        return sorted(shards) or [_WEIGHTS]
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

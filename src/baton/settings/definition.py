@@ -120,3 +120,8 @@ class Settings(BaseModel):
             step_s=self.step_timeout,
             shutdown_s=self.shutdown_timeout,
         )
+
+
+def group_of(name: str) -> str | None:
+    extra = Settings.model_fields[name].json_schema_extra
+    return str(extra["group"]) if isinstance(extra, dict) else None

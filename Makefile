@@ -1,0 +1,32 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
+
+.PHONY: setup serve test lint gpu-check
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt setup.py $(C_SOURCES)
+	@echo "Installing Baton into .venv. The first time takes a few minutes."
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+serve: setup
+	$(BIN)/baton serve $(MODEL) $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# This installs nothing, so that it runs on a machine without a network.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) \
+		-m benchmarks.gpu_check $(if $(SMALL),--small) $(ARGS)

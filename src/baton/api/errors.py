@@ -1,0 +1,49 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from baton.core.messages import Outcome, Reason
+
+_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    408: "timeout_error",
+    413: "invalid_request_error",
+    429: "rate_limit_error",
+    499: "aborted_error",
+    503: "service_unavailable_error",
+    504: "timeout_error",
+}
+_OUTCOMES = {
+    Reason.ABORT: (499, "aborted"),
+    Reason.CANCELLED: (499, "cancelled"),
+    Reason.INVALID: (400, "context_length_exceeded"),
+    Reason.OVERLOADED: (429, "queue_full"),
+    Reason.UNAVAILABLE: (503, "unavailable"),
+    Reason.DEADLINE: (504, "deadline_exceeded"),
+    Reason.ERROR: (500, "generation_failed"),
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    @classmethod
+    def from_outcome(cls, outcome: Outcome) -> "ApiError":
+        status, code = _OUTCOMES[outcome.reason]
+        return cls(status, outcome.message, code=code)
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error")
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }

@@ -1,0 +1,37 @@
+"""Turns a stream of bytes into text that is safe to send."""
+
+import codecs
+
+
+class TextStream:
+    """Holds back half a character, and whatever may yet become a stop string."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self.stopped = False
+        self.length = 0  # of all the text so far, held or not
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def push(self, data: bytes, *, final: bool = False) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + self._decoder.decode(data, final)
+        self.length += len(text) - len(self._held)
+        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)]
+        safe = len(text)
+        if not final:
+            safe = min((_start_of_partial(text, stop) for stop in self._stops), default=safe)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    index = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while index >= 0 and not stop.startswith(text[index:]):
+        index = text.find(stop[0], index + 1)
+    return len(text) if index < 0 else index

@@ -1,0 +1,165 @@
+"""The `baton` command. Slow imports wait inside the commands, so that --help is quick."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from baton.errors import SetupError
+from baton.launch.console import start_logging
+from baton.launch.process import print_error, run_process
+from baton.settings.definition import Settings, group_of
+from baton.settings.sources import Configuration, load_configuration
+from baton.transport.listener import parse_url
+
+app = typer.Typer(
+    help="An OpenAI-compatible LLM server that runs prefill and decode on separate workers.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")]
+ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in YAML.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="ROLE.NAME=VALUE", help="A setting for one role. Repeats."),
+]
+PrefillUrls = Annotated[
+    list[str] | None, typer.Option(metavar="URL", help="A prefill worker. Repeats.")
+]
+DecodeUrls = Annotated[
+    list[str] | None, typer.Option(metavar="URL", help="A decode worker. Repeats.")
+]
+Command = Callable[..., None]
+
+
+class RoleName(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+def _with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each setting outside the named groups, as its **flags."""
+
+    def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        names = [name for name in Settings.model_fields if group_of(name) not in (None, *without)]
+        parameters = [*own, *map(_parameter, names)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    """Flags stay text, so that one definition checks them along with variables and YAML."""
+    field = Settings.model_fields[name]
+    is_switch = field.annotation is bool
+    notes = [field.description or ""]
+    if get_origin(field.annotation) is Literal:
+        notes.append(f"One of {', '.join(get_args(field.annotation))}.")
+    if field.default is not None and not is_switch:
+        notes.append(f"Default: {field.default}.")
+    option = typer.Option(
+        f"--{name.replace('_', '-')}",
+        help=" ".join(notes),
+        metavar=None if is_switch else "VALUE",
+        rich_help_panel=group_of(name),
+    )
+    annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, default=None, annotation=annotation)
+
+
+def _configure(
+    process: str, flags: dict[str, Any], overrides: list[str] | None, file: Path | None
+) -> Configuration:
+    start_logging(process)
+    given = {name: str(value) for name, value in flags.items() if value not in (None, False)}
+    return load_configuration(given, overrides or [], file, os.environ)
+
+
+def _parse_urls(texts: list[str] | None) -> list[str]:
+    try:
+        return list(dict.fromkeys(map(parse_url, texts or [])))
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+
+
+@app.command()
+@_with_settings()
+def serve(
+    model: Model = None, config: ConfigFile = None, overrides: Overrides = None, **flags: Any
+) -> None:
+    """Run a gateway and its workers, and restart workers that die."""
+    configuration = _configure("gateway", flags | {"model": model}, overrides, config)
+    from baton.launch.serve import serve
+
+    run_process(serve(configuration))
+
+
+@app.command()
+@_with_settings(without=("Cluster",))
+def worker(
+    role: Annotated[RoleName, typer.Option(help="What the worker does.")],
+    model: Model = None,
+    prefill: PrefillUrls = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    **flags: Any,
+) -> None:
+    """Run one worker."""
+    configuration = _configure(role, flags | {"model": model}, overrides, config)
+    from baton.launch.standalone import run_worker
+
+    run_process(run_worker(configuration.by_role[role.value], role.value, _parse_urls(prefill)))
+
+
+@app.command()
+@_with_settings(without=("Cluster", "Compute"))
+def gateway(
+    model: Model = None,
+    prefill: PrefillUrls = None,
+    decode: DecodeUrls = None,
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    """Run a gateway for workers that are started elsewhere."""
+    configuration = _configure("gateway", flags | {"model": model}, None, config)
+    from baton.launch.standalone import run_gateway
+
+    prefill, decode = _parse_urls(prefill), _parse_urls(decode)
+    run_process(run_gateway(configuration.shared, {"prefill": prefill, "decode": decode}))
+
+
+@app.command()
+def status(
+    url: Annotated[str, typer.Argument(help="A gateway or a worker.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar=["BATON_API_KEY", "BATON_ADMIN_KEY"], help="The API or admin key."),
+    ] = None,
+) -> None:
+    """Show a table of the workers. Exits with 1 if one of them is unwell."""
+    from baton.launch.status import print_status
+
+    if not print_status(_parse_urls([url])[0], api_key):
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    usage_error: Any = typer.BadParameter.__base__  # It has no public name in every release.
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="baton", standalone_mode=False))
+    except SetupError as error:
+        print_error(str(error))
+        sys.exit(1)
+    except usage_error as error:
+        print_error(error.format_message())
+        sys.exit(2)

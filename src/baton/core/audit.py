@@ -1,0 +1,154 @@
+"""Recounts a worker from nothing, and lists whatever disagrees with its books."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from baton.core.blocks import OWNER, Allocation
+from baton.core.ledger import Ledger
+from baton.core.limits import Limits
+from baton.core.links import Links
+from baton.core.receiver import Receiver
+from baton.core.request import Phase, Request, by_rank
+
+
+def audit(ledger: Ledger, receiver: Receiver, links: Links) -> list[str]:
+    requests = [r for owned in ledger.table.by_link.values() for r in owned.values()]
+    return [
+        *_views(ledger, requests),
+        *_caps(ledger, requests),
+        *_holds(ledger, requests),
+        *_blocks(ledger),
+        *_waits(ledger, receiver, links, requests),
+        *(f"{_name(r)} {fault}" for r in requests for fault in _progress(ledger, r)),
+    ]
+
+
+def check_seats(limits: Limits, buffers: dict[str, int]) -> str | None:
+    """Before the first request: whatever admission lets in must find a place in every buffer."""
+    num_admitted = limits.max_running * limits.steps_in_flight + limits.max_inflight_loads
+    if limits.num_seats < num_admitted:
+        return (
+            f"Admission allows {num_admitted:,} requests, but there are {limits.num_seats:,} seats."
+        )
+    for name, size in buffers.items():
+        if size < limits.num_seats:
+            return f"There are {limits.num_seats:,} seats, but the {name} have room for {size:,}."
+    return None
+
+
+def _name(request: Request) -> str:
+    return f"{request.phase} request {request.labels.response_id}"
+
+
+def _views(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
+    table = ledger.table
+    views = {phase.value: view for phase, view in table.in_phase.items()}
+    views |= {"local": table.waiting_local, "holders": table.holders, "loads": table.loads}
+    expected = defaultdict(list)
+    for request in sorted(requests, key=by_rank):
+        if request.phase is Phase.FINISHED:
+            yield f"{_name(request)} is still in the table"
+            continue
+        for view in table.views_of(request):
+            expected[id(view)].append(request)
+    for name, view in views.items():
+        if view != expected[id(view)]:
+            yield f"the {name} view lists {len(view)} requests; {len(expected[id(view)])} belong"
+
+
+def _caps(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
+    limits = ledger.limits
+    phases = Counter(request.phase for request in requests)
+    num_loads = phases[Phase.RECEIVING] + phases[Phase.READY]
+    num_loads += sum(r.is_fetch and r.phase is not Phase.WAITING for r in requests)
+    step_sizes = [sum(len(s.tokens) for s in step.slices) for step, _ in ledger.steps]
+    for name, count, cap in (
+        ("running requests", phases[Phase.RUNNING], limits.max_num_seqs),
+        ("loads in flight", num_loads, limits.max_inflight_loads),
+        ("steps in flight", len(step_sizes), limits.steps_in_flight),
+        ("tokens in a step", max(step_sizes, default=0), limits.max_num_batched_tokens),
+    ):
+        if count > cap:
+            yield f"{count} {name} exceed the limit of {cap}"
+
+
+def _holds(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
+    pool = ledger.pool
+    expected: dict[Allocation, set[str]] = defaultdict(set)
+    for request in requests:
+        if request.allocation is not None:
+            expected[request.allocation].add(OWNER)
+    for step, parts in ledger.steps:
+        for work in parts:
+            expected[work.allocation].add(f"step {step.id}")
+    for id, work in (ledger.writes | ledger.sends).items():
+        expected[work.allocation].add(f"copy {id}")
+    for allocation, holders in expected.items():
+        if pool.allocations.get(allocation.seat) is not allocation:
+            yield f"seat {allocation.seat} was released while held by {sorted(holders)}"
+    for seat, allocation in pool.allocations.items():
+        if allocation.holds != (holders := expected.get(allocation, set())) or not holders:
+            yield f"seat {seat} has holds {sorted(allocation.holds)} but users {sorted(holders)}"
+    if sorted([*pool.free_seats, *pool.allocations]) != list(range(ledger.limits.num_seats)):
+        yield (
+            f"{len(pool.free_seats)} free and {len(pool.allocations)} held seats are not "
+            f"the {ledger.limits.num_seats} there are"
+        )
+
+
+def _blocks(ledger: Ledger) -> Iterator[str]:
+    pool = ledger.pool
+    if Counter(b for a in pool.allocations.values() for b in a.blocks) != Counter(pool.held):
+        yield "the counts of held blocks differ from the allocations"
+    if sorted([*pool.free, *pool.cached, *pool.held]) != list(range(pool.num_touched)):
+        yield "a block is lost, or is more than one of free, cached and held"
+    if {block: digest for digest, block in pool.block_of.items()} != pool.hash_of:
+        yield "the prefix cache's two indexes disagree"
+    if not pool.hash_of.keys() >= pool.cached.keys() or pool.hash_of.keys() & pool.free:
+        yield "a cached block has no hash, or a free block has one"
+
+
+def _waits(
+    ledger: Ledger, receiver: Receiver, links: Links, requests: list[Request]
+) -> Iterator[str]:
+    """Each wait has a deadline and someone to end it, and no deadline outlives its request."""
+    deadlines = ledger.context.deadlines
+    writing = {work.request for work in ledger.writes.values() if work.is_current}
+    for request in requests:
+        if deadlines.when(("request", request)) is None:
+            yield f"{_name(request)} has no deadline"
+        if request.link not in links.by_name:
+            yield f"{_name(request)} has outlived its owner's link"
+        if request.phase is Phase.RECEIVING and not (
+            receiver.handoff_of(request) or request in writing
+        ):
+            yield f"{_name(request)} waits for nothing"
+    for handoff in receiver.handoffs.values():
+        if handoff.request.phase is not Phase.RECEIVING:
+            yield f"{_name(handoff.request)} still has a handoff"
+        if deadlines.when(("kv", handoff.request)) is None:
+            yield f"the handoff of {_name(handoff.request)} has no deadline"
+    for kind, owner in deadlines.pending():
+        if isinstance(owner, Request) and owner.phase is Phase.FINISHED:
+            yield f"{_name(owner)} still has a {kind} deadline"
+        elif isinstance(owner, Request) and kind == "queue" and owner.allocation:
+            yield f"{_name(owner)} is admitted and still has a queue deadline"
+
+
+def _progress(ledger: Ledger, request: Request) -> Iterator[str]:
+    allocation, block_size = request.allocation, ledger.limits.block_size
+    if (allocation is None) != (request.phase is Phase.WAITING):
+        yield "has memory" if allocation else "has no memory"
+    if not request.num_computed <= request.num_scheduled <= len(request.tokens):
+        yield f"has {request.num_computed} tokens computed and {request.num_scheduled} scheduled"
+    if allocation is None:
+        return
+    if request.num_scheduled > len(allocation.blocks) * block_size:
+        yield "has more tokens scheduled than its blocks hold"
+    for index, block in enumerate(allocation.blocks):
+        digest = ledger.pool.hash_of.get(block)
+        if index >= request.num_computed // block_size:
+            if digest is not None or ledger.pool.held.get(block, 0) > 1:
+                yield f"shares block {block} before it is written"
+        elif digest is not None and [digest] != request.hashes[index : index + 1]:
+            yield f"holds block {block}, which is another prefix's"

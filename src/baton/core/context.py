@@ -1,0 +1,77 @@
+"""What the parts of one state machine share: the time, the deadlines and the effects so far."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable
+from itertools import count
+
+from baton.core.events import Effect, Log, Send
+from baton.core.messages import Message
+
+Action = Callable[[], None]
+Deadline = tuple[str, Hashable]
+"""What kind of wait, and whose."""
+
+
+class Deadlines:
+    """A cleared deadline leaves nothing behind, and expiry costs only what expires."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Deadline, tuple[float, int, Deadline, Action]] = {}
+        self._by_time: list[tuple[float, int, Deadline, Action]] = []
+        self._serials = count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def set(self, deadline: Deadline, when: float, action: Action) -> None:
+        self.clear(deadline)
+        entry = self._entries[deadline] = (when, next(self._serials), deadline, action)
+        insort(self._by_time, entry)
+
+    def clear(self, deadline: Deadline) -> None:
+        if entry := self._entries.pop(deadline, None):
+            del self._by_time[bisect_left(self._by_time, entry[:2])]
+
+    def when(self, deadline: Deadline) -> float | None:
+        entry = self._entries.get(deadline)
+        return entry[0] if entry else None
+
+    def pending(self) -> list[Deadline]:
+        return list(self._entries)
+
+    @property
+    def next(self) -> float | None:
+        return self._by_time[0][0] if self._by_time else None
+
+    def expire(self, now: float) -> None:
+        while self._by_time and self._by_time[0][0] <= now:
+            _, _, deadline, action = self._by_time[0]
+            self.clear(deadline)
+            action()
+
+
+class Context:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.deadlines = Deadlines()
+        self._effects: list[Effect] = []
+        self._ids = count(1)
+
+    def mint_id(self) -> int:
+        return next(self._ids)
+
+    def after(self, seconds: float, deadline: Deadline, action: Action) -> None:
+        self.deadlines.set(deadline, self.now + seconds, action)
+
+    def emit(self, effect: Effect) -> None:
+        self._effects.append(effect)
+
+    def send(self, link: str, message: Message) -> None:
+        self._effects.append(Send(link, message))
+
+    def warn(self, text: str) -> None:
+        self._effects.append(Log(text, warning=True))
+
+    def take_effects(self) -> list[Effect]:
+        effects, self._effects = self._effects, []
+        return effects

@@ -1,0 +1,273 @@
+"""A worker's state machine. There is one engine; its role only says whether it takes fetches."""
+
+from collections.abc import Sized
+
+from baton.core import outcomes
+from baton.core.audit import audit
+from baton.core.context import Context
+from baton.core.events import (
+    CopyDone,
+    Drain,
+    Effect,
+    EngineEvent,
+    Exit,
+    LinkDown,
+    LinkUp,
+    Received,
+    StepDone,
+    Tick,
+)
+from baton.core.ledger import Ledger
+from baton.core.limits import Limits, Timeouts
+from baton.core.links import Link, Links
+from baton.core.messages import (
+    Abort,
+    Call,
+    Cancel,
+    Chunk,
+    Continue,
+    Fetch,
+    Finished,
+    Flush,
+    Heartbeat,
+    Inspect,
+    Message,
+    Outcome,
+    Pause,
+    Reason,
+    Reply,
+    Role,
+    SetRole,
+    Status,
+    Submit,
+)
+from baton.core.receiver import Receiver
+from baton.core.report import report
+from baton.core.request import Phase, Request
+from baton.core.scheduler import Scheduler
+from baton.core.sender import Sender
+
+_OWNER_LEFT = Outcome(Reason.CANCELLED)
+
+
+class Engine:
+    def __init__(
+        self, role: Role, limits: Limits, timeouts: Timeouts, kv_bytes_per_token: int
+    ) -> None:
+        self.role = role
+        self.context = Context()
+        self.ledger = Ledger(self.context, limits, timeouts)
+        self.links = Links(self.context, timeouts, self._heartbeat, self._link_lost)
+        self.receiver = Receiver(self.ledger, self.links, kv_bytes_per_token)
+        self.scheduler = Scheduler(self.ledger, self.receiver)
+        self.sender = Sender(self.ledger, self.scheduler, kv_bytes_per_token)
+        self._table = self.ledger.table
+        self._paused = False
+        self._draining = False
+        self._newest_ids: dict[str, int] = {}  # by link
+
+    @property
+    def status(self) -> Status:
+        return "draining" if self._draining else "paused" if self._paused else "serving"
+
+    def handle(self, event: EngineEvent, now: float) -> list[Effect]:
+        self.context.now = now
+        was_idle = not self._table
+        match event:
+            case Received():
+                if self.links.heard(event):
+                    self._receive(event.link, event.message, event.payload)
+            case StepDone():
+                self.scheduler.end_step(event.tokens)
+            case CopyDone():
+                self._end_copy(event.id)
+            case Tick():
+                self.context.deadlines.expire(now)
+            case LinkUp():
+                self.links.connected(event)
+            case LinkDown():
+                self.links.disconnected(event)
+            case Drain():
+                self._drain(event.timeout_s)
+        if not self._paused:
+            self.scheduler.advance()
+        self.sender.send_computed()
+        if not self._table:
+            if not was_idle:
+                self.links.beat()  # Gateways would otherwise route by a load that is gone.
+            if self._draining:
+                self.context.emit(Exit())
+        return self.context.take_effects()
+
+    def audit(self) -> list[str]:
+        return audit(self.ledger, self.receiver, self.links)
+
+    def _receive(self, link: str, message: Message, payload: Sized) -> None:
+        match message:
+            case Submit():
+                self._submit(link, message)
+            case Fetch():
+                self._fetch(link, message)
+            case Cancel() if request := self._table.find(link, message.id):
+                self.scheduler.finish(request, _OWNER_LEFT)
+            case Chunk() if handoff := self.receiver.find(link, message.id):
+                self.receiver.receive(handoff, message, payload)
+            case Finished() if handoff := self.receiver.find(link, message.id):
+                if message.outcome.reason is Reason.ABORT:
+                    self.scheduler.finish(handoff.request, message.outcome)
+                else:
+                    self.receiver.fail(handoff, message.outcome.message or "it ended early")
+            case Heartbeat():
+                self.receiver.check_known(link, message)
+            case Call():
+                self.context.send(link, self._answer(message))
+
+    def _end_copy(self, id: int) -> None:
+        work = self.ledger.end_copy(id)
+        if work.request.is_fetch:
+            self.sender.sent(work)
+        elif work.is_current:
+            self.receiver.settle(work.request)
+
+    # Arrivals
+
+    def _submit(self, link: str, submit: Submit) -> None:
+        generation, limits = submit.generation, self.ledger.limits
+        assert generation.max_tokens, "the router settles max_tokens"
+        tokens = generation.prompt + submit.output
+        request = Request(
+            link=link,
+            id=submit.id,
+            labels=generation.labels,
+            tokens=tokens,
+            max_length=len(generation.prompt) + generation.max_tokens,
+            salt=generation.salt,
+            rank=(generation.priority, self.context.now - submit.age_s, self.context.mint_id()),
+            may_hand_off=bool(submit.peers) and len(tokens) > limits.min_remote_tokens,
+            sampling=generation.sampling,
+            stop_ids=generation.stop_ids,
+            peers=submit.peers,
+        )
+        refusal = self._refuse(len(generation.prompt), generation.max_tokens, submit.queue_s)
+        self._enter(request, refusal, submit.queue_s)
+
+    def _fetch(self, link: str, fetch: Fetch) -> None:
+        request = Request(
+            link=link,
+            id=fetch.id,
+            labels=fetch.labels,
+            tokens=fetch.tokens,
+            max_length=len(fetch.tokens),
+            salt=fetch.salt,
+            rank=(fetch.priority, self.context.now - fetch.age_s, self.context.mint_id()),
+            may_hand_off=True,
+            num_sent=fetch.start,
+        )
+        self._newest_ids[link] = fetch.id
+        queue_s = self.ledger.timeouts.queue_s
+        refusal = self._refuse_fetches() or self._refuse(len(fetch.tokens), 0, queue_s)
+        self._enter(request, refusal, queue_s)
+
+    def _refuse(self, num_tokens: int, max_tokens: int, queue_s: float | None) -> Outcome | None:
+        limits = self.ledger.limits
+        if self._draining:
+            return outcomes.SHUTTING_DOWN
+        if refusal := outcomes.refuse_oversize(
+            num_tokens, max_tokens, limits.max_model_len, limits.pool_tokens
+        ):
+            return refusal
+        # A resumed stream was accepted long ago, and has been admitted elsewhere.
+        is_new = queue_s is not None
+        if is_new and len(self._table.in_phase[Phase.WAITING]) >= limits.max_queued_requests:
+            return outcomes.queue_full(limits.max_queued_requests)
+        return None
+
+    def _refuse_fetches(self) -> Outcome | None:
+        if self.role != "prefill":
+            return Outcome(Reason.UNAVAILABLE, "It is not a prefill worker.")
+        if self.status != "serving":
+            return Outcome(Reason.UNAVAILABLE, f"It is {self.status}.")
+        return None
+
+    def _enter(self, request: Request, refusal: Outcome | None, queue_s: float | None) -> None:
+        timeouts, finish = self.ledger.timeouts, self.scheduler.finish
+        self._table.add(request)
+        if refusal:
+            finish(request, refusal)
+            return
+        self.context.deadlines.set(
+            ("request", request),
+            request.born_at + timeouts.request_s,
+            lambda: finish(request, outcomes.request_timeout(timeouts.request_s)),
+        )
+        if queue_s is not None:
+            wait_s = min(queue_s, timeouts.queue_s)
+            outcome = outcomes.queue_timeout(round(self.context.now + wait_s - request.born_at, 1))
+            self.context.after(wait_s, ("queue", request), lambda: finish(request, outcome))
+
+    # Peers
+
+    def _heartbeat(self, link: str) -> Heartbeat:
+        return Heartbeat(
+            role=self.role,
+            status=self.status,
+            load=sum(request.work for request in self._table),
+            num_steps=self.ledger.num_steps,
+            busy=bool(self.ledger.steps),
+            handoffs=tuple(r.id for r in self._table.on_link(link) if r.is_fetch),
+            newest_id=self._newest_ids.get(link, 0),
+        )
+
+    def _link_lost(self, link: Link, was_up: bool) -> None:
+        self._newest_ids.pop(link.name, None)
+        for request in self._table.on_link(link.name):
+            self.scheduler.finish(request, _OWNER_LEFT)
+        self.receiver.lose_peer(link.name, link.problem or "")
+
+    # Operators
+
+    def _answer(self, call: Call) -> Reply:
+        match command := call.command:
+            case Inspect():
+                state = report(self.ledger, self.receiver, self.links, detail=command.detail)
+                return Reply(call.id, state=state)
+            case Abort():
+                doomed = [request for request in self._table if command.matches(request.labels)]
+                return Reply(call.id, aborted=self._abort(doomed))
+            case Flush():
+                return Reply(call.id, num_flushed=self.ledger.pool.flush())
+            case Pause():
+                self._paused = True
+            case Continue():
+                self._paused = False
+            case SetRole():
+                self.role = command.role
+        self._announce()
+        if command == Pause("abort"):
+            return Reply(call.id, aborted=self._abort(list(self._table)))
+        if command == Pause("retract"):
+            for request in list(self._table.holders):
+                self.scheduler.preempt(request)
+        return Reply(call.id)
+
+    def _abort(self, requests: list[Request]) -> tuple[str, ...]:
+        for request in requests:
+            self.scheduler.finish(request, outcomes.ABORTED)
+        return tuple(request.labels.response_id for request in requests)
+
+    def _drain(self, timeout_s: float) -> None:
+        def give_up() -> None:
+            for request in self._table:
+                self.scheduler.finish(request, outcomes.SHUTTING_DOWN)
+
+        self._draining = True
+        self._announce()
+        self.context.after(timeout_s, ("drain", None), give_up)
+
+    def _announce(self) -> None:
+        """Tell peers of a new role or status, and hand back the fetches that it rules out."""
+        self.links.beat()
+        if refusal := self._refuse_fetches():
+            for request in self._table:
+                if request.is_fetch:
+                    self.scheduler.finish(request, refusal)

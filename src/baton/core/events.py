@@ -1,0 +1,185 @@
+"""What a shell tells the core (events), and what the core has it do (effects).
+
+A shell carries out effects in order. Steps end in the order of their launch, and so do KV writes.
+After `LinkDown` or `Close`, nothing more arrives from that connection, and sends to it are dropped.
+"""
+
+from collections.abc import Sized
+
+from msgspec import Struct
+
+from baton.core.messages import Chunk, Command, Generation, Hello, Message, Outcome, Reply, Role
+from baton.core.step import Step, Token
+
+
+class _Record(Struct, frozen=True):
+    pass
+
+
+# Events for the engine and the router. A dialed link is named by its URL.
+
+
+class Tick(_Record, frozen=True):
+    """`next_deadline` has come."""
+
+
+class LinkUp(_Record, frozen=True):
+    link: str
+    hello: Hello
+
+
+class LinkDown(_Record, frozen=True):
+    link: str
+    problem: str
+
+
+class Received(_Record, frozen=True):
+    link: str
+    message: Message
+    payload: Sized = b""
+
+
+class Drain(_Record, frozen=True):
+    """Take no more requests, give the present ones this long, and exit."""
+
+    timeout_s: float
+
+
+# Events for the engine.
+
+
+class StepDone(_Record, frozen=True):
+    tokens: list[Token]
+
+
+class CopyDone(_Record, frozen=True):
+    """A `SendKV` or `WriteKV` no longer touches its blocks."""
+
+    id: int
+
+
+# Events for the router.
+
+
+class OpenStream(_Record, frozen=True):
+    stream: int
+    generation: Generation
+
+
+class CloseStream(_Record, frozen=True):
+    stream: int
+    outcome: Outcome
+
+
+class Operate(_Record, frozen=True):
+    """An operator's command for all workers, or for the one at `url`."""
+
+    id: int
+    command: Command
+    url: str | None = None
+
+
+class AddWorker(_Record, frozen=True):
+    url: str
+    role: Role
+    id: str | None = None  # until the worker names itself
+    supervised: bool = False  # it comes back if it dies
+
+
+class RemoveWorker(_Record, frozen=True):
+    url: str
+
+
+# Effects of the engine and the router.
+
+
+class Dial(_Record, frozen=True):
+    """Connect. Messages that are sent meanwhile wait until the peer is authenticated."""
+
+    link: str
+
+
+class Send(_Record, frozen=True):
+    link: str
+    message: Message
+
+
+class Close(_Record, frozen=True):
+    link: str
+
+
+class Log(_Record, frozen=True):
+    text: str
+    warning: bool = False
+
+
+class Exit(_Record, frozen=True):
+    problem: str | None = None
+
+
+# Effects of the engine.
+
+
+class Launch(_Record, frozen=True):
+    step: Step
+
+
+class SendKV(_Record, frozen=True):
+    """Done once the bytes have left, or the link is down."""
+
+    id: int
+    blocks: tuple[int, ...]
+    chunk: Chunk
+    link: str
+
+
+class WriteKV(_Record, frozen=True):
+    id: int
+    blocks: tuple[int, ...]
+    chunk: Chunk
+    payload: Sized
+
+
+# Effects of the router.
+
+
+class Deliver(_Record, frozen=True):
+    stream: int
+    tokens: tuple[Token, ...]
+    num_cached: int
+
+
+class StreamEnded(_Record, frozen=True):
+    """Comes exactly once for each stream, with its last tokens."""
+
+    stream: int
+    outcome: Outcome
+    tokens: tuple[Token, ...]
+    num_cached: int
+
+
+class Answered(_Record, frozen=True):
+    id: int
+    aborted: frozenset[str]  # response ids
+    replies: dict[str, Reply | None]  # by URL; None where none came in time
+
+
+class Unresponsive(_Record, frozen=True):
+    """This process went silent and has not come back."""
+
+    url: str
+    pid: int
+
+
+class WorkerRemoved(_Record, frozen=True):
+    url: str
+
+
+SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
+EngineEvent = SharedEvent | StepDone | CopyDone
+RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
+Effect = (
+    (Dial | Send | Close | Log | Exit)
+    | (Launch | SendKV | WriteKV)
+    | (Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved)
+)

@@ -1,0 +1,97 @@
+"""A worker's requests and memory, and the steps and copies in flight that hold that memory."""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from baton.core.blocks import Allocation, BlockPool, extend_hashes
+from baton.core.context import Context
+from baton.core.events import Exit, Launch
+from baton.core.limits import Limits, Timeouts
+from baton.core.request import Request, RequestTable
+from baton.core.step import Slice, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """One request's part in a step or a copy, which covers its tokens up to `end`."""
+
+    request: Request
+    allocation: Allocation
+    end: int
+
+    @property
+    def is_current(self) -> bool:
+        """False if the request has ended or been preempted since. The result is then dropped."""
+        return self.request.allocation is self.allocation
+
+
+class Ledger:
+    def __init__(self, context: Context, limits: Limits, timeouts: Timeouts) -> None:
+        self.context = context
+        self.limits = limits
+        self.timeouts = timeouts
+        self.table = RequestTable()
+        self.pool = BlockPool(limits)
+        self.steps: deque[tuple[Step, list[Work]]] = deque()
+        self.writes: dict[int, Work] = {}  # by copy id
+        self.sends: dict[int, Work] = {}
+        self.num_steps = 0
+        self.counts: Counter[str] = Counter()
+
+    def launch_step(self, requests: list[Request], slices: list[Slice]) -> None:
+        step = Step(self.context.mint_id(), slices)
+        name = f"step {step.id}"
+        parts = [self._hold(r, s.end, name) for r, s in zip(requests, slices, strict=True)]
+        self.steps.append((step, parts))
+        self.context.emit(Launch(step))
+        if len(self.steps) == 1:
+            self._watch(("step", None))
+
+    def end_step(self) -> tuple[Step, list[Work]]:
+        step, parts = self.steps.popleft()
+        name = f"step {step.id}"
+        for work in parts:
+            self._settle(work, name, wrote=True)
+        self.num_steps += 1
+        self.context.deadlines.clear(("step", None))
+        if self.steps:
+            self._watch(("step", None))
+        return step, parts
+
+    def begin_copy(self, request: Request, end: int, *, writes: bool) -> tuple[int, Allocation]:
+        id = self.context.mint_id()
+        work = (self.writes if writes else self.sends)[id] = self._hold(request, end, f"copy {id}")
+        self._watch(("copy", id))
+        return id, work.allocation
+
+    def end_copy(self, id: int) -> Work:
+        wrote = id in self.writes
+        work = (self.writes if wrote else self.sends).pop(id)
+        self._settle(work, f"copy {id}", wrote=wrote)
+        self.context.deadlines.clear(("copy", id))
+        return work
+
+    def hashes_of(self, request: Request) -> list[bytes]:
+        extend_hashes(request.hashes, request.tokens, self.limits.block_size, request.salt)
+        return request.hashes
+
+    def _hold(self, request: Request, end: int, name: str) -> Work:
+        assert request.allocation is not None
+        request.allocation.holds.add(name)
+        return Work(request, request.allocation, end)
+
+    def _settle(self, work: Work, name: str, *, wrote: bool) -> None:
+        if wrote and work.is_current:
+            work.request.num_computed = work.end
+            num_full = work.end // self.limits.block_size
+            if num_full > work.allocation.num_published:
+                self.pool.publish(work.allocation, self.hashes_of(work.request), num_full)
+        self.pool.drop_hold(work.allocation, name)
+
+    def _watch(self, deadline: tuple[str, int | None]) -> None:
+        """A timeout does not prove that a writer has stopped, so only exiting frees its blocks."""
+        timeout_s = self.timeouts.step_s
+        if deadline[1] in self.sends:
+            timeout_s += self.timeouts.peer_s  # A silent receiver loses its link first.
+        problem = f"A {deadline[0]} has not ended in {timeout_s:g} s (--step-timeout)."
+        self.context.after(timeout_s, deadline, lambda: self.context.emit(Exit(problem)))

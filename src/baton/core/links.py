@@ -1,0 +1,150 @@
+"""Knows which peers are alive and progressing, and redials those that are not."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from baton.core.context import Context
+from baton.core.events import Close, Dial, LinkDown, LinkUp, Log, Received
+from baton.core.limits import Timeouts
+from baton.core.messages import Heartbeat, Hello
+
+_BEATS_PER_TIMEOUT = 4
+_FIRST_REDIAL_S = 0.05
+_LAST_REDIAL_S = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    name: str
+    wanted_until: float | None  # how long to keep redialing; None where the peer dialed us
+    state: Literal["connecting", "up", "down"] = "connecting"
+    hello: Hello | None = None  # these two outlive the connection
+    heartbeat: Heartbeat | None = None
+    problem: str | None = None  # why it is not up; None on the first try
+    is_starting: bool = False  # it is known to be loading, so that failures are no news
+    heard_at: float = 0.0
+    progressed_at: float = 0.0
+    redial_s: float = _FIRST_REDIAL_S
+
+    @property
+    def is_up(self) -> bool:
+        return self.state == "up"
+
+
+class Links:
+    def __init__(
+        self,
+        context: Context,
+        timeouts: Timeouts,
+        heartbeat_for: Callable[[str], Heartbeat],
+        on_lost: Callable[[Link, bool], None],  # the link, and whether it was up
+        on_up: Callable[[Link], None] = lambda link: None,
+    ) -> None:
+        self.by_name: dict[str, Link] = {}
+        self._context = context
+        self._timeouts = timeouts
+        self._heartbeat_for = heartbeat_for
+        self._on_up = on_up
+        self._on_lost = on_lost
+
+    def want(self, url: str, for_s: float = math.inf) -> Link:
+        link = self.by_name.get(url)
+        if link is None:
+            link = self.by_name[url] = Link(url, wanted_until=None)
+            self._dial(link)
+        link.wanted_until = self._context.now + for_s
+        return link
+
+    def forget(self, link: Link) -> None:
+        self._disconnect(link)
+        del self.by_name[link.name]
+
+    def beat(self) -> None:
+        """Send heartbeats now, because what they say has changed."""
+        for link in self.by_name.values():
+            if self._context.deadlines.when(("beat", link)) is not None:
+                self._beat(link)
+
+    def connected(self, event: LinkUp) -> None:
+        link = self.by_name.get(event.link)
+        if link is None:
+            link = self.by_name[event.link] = Link(event.link, wanted_until=None)
+        if link.hello is None or link.hello.boot_id != event.hello.boot_id:
+            link.heartbeat = None
+        link.hello = event.hello
+        self._watch(link, heard_at=self._context.now)
+        self._beat(link)
+
+    def disconnected(self, event: LinkDown) -> None:
+        self.drop(self.by_name[event.link], event.problem)
+
+    def heard(self, event: Received) -> bool:
+        """Note a sign of life. False if the message cost the peer its link."""
+        link, now = self.by_name[event.link], self._context.now
+        link.heard_at = now
+        if not isinstance(beat := event.message, Heartbeat):
+            return True
+        last, link.heartbeat = link.heartbeat, beat
+        if last is None or not (last.busy and beat.busy) or beat.num_steps != last.num_steps:
+            link.progressed_at = now
+        elif link.wanted_until is not None and now - link.progressed_at > self._timeouts.step_s:
+            self.drop(link, f"no step has ended for {self._timeouts.step_s:g} s")
+            return False
+        if not link.is_up:
+            if link.problem is not None and not link.is_starting:
+                self._context.emit(Log(f"{link.name} is reachable."))
+            link.is_starting = False
+            link.state, link.problem, link.redial_s = "up", None, _FIRST_REDIAL_S
+            self._on_up(link)
+        return True
+
+    def drop(self, link: Link, problem: str) -> None:
+        self._disconnect(link)
+        if link.wanted_until is not None and not link.is_starting and problem != link.problem:
+            self._context.warn(f"No link to {link.name}: {problem}.")
+        was_up, link.state, link.problem = link.is_up, "down", problem
+        if link.wanted_until is None:
+            del self.by_name[link.name]
+        else:
+            self._context.after(link.redial_s, ("redial", link), lambda: self._redial(link))
+            link.redial_s = min(2 * link.redial_s, _LAST_REDIAL_S)
+        self._on_lost(link, was_up)
+
+    def _disconnect(self, link: Link) -> None:
+        for kind in ("beat", "silence", "redial"):
+            self._context.deadlines.clear((kind, link))
+        self._context.emit(Close(link.name))
+
+    def _redial(self, link: Link) -> None:
+        assert link.wanted_until is not None
+        if self._context.now < link.wanted_until:
+            self._dial(link)
+        else:
+            self.forget(link)
+
+    def _dial(self, link: Link) -> None:
+        link.state = "connecting"
+        self._context.emit(Dial(link.name))
+        self._watch(link, heard_at=self._context.now)
+
+    def _beat(self, link: Link) -> None:
+        assert link.hello is not None
+        self._context.send(link.name, self._heartbeat_for(link.name))
+        interval_s = min(self._timeouts.peer_s, link.hello.peer_timeout_s) / _BEATS_PER_TIMEOUT
+        self._context.after(interval_s, ("beat", link), lambda: self._beat(link))
+
+    def _watch(self, link: Link, heard_at: float) -> None:
+        link.heard_at = heard_at
+        due = heard_at + self._timeouts.peer_s
+        self._context.deadlines.set(("silence", link), due, lambda: self._check(link, due))
+
+    def _check(self, link: Link, due: float) -> None:
+        now, timeout_s = self._context.now, self._timeouts.peer_s
+        if now - due > timeout_s / _BEATS_PER_TIMEOUT:
+            self._watch(link, heard_at=now)  # We were the one asleep; its words may lie unread.
+        elif link.heard_at + timeout_s > now:
+            self._watch(link, link.heard_at)
+        else:
+            self.drop(link, f"silent for {timeout_s:g} s")

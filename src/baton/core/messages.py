@@ -1,0 +1,206 @@
+"""Everything that one process says to another.
+
+Whoever dials a link owns the requests on it: a gateway submits generations to a decode worker, and
+a decode worker fetches KV from a prefill worker. The owner mints a new id for each attempt. An id
+means something only on its link, and a link joins two boots, so nothing stale can match one.
+"""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from baton.core.limits import Limits
+from baton.core.step import Sampling, Token
+
+Role = Literal["prefill", "decode"]
+Status = Literal["serving", "paused", "draining"]
+PauseMode = Literal["abort", "retract", "in_place"]
+
+
+class Reason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORT = "abort"  # by an operator
+    CANCELLED = "cancelled"  # whoever wanted the result has left
+    INVALID = "invalid"  # it can never fit
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"  # another worker may be able to serve it
+    DEADLINE = "deadline"
+    ERROR = "error"
+
+
+class Outcome(Struct, frozen=True):
+    reason: Reason
+    message: str = ""
+
+
+class Labels(Struct, frozen=True):
+    """The names by which people know a request. Many requests may share them."""
+
+    response_id: str
+    client_id: str | None = None
+
+
+class Generation(Struct, frozen=True, kw_only=True):
+    """One continuation of one prompt."""
+
+    labels: Labels
+    prompt: list[int]
+    max_tokens: int | None  # None fills the context
+    sampling: Sampling
+    stop_ids: frozenset[int] = frozenset()
+    priority: int = 0  # lower goes first
+    salt: str = ""  # only requests with equal salts share cached blocks
+
+
+class Hello(Struct, frozen=True, kw_only=True):
+    """Who is at the other end of a link. Only workers have limits."""
+
+    id: str
+    boot_id: str
+    pid: int
+    fingerprint: dict[str, str]
+    peer_timeout_s: float
+    limits: Limits | None = None
+    kernels: str | None = None
+
+
+def find_mismatch(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
+    """A gateway has no weights, so only what both fingerprints hold is compared."""
+    differences = [
+        f"{name} is {value} here and {theirs[name]} there"
+        for name, value in ours.items()
+        if theirs.get(name, value) != value
+    ]
+    return "; ".join(differences) or None
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# From a request's owner.
+
+
+class Submit(_Message, frozen=True, kw_only=True):
+    id: int
+    generation: Generation
+    output: list[int]  # what earlier attempts produced
+    age_s: float
+    queue_s: float | None  # how long it may still queue; None once it has run somewhere
+    peers: tuple[str, ...]  # prefill workers, best first
+
+
+class Fetch(_Message, frozen=True, kw_only=True):
+    """Asks for the KV of tokens[start:]."""
+
+    id: int
+    labels: Labels
+    tokens: list[int]
+    start: int
+    priority: int
+    salt: str
+    age_s: float
+
+
+class Cancel(_Message, frozen=True):
+    id: int
+
+
+# To a request's owner.
+
+
+class Started(_Message, frozen=True):
+    id: int
+    num_cached: int  # prompt tokens that no worker had to compute
+
+
+class Output(_Message, frozen=True):
+    id: int
+    tokens: tuple[Token, ...]
+
+
+class Chunk(_Message, frozen=True):
+    """Heads the KV bytes of the tokens from `start` to `end`."""
+
+    id: int
+    start: int
+    end: int
+    num_cached: int
+
+
+class Finished(_Message, frozen=True):
+    """The last tokens travel with the outcome, so that a crash cannot part them."""
+
+    id: int
+    outcome: Outcome
+    tokens: tuple[Token, ...] = ()
+
+
+# Operators' commands.
+
+
+class Abort(_Message, frozen=True):
+    """Ends the requests with one of whose labels `rid` is equal, or that begin with `prefix`."""
+
+    rid: str | None = None
+    prefix: str | None = None
+
+    def matches(self, labels: Labels) -> bool:
+        return any(
+            name == self.rid or (self.prefix is not None and name.startswith(self.prefix))
+            for name in (labels.response_id, labels.client_id)
+            if name is not None
+        )
+
+
+class Pause(_Message, frozen=True):
+    mode: PauseMode
+
+
+class Continue(_Message, frozen=True):
+    pass
+
+
+class Flush(_Message, frozen=True):
+    pass
+
+
+class SetRole(_Message, frozen=True):
+    role: Role
+
+
+class Inspect(_Message, frozen=True):
+    detail: bool = False
+
+
+Command = Abort | Pause | Continue | Flush | SetRole | Inspect
+
+
+class Call(_Message, frozen=True):
+    id: int
+    command: Command
+
+
+class Reply(_Message, frozen=True):
+    id: int
+    aborted: tuple[str, ...] = ()  # response ids
+    num_flushed: int = 0
+    state: dict[str, Any] | None = None
+
+
+# In both directions.
+
+
+class Heartbeat(_Message, frozen=True, kw_only=True):
+    role: Role | None = None  # None from a gateway
+    status: Status = "serving"
+    load: int = 0  # the work that remains, in tokens
+    num_steps: int = 0
+    busy: bool = False  # a step is in flight
+    handoffs: tuple[int, ...] = ()  # the fetches on this link that are still known,
+    newest_id: int = 0  # among those up to this one; later ones were still on their way
+
+
+Message = Submit | Fetch | Cancel | Started | Output | Chunk | Finished | Call | Reply | Heartbeat

@@ -1,0 +1,38 @@
+"""The ways to refuse or cut short a request, in the same words on a gateway and on a worker."""
+
+from baton.core.messages import Outcome, Reason
+
+
+def refuse_oversize(
+    num_prompt_tokens: int, max_tokens: int | None, max_model_len: int, pool_tokens: int
+) -> Outcome | None:
+    for name, limit in (("max_model_len", max_model_len), ("the KV pool's size", pool_tokens)):
+        if num_prompt_tokens + (1 if max_tokens is None else max_tokens) <= limit:
+            continue
+        excess = (
+            "leaves no room for output within"
+            if max_tokens is None
+            else f"plus max_tokens ({max_tokens:,}) exceeds"
+        )
+        message = f"The prompt ({num_prompt_tokens:,} tokens) {excess} {name} ({limit:,})."
+        return Outcome(Reason.INVALID, message)
+    return None
+
+
+def queue_full(max_queued_requests: int) -> Outcome:
+    message = f"The queue is full ({max_queued_requests:,} requests). Try again shortly."
+    return Outcome(Reason.OVERLOADED, message)
+
+
+def queue_timeout(waited_s: float) -> Outcome:
+    message = f"The request was not admitted within the queue timeout ({waited_s:g} s)."
+    return Outcome(Reason.DEADLINE, message)
+
+
+def request_timeout(timeout_s: float) -> Outcome:
+    message = f"The request did not finish within the request timeout ({timeout_s:g} s)."
+    return Outcome(Reason.DEADLINE, message)
+
+
+ABORTED = Outcome(Reason.ABORT, "An operator aborted the request.")
+SHUTTING_DOWN = Outcome(Reason.UNAVAILABLE, "The server is shutting down.")

@@ -1,0 +1,119 @@
+"""What a router knows of each worker, and how it picks one: by cached prefix and remaining work."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from baton.core.limits import Limits
+from baton.core.links import Link
+from baton.core.messages import Generation, Role, Status
+from baton.core.request import remaining_work
+
+PREFIX_BLOCK = 32
+_MAX_PREFIX_BLOCKS = 1 << 16
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    """A generation as its client sees it, across all attempts."""
+
+    id: int
+    generation: Generation
+    opened_at: float
+    hashes: list[bytes]  # of the prompt, in blocks of PREFIX_BLOCK
+    output: list[int] = field(default_factory=list)
+    attempt: "Attempt | None" = None
+    num_cached: int | None = None  # None until it has run somewhere
+    fingerprint: dict[str, str] | None = None  # of the worker that began its output
+    full_workers: set[str] = field(default_factory=set)
+    num_losses: int = 0  # workers that were lost while they had it
+    num_strikes: int = 0  # of those, the ones that ran it, since its last token
+
+    @property
+    def length(self) -> int:
+        return len(self.generation.prompt) + len(self.output)
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    id: int
+    stream: Stream
+    worker: "Worker"
+    num_uncached: int  # tokens still to compute before the next output
+    prefill: "Worker | None" = None  # expected to compute them, until the attempt starts
+    has_started: bool = False
+
+    @property
+    def work(self) -> int:
+        num_left = (self.stream.generation.max_tokens or 0) - len(self.stream.output)
+        return remaining_work(self.num_uncached, num_left)
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    link: Link
+    given_role: Role
+    given_id: str | None
+    supervised: bool
+    is_leaving: bool = False
+    attempts: dict[int, Attempt] = field(default_factory=dict)
+    prefills: dict[int, int] = field(default_factory=dict)  # tokens expected, by attempt id
+    prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # a guess, newest last
+
+    @property
+    def url(self) -> str:
+        return self.link.name
+
+    @property
+    def id(self) -> str:
+        return self.given_id or (self.link.hello.id if self.link.hello else self.url)
+
+    @property
+    def role(self) -> Role:
+        beat = self.link.heartbeat
+        return beat.role if beat and beat.role else self.given_role
+
+    @property
+    def status(self) -> Status | None:
+        """None while it is not up."""
+        if not self.link.is_up or self.link.heartbeat is None:
+            return None
+        return "draining" if self.is_leaving else self.link.heartbeat.status
+
+    @property
+    def takes_work(self) -> bool:
+        return self.status in ("serving", "paused")
+
+    @property
+    def limits(self) -> Limits | None:
+        """The last that are known, even while it is down."""
+        return self.link.hello.limits if self.link.hello else None
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        return self.link.hello.fingerprint if self.link.hello else {}
+
+    def count_uncached(self, stream: Stream) -> int:
+        hashes = stream.hashes
+        num_known = next((i for i, h in enumerate(hashes) if h not in self.prefixes), len(hashes))
+        return stream.length - num_known * PREFIX_BLOCK
+
+    def cost(self, stream: Stream) -> tuple[bool, int]:
+        """Our own count of its load is the fresher; its report includes other gateways' work."""
+        assert self.link.heartbeat is not None
+        counted = sum(a.work for a in self.attempts.values()) + sum(self.prefills.values())
+        load = max(counted, self.link.heartbeat.load)
+        return self.status == "paused", load + self.count_uncached(stream)
+
+    def remember(self, stream: Stream) -> None:
+        assert self.limits is not None
+        for digest in reversed(stream.hashes):  # A prefix outlasts its continuations.
+            self.prefixes[digest] = None
+            self.prefixes.move_to_end(digest)
+        capacity = min(self.limits.pool_tokens // PREFIX_BLOCK, _MAX_PREFIX_BLOCKS)
+        while len(self.prefixes) > capacity:
+            self.prefixes.popitem(last=False)
+
+
+def rank_workers(workers: list[Worker], stream: Stream) -> list[Worker]:
+    """The best first."""
+    return workers if len(workers) == 1 else sorted(workers, key=lambda w: w.cost(stream))

@@ -1,0 +1,134 @@
+"""The decode end of a handoff: asks for the KV that a request lacks, and keeps what arrives."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+
+from baton.core.events import WriteKV
+from baton.core.ledger import Ledger
+from baton.core.links import Links
+from baton.core.messages import Cancel, Chunk, Fetch, Heartbeat
+from baton.core.request import Phase, Request
+
+_REDIAL_FOR_S = 600.0
+
+
+@dataclass(eq=False, slots=True)
+class Handoff:
+    id: int
+    request: Request
+    peer: str
+    untried: tuple[str, ...]
+    is_first: bool  # no KV has come for the request yet
+
+
+class Receiver:
+    def __init__(self, ledger: Ledger, links: Links, kv_bytes_per_token: int) -> None:
+        self.handoffs: dict[int, Handoff] = {}
+        self._ledger = ledger
+        self._context = ledger.context
+        self._links = links
+        self._kv_bytes_per_token = kv_bytes_per_token
+
+    def choose_peer(self, request: Request, start: int, peers: tuple[str, ...]) -> str | None:
+        """Whom to ask for the tokens from `start` on; None if it is better to compute them."""
+        if _end(request) - start < self._ledger.limits.min_remote_tokens:
+            return None
+        usable = (url for url in peers if self._links.want(url, _REDIAL_FOR_S).problem is None)
+        return next(usable, None)
+
+    def open(self, request: Request, peer: str, peers: tuple[str, ...], *, is_first: bool) -> None:
+        untried = peers[peers.index(peer) + 1 :]
+        handoff = Handoff(self._context.mint_id(), request, peer, untried, is_first)
+        self.handoffs[handoff.id] = handoff
+        fetch = Fetch(
+            id=handoff.id,
+            labels=request.labels,
+            tokens=request.tokens[: _end(request)],
+            start=request.num_scheduled,
+            priority=request.priority,
+            salt=request.salt,
+            age_s=self._context.now - request.born_at,
+        )
+        self._context.send(peer, fetch)
+        self._await_kv(handoff)
+
+    def find(self, peer: str, id: int) -> Handoff | None:
+        """None for a message that crossed the handoff's end."""
+        handoff = self.handoffs.get(id)
+        return handoff if handoff and handoff.peer == peer else None
+
+    def receive(self, handoff: Handoff, chunk: Chunk, payload: Sized) -> None:
+        request = handoff.request
+        if not (
+            request.num_scheduled == chunk.start < chunk.end <= _end(request)
+            and len(payload) == (chunk.end - chunk.start) * self._kv_bytes_per_token
+        ):
+            self.fail(handoff, f"it sent {len(payload)} bytes for {chunk}, which was not due")
+            return
+        # What decode had cached and prefill had not, prefill computed all the same.
+        ceiling = _end(request) if handoff.is_first else request.num_cached
+        request.num_cached = min(chunk.num_cached, ceiling)
+        request.num_scheduled, handoff.is_first = chunk.end, False
+        id, allocation = self._ledger.begin_copy(request, chunk.end, writes=True)
+        self._context.emit(WriteKV(id, allocation.blocks, chunk, payload))
+        if chunk.end == _end(request):
+            self._close(handoff, "completed")
+        else:
+            self._await_kv(handoff)
+
+    def settle(self, request: Request) -> None:
+        """A request is ready once nothing more will come, and all that came is written."""
+        if request.num_computed == request.num_scheduled and not self.handoff_of(request):
+            self._ledger.table.move(request, Phase.READY)
+
+    def check_known(self, peer: str, beat: Heartbeat) -> None:
+        """A peer may be alive and yet have lost a handoff."""
+        for handoff in self._handoffs_with(peer):
+            if handoff.id <= beat.newest_id and handoff.id not in beat.handoffs:
+                self.fail(handoff, "it no longer knows the handoff")
+
+    def lose_peer(self, peer: str, problem: str) -> None:
+        for handoff in self._handoffs_with(peer):
+            self.fail(handoff, problem)
+
+    def fail(self, handoff: Handoff, problem: str) -> None:
+        """Keep what has arrived, and ask the next worker for the rest or compute it here."""
+        request = handoff.request
+        self._close(handoff, "failed")
+        request.num_cached = min(request.num_cached, request.num_scheduled)
+        peer = self.choose_peer(request, request.num_scheduled, handoff.untried)
+        self._context.warn(
+            f"The handoff of {request.labels.response_id} from {handoff.peer} failed: "
+            f"{problem.rstrip('.')}. {peer or 'This worker'} will compute the rest."
+        )
+        if peer:
+            self.open(request, peer, handoff.untried, is_first=handoff.is_first)
+        else:
+            self.settle(request)
+
+    def cancel(self, request: Request) -> None:
+        if handoff := self.handoff_of(request):
+            self._close(handoff, "cancelled")
+
+    def handoff_of(self, request: Request) -> Handoff | None:
+        return next((h for h in self.handoffs.values() if h.request is request), None)
+
+    def _handoffs_with(self, peer: str) -> list[Handoff]:
+        return [handoff for handoff in self.handoffs.values() if handoff.peer == peer]
+
+    def _await_kv(self, handoff: Handoff) -> None:
+        timeout_s = self._ledger.timeouts.queue_s
+        problem = f"no KV came for {timeout_s:g} s"
+        self._context.after(timeout_s, ("kv", handoff.request), lambda: self.fail(handoff, problem))
+
+    def _close(self, handoff: Handoff, result: str) -> None:
+        del self.handoffs[handoff.id]
+        self._context.deadlines.clear(("kv", handoff.request))
+        self._ledger.counts[f"handoffs {result}"] += 1
+        if result != "completed":
+            self._context.send(handoff.peer, Cancel(handoff.id))
+
+
+def _end(request: Request) -> int:
+    """Prefill stops one token short, so that only decode samples."""
+    return len(request.tokens) - 1

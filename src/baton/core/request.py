@@ -1,0 +1,146 @@
+"""A request on a worker, the phases it may pass through, and the table that owns it."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from operator import attrgetter
+
+from baton.core.blocks import Allocation
+from baton.core.messages import Labels
+from baton.core.step import Sampling
+
+_WORK_HORIZON = 256
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"  # holds nothing
+    RECEIVING = "receiving"  # a prefill worker is filling its blocks
+    READY = "ready"  # nothing more will arrive; waits for a place among the running
+    RUNNING = "running"
+    SENDING = "sending"  # a fetch that is computed and not yet sent
+    FINISHED = "finished"
+
+
+TRANSITIONS = {
+    Phase.WAITING: {Phase.RECEIVING, Phase.RUNNING, Phase.SENDING, Phase.FINISHED},
+    Phase.RECEIVING: {Phase.READY, Phase.WAITING, Phase.FINISHED},
+    Phase.READY: {Phase.RUNNING, Phase.WAITING, Phase.FINISHED},
+    Phase.RUNNING: {Phase.SENDING, Phase.WAITING, Phase.FINISHED},
+    Phase.SENDING: {Phase.WAITING, Phase.FINISHED},
+    Phase.FINISHED: set(),
+}
+
+
+def remaining_work(num_to_compute: int, num_to_generate: int) -> int:
+    """In tokens. Most requests stop long before `max_tokens`, so only so many of those count."""
+    return num_to_compute + min(num_to_generate, _WORK_HORIZON)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Request:
+    """A generation, or a fetch: a request that samples nothing and whose KV goes to its owner.
+
+    Two counts chase len(tokens). `num_scheduled` tokens have KV or a step or write on its way,
+    and `num_computed` have it written. Chunks, cache hits and received KV all just advance them.
+    """
+
+    link: str
+    id: int
+    labels: Labels
+    tokens: list[int]
+    max_length: int  # of `tokens`
+    salt: str
+    rank: tuple[int, float, int]  # priority, time of birth, serial; the lowest goes first
+    may_hand_off: bool
+    sampling: Sampling | None = None
+    stop_ids: frozenset[int] = frozenset()
+    peers: tuple[str, ...] = ()
+
+    phase: Phase = Phase.WAITING
+    allocation: Allocation | None = None
+    hashes: list[bytes] = field(default_factory=list)
+    num_scheduled: int = 0
+    num_computed: int = 0
+    num_cached: int = 0  # tokens that no worker had to compute
+    num_sent: int = 0
+    has_started: bool = False
+
+    @property
+    def is_fetch(self) -> bool:
+        return self.sampling is None
+
+    @property
+    def priority(self) -> int:
+        return self.rank[0]
+
+    @property
+    def born_at(self) -> float:
+        return self.rank[1]
+
+    @property
+    def num_unscheduled(self) -> int:
+        return len(self.tokens) - self.num_scheduled
+
+    @property
+    def work(self) -> int:
+        return remaining_work(
+            len(self.tokens) - self.num_computed, self.max_length - len(self.tokens)
+        )
+
+
+by_rank = attrgetter("rank")
+
+
+class RequestTable:
+    """Every unfinished request. The lists are views in rank order, and only `move` edits them."""
+
+    def __init__(self) -> None:
+        self.by_link: dict[str, dict[int, Request]] = {}
+        self.in_phase: dict[Phase, list[Request]] = {
+            phase: [] for phase in Phase if phase is not Phase.FINISHED
+        }
+        self.waiting_local: list[Request] = []  # those that can pass a shortage of load slots
+        self.holders: list[Request] = []
+        self.loads: list[Request] = []  # those that count against max_inflight_loads
+
+    def __iter__(self) -> Iterator[Request]:
+        """A snapshot, so that a loop may finish what it visits."""
+        return iter([*self.holders, *self.in_phase[Phase.WAITING]])
+
+    def __len__(self) -> int:
+        return len(self.holders) + len(self.in_phase[Phase.WAITING])
+
+    def find(self, link: str, id: int) -> Request | None:
+        return self.by_link.get(link, {}).get(id)
+
+    def on_link(self, link: str) -> list[Request]:
+        return list(self.by_link.get(link, {}).values())
+
+    def add(self, request: Request) -> None:
+        self.by_link.setdefault(request.link, {})[request.id] = request
+        self._enter(request)
+
+    def move(self, request: Request, phase: Phase) -> None:
+        assert phase in TRANSITIONS[request.phase], f"{request.phase} cannot become {phase}"
+        for view in self.views_of(request):
+            del view[bisect_left(view, request.rank, key=by_rank)]
+        request.phase = phase
+        if phase is not Phase.FINISHED:
+            self._enter(request)
+            return
+        del self.by_link[request.link][request.id]
+        if not self.by_link[request.link]:
+            del self.by_link[request.link]
+
+    def views_of(self, request: Request) -> list[list[Request]]:
+        own = self.in_phase[request.phase]
+        if request.phase is Phase.WAITING:
+            return [own] if request.may_hand_off else [own, self.waiting_local]
+        if request.phase is Phase.RUNNING and not request.is_fetch:
+            return [own, self.holders]
+        return [own, self.holders, self.loads]
+
+    def _enter(self, request: Request) -> None:
+        for view in self.views_of(request):
+            insort(view, request, key=by_rank)

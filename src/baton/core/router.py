@@ -1,0 +1,247 @@
+"""A gateway's state machine: its workers, its streams and its operators' calls."""
+
+from dataclasses import dataclass
+
+from baton.core import outcomes
+from baton.core.context import Context
+from baton.core.events import (
+    AddWorker,
+    Answered,
+    CloseStream,
+    Drain,
+    Effect,
+    Exit,
+    LinkDown,
+    LinkUp,
+    OpenStream,
+    Operate,
+    Received,
+    RemoveWorker,
+    RouterEvent,
+    Tick,
+    Unresponsive,
+    WorkerRemoved,
+)
+from baton.core.limits import Timeouts
+from baton.core.links import Link, Links
+from baton.core.messages import (
+    Abort,
+    Call,
+    Continue,
+    Finished,
+    Flush,
+    Heartbeat,
+    Message,
+    Output,
+    Pause,
+    Reply,
+    Started,
+    find_mismatch,
+)
+from baton.core.placement import Worker
+from baton.core.streams import Streams
+
+REPLY_TIMEOUT_S = 1.0
+ABORT_REPLY_TIMEOUT_S = 0.075
+"""An abort has taken effect before any reply comes; replies only add to its count."""
+
+
+@dataclass(slots=True)
+class OpenCall:
+    operation: int
+    aborted: set[str]
+    replies: dict[str, Reply | None]
+    awaited: set[str]
+
+
+class Router:
+    """With `home`, this is a worker's own front end: it generates and operates there alone."""
+
+    def __init__(self, timeouts: Timeouts, max_queued: int, home: str | None = None) -> None:
+        self.context = Context()
+        self.workers: dict[str, Worker] = {}  # by URL
+        self.links = Links(self.context, timeouts, _heartbeat, self._link_lost, self._link_up)
+        self.streams = Streams(self.context, timeouts, max_queued, self.workers, home)
+        self.calls: dict[int, OpenCall] = {}
+        self._timeouts = timeouts
+        self._home = home
+        self._draining = False
+        self._pause: Pause | Continue | None = None  # the last such command, for latecomers
+
+    @property
+    def operated(self) -> list[Worker]:
+        return self.streams.decoders if self._home else list(self.workers.values())
+
+    @property
+    def problem(self) -> str | None:
+        """Why a request could not be served now; None when healthy."""
+        if self._draining:
+            return "The server is shutting down."
+        if starting := [w.id for w in self.workers.values() if w.link.is_starting]:
+            return f"Still starting: {', '.join(starting)}."
+        statuses = [worker.status for worker in self.streams.decoders]
+        if "serving" in statuses:
+            return None
+        return "Generation is paused." if "paused" in statuses else "No decode worker is available."
+
+    def handle(self, event: RouterEvent, now: float) -> list[Effect]:
+        self.context.now = now
+        match event:
+            case Received():
+                if self.links.heard(event):
+                    self._receive(self.workers[event.link], event.message)
+            case OpenStream():
+                refusal = outcomes.SHUTTING_DOWN if self._draining else None
+                self.streams.open(event.stream, event.generation, refusal)
+            case CloseStream() if stream := self.streams.by_id.get(event.stream):
+                self.streams.end(stream, event.outcome)
+            case Tick():
+                self.context.deadlines.expire(now)
+            case LinkUp():
+                self.links.connected(event)
+            case LinkDown():
+                self.links.disconnected(event)
+            case Operate():
+                self._operate(event)
+            case AddWorker():
+                self._add(event)
+            case RemoveWorker() if worker := self.workers.get(event.url):
+                self._begin_removal(worker)
+            case Drain():
+                self._draining = True
+                self.context.after(event.timeout_s, ("drain", None), self._give_up)
+        self.streams.place_waiting()
+        for worker in [w for w in self.workers.values() if w.is_leaving]:
+            if not (worker.attempts or worker.prefills):
+                self._remove(worker)
+        if self._draining and not self.streams.by_id:
+            self.context.emit(Exit())
+        return self.context.take_effects()
+
+    def audit(self) -> list[str]:
+        deadlines, streams = self.context.deadlines, self.streams
+        violations = []
+        for stream in streams.by_id.values():
+            name, is_unplaced = stream.generation.labels.response_id, stream.id in streams.unplaced
+            if (stream.attempt is None) != is_unplaced:
+                violations.append(f"stream {name} is both placed and waiting, or neither")
+            if any(
+                deadlines.when((kind, stream)) is None
+                for kind in (("request", "queue") if is_unplaced else ("request",))
+            ):
+                violations.append(f"stream {name} waits without a deadline")
+        placed = {stream.attempt for stream in streams.by_id.values() if stream.attempt}
+        if placed != {
+            a for w in self.workers.values() if w.link.is_up for a in w.attempts.values()
+        }:
+            violations.append("the streams' attempts are not those of the workers that are up")
+        return violations
+
+    def _receive(self, worker: Worker, message: Message) -> None:
+        match message:
+            case Output() | Started() | Finished():
+                self.streams.receive(worker, message)
+            case Reply() if call := self.calls.get(message.id):
+                call.replies[worker.url] = message
+                call.aborted.update(message.aborted)
+                self._stop_awaiting(message.id, worker)
+
+    def _give_up(self) -> None:
+        for stream in list(self.streams.by_id.values()):
+            self.streams.end(stream, outcomes.SHUTTING_DOWN)
+
+    # Workers
+
+    def _add(self, event: AddWorker) -> None:
+        if worker := self.workers.get(event.url):
+            worker.is_leaving = False
+            self.context.deadlines.clear(("removal", worker))
+            return
+        link = self.links.want(event.url)
+        link.is_starting = event.supervised
+        self.workers[event.url] = Worker(link, event.role, event.id, event.supervised)
+
+    def _begin_removal(self, worker: Worker) -> None:
+        if not worker.is_leaving:
+            worker.is_leaving = True
+            timeout_s = self._timeouts.shutdown_s
+            self.context.after(timeout_s, ("removal", worker), lambda: self._remove(worker))
+
+    def _remove(self, worker: Worker) -> None:
+        del self.workers[worker.url]
+        self.streams.move_off(worker, blame=False)
+        self.links.forget(worker.link)
+        self.context.deadlines.clear(("removal", worker))
+        self.context.deadlines.clear(("return", worker))
+        for id in list(self.calls):
+            self._stop_awaiting(id, worker)
+        self.context.emit(WorkerRemoved(worker.url))
+
+    def _link_up(self, link: Link) -> None:
+        worker = self.workers[link.name]
+        self.context.deadlines.clear(("return", worker))
+        worker.prefixes.clear()
+        if self._pause and worker in self.operated:
+            self.context.send(worker.url, Call(0, self._pause))
+        for other in self.workers.values():
+            if other.link.is_up and (found := find_mismatch(other.fingerprint, worker.fingerprint)):
+                self.context.warn(f"{other.id} cannot work with {worker.id}: {found}.")
+
+    def _link_lost(self, link: Link, was_up: bool) -> None:
+        worker = self.workers[link.name]
+        self.streams.move_off(worker, blame=True)
+        for id in list(self.calls):
+            self._stop_awaiting(id, worker)
+        if was_up and link.hello and worker.supervised:
+            verdict = Unresponsive(worker.url, link.hello.pid)
+            timeout_s = self._timeouts.peer_s
+            self.context.after(timeout_s, ("return", worker), lambda: self.context.emit(verdict))
+
+    # Operators
+
+    def _operate(self, event: Operate) -> None:
+        command = event.command
+        workers = [worker for worker in self.operated if event.url in (None, worker.url)]
+        call = OpenCall(event.id, set(), dict.fromkeys(w.url for w in workers), set())
+        match command:
+            case Abort():
+                call.aborted = self._abort(command)
+            case Pause():
+                self._pause = Pause("in_place")
+                if command.mode == "abort":
+                    call.aborted = self._abort(Abort(prefix=""))
+            case Continue():
+                self._pause = command
+            case Flush():
+                for worker in workers:
+                    worker.prefixes.clear()
+        id = self.context.mint_id()
+        self.calls[id] = call
+        for worker in workers:
+            if worker.link.is_up:
+                call.awaited.add(worker.url)
+                self.context.send(worker.url, Call(id, command))
+        timeout_s = ABORT_REPLY_TIMEOUT_S if isinstance(command, Abort) else REPLY_TIMEOUT_S
+        self.context.after(timeout_s, ("reply", id), lambda: self._answer(id))
+        if not call.awaited:
+            self._answer(id)
+
+    def _abort(self, abort: Abort) -> set[str]:
+        doomed = [s for s in self.streams.by_id.values() if abort.matches(s.generation.labels)]
+        for stream in doomed:
+            self.streams.end(stream, outcomes.ABORTED)
+        return {stream.generation.labels.response_id for stream in doomed}
+
+    def _stop_awaiting(self, id: int, worker: Worker) -> None:
+        self.calls[id].awaited.discard(worker.url)
+        if not self.calls[id].awaited:
+            self._answer(id)
+
+    def _answer(self, id: int) -> None:
+        call = self.calls.pop(id)
+        self.context.deadlines.clear(("reply", id))
+        self.context.emit(Answered(call.operation, frozenset(call.aborted), call.replies))
+
+
+def _heartbeat(link: str) -> Heartbeat:
+    return Heartbeat()

@@ -1,0 +1,257 @@
+"""Places each stream on a decode worker, keeps its tokens, and resumes it if that worker goes."""
+
+from msgspec.structs import replace
+
+from baton.core import outcomes
+from baton.core.blocks import extend_hashes
+from baton.core.context import Context
+from baton.core.events import Deliver, StreamEnded
+from baton.core.limits import Timeouts
+from baton.core.messages import (
+    Cancel,
+    Finished,
+    Generation,
+    Outcome,
+    Output,
+    Reason,
+    Started,
+    Submit,
+)
+from baton.core.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
+from baton.core.step import Token
+
+MAX_STRIKES = 3
+"""A stream ends when this many workers in a row were lost while running it, with no new token,"""
+MAX_LOSSES = 8
+"""or this many in all."""
+
+_MAX_PEERS = 2
+_NO_WORKER = Outcome(Reason.UNAVAILABLE, "No decode worker is available.")
+
+
+class Streams:
+    def __init__(
+        self,
+        context: Context,
+        timeouts: Timeouts,
+        max_queued: int,
+        workers: dict[str, Worker],
+        home: str | None,
+    ) -> None:
+        self.by_id: dict[int, Stream] = {}
+        self.unplaced: dict[int, Stream] = {}
+        self.num_resumes = 0
+        self._context = context
+        self._timeouts = timeouts
+        self._max_queued = max_queued
+        self._workers = workers
+        self._home = home
+        self._on_trial: Stream | None = None
+
+    @property
+    def decoders(self) -> list[Worker]:
+        """A worker's own front end generates on that worker alone, whatever its role."""
+        if self._home:
+            return [self._workers[self._home]]
+        return [worker for worker in self._workers.values() if worker.role == "decode"]
+
+    @property
+    def max_model_len(self) -> int | None:
+        """The smallest of all workers', so that none accepts what another refuses."""
+        known = [worker.limits for worker in self._workers.values() if worker.limits]
+        return min((limits.max_model_len for limits in known), default=None)
+
+    def open(self, id: int, generation: Generation, refusal: Outcome | None) -> None:
+        stream = self.by_id[id] = Stream(id, generation, self._context.now, hashes=[])
+        if refusal := refusal or self._refuse_oversize(stream):
+            self.end(stream, refusal)
+            return
+        timeout_s = self._timeouts.request_s
+        timed_out = outcomes.request_timeout(timeout_s)
+        self._context.after(timeout_s, ("request", stream), lambda: self.end(stream, timed_out))
+        if len(self._workers) > 1:
+            extend_hashes(stream.hashes, generation.prompt, PREFIX_BLOCK, generation.salt)
+        if self._place(stream):
+            return
+        if not self._expects_decoder():
+            self.end(stream, _NO_WORKER)
+        elif len(self.unplaced) >= self._max_queued:
+            self.end(stream, outcomes.queue_full(self._max_queued))
+        else:
+            self._wait(stream)
+
+    def end(self, stream: Stream, outcome: Outcome, tokens: tuple[Token, ...] = ()) -> None:
+        """The one ending."""
+        if attempt := stream.attempt:
+            self._context.send(attempt.worker.url, Cancel(attempt.id))
+            self._detach(attempt)
+        del self.by_id[stream.id]
+        self.unplaced.pop(stream.id, None)
+        self._context.deadlines.clear(("request", stream))
+        self._context.deadlines.clear(("queue", stream))
+        self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached or 0))
+
+    def receive(self, worker: Worker, message: Started | Output | Finished) -> None:
+        attempt = worker.attempts.get(message.id)
+        if attempt is None:
+            return  # It crossed our Cancel.
+        stream = attempt.stream
+        match message:
+            case Output():
+                stream.output.extend(token.id for token in message.tokens)
+                stream.fingerprint, stream.num_strikes = worker.fingerprint, 0
+                attempt.num_uncached = 0
+                self._end_trial(stream)
+                self._context.emit(Deliver(stream.id, message.tokens, stream.num_cached or 0))
+            case Started():
+                attempt.has_started = True
+                self._release_prefill(attempt)
+                if not stream.output:
+                    stream.num_cached = message.num_cached
+            case Finished():
+                self._detach(attempt)
+                self._finished(stream, worker, message)
+
+    def move_off(self, worker: Worker, *, blame: bool) -> None:
+        """Resume a worker's streams elsewhere. With `blame`, one of them may have killed it."""
+        for attempt in list(worker.attempts.values()):
+            stream = attempt.stream
+            self._context.send(worker.url, Cancel(attempt.id))
+            self._detach(attempt)
+            if blame:
+                stream.num_losses += 1
+                stream.num_strikes += attempt.has_started
+            if stream.num_strikes < MAX_STRIKES and stream.num_losses < MAX_LOSSES:
+                self.num_resumes += 1
+                self._wait(stream)
+            else:
+                problem = f"{stream.num_losses} workers were lost while they had this request."
+                self.end(stream, Outcome(Reason.ERROR, problem))
+
+    def place_waiting(self) -> None:
+        if self.unplaced and any(worker.takes_work for worker in self.decoders):
+            for id in sorted(self.unplaced):
+                self._place(self.unplaced[id])
+
+    def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:
+        match message.outcome.reason:
+            case Reason.UNAVAILABLE if not self._home:
+                self.num_resumes += 1
+                self._wait(stream)
+                return
+            case Reason.OVERLOADED:
+                stream.full_workers.add(worker.url)
+                if self._place(stream):
+                    return
+        self.end(stream, message.outcome, message.tokens)
+
+    def _expects_decoder(self) -> bool:
+        return any(worker.supervised and not worker.is_leaving for worker in self.decoders)
+
+    def _wait(self, stream: Stream) -> None:
+        """Without a supervisor, nothing is worth more of a wait than a cut connection takes."""
+        self.unplaced[stream.id] = stream
+        stream.full_workers.clear()
+        has_hope = self._expects_decoder() or any(w.takes_work for w in self.decoders)
+        if has_hope:
+            queue_s = self._queue_s(stream)
+            wait_s = self._timeouts.queue_s if queue_s is None else queue_s
+            outcome = outcomes.queue_timeout(self._timeouts.queue_s)
+        else:
+            wait_s, outcome = self._timeouts.peer_s, _NO_WORKER
+        self._context.after(wait_s, ("queue", stream), lambda: self.end(stream, outcome))
+
+    def _queue_s(self, stream: Stream) -> float | None:
+        if stream.num_cached is not None:
+            return None
+        return stream.opened_at + self._timeouts.queue_s - self._context.now
+
+    def _place(self, stream: Stream) -> bool:
+        """False if the stream has to wait."""
+        # Whoever shared two crashes with a poisonous request gets its last try without it.
+        is_suspect = stream.num_strikes == MAX_STRIKES - 1
+        if is_suspect and self._on_trial:
+            return False
+        candidates = [
+            worker
+            for worker in self.decoders
+            if worker.takes_work
+            and worker.url not in stream.full_workers
+            and stream.fingerprint in (None, worker.fingerprint)
+        ]
+        if not candidates:
+            return False
+        if outcome := self._settle_length(stream):
+            self.end(stream, outcome)
+            return True
+        worker = rank_workers(candidates, stream)[0]
+        attempt = Attempt(self._context.mint_id(), stream, worker, worker.count_uncached(stream))
+        peers = () if is_suspect else self._suggest_prefill(attempt)
+        worker.attempts[attempt.id] = stream.attempt = attempt
+        worker.remember(stream)
+        if is_suspect:
+            self._on_trial = stream
+        self.unplaced.pop(stream.id, None)
+        self._context.deadlines.clear(("queue", stream))
+        submit = Submit(
+            id=attempt.id,
+            generation=stream.generation,
+            output=list(stream.output),
+            age_s=self._context.now - stream.opened_at,
+            queue_s=self._queue_s(stream),
+            peers=peers,
+        )
+        self._context.send(worker.url, submit)
+        return True
+
+    def _suggest_prefill(self, attempt: Attempt) -> tuple[str, ...]:
+        stream, decoder = attempt.stream, attempt.worker
+        assert decoder.limits is not None
+        threshold = decoder.limits.min_remote_tokens
+        if decoder.role != "decode" or stream.length <= threshold:
+            return ()
+        usable = [w for w in self._workers.values() if w.role == "prefill" and w.takes_work]
+        ranked = rank_workers(usable, stream)[:_MAX_PEERS]
+        if ranked and attempt.num_uncached > threshold:
+            attempt.prefill = ranked[0]
+            attempt.prefill.prefills[attempt.id] = attempt.prefill.count_uncached(stream)
+            attempt.prefill.remember(stream)
+        return tuple(worker.url for worker in ranked)
+
+    def _room(self) -> tuple[int, int] | None:
+        """The smallest context and decode pool, once a decode worker has said what it has."""
+        pools = [worker.limits.pool_tokens for worker in self.decoders if worker.limits]
+        return (self.max_model_len or 0, min(pools)) if pools else None
+
+    def _refuse_oversize(self, stream: Stream) -> Outcome | None:
+        generation, room = stream.generation, self._room()
+        if room is None:
+            return None
+        return outcomes.refuse_oversize(len(generation.prompt), generation.max_tokens, *room)
+
+    def _settle_length(self, stream: Stream) -> Outcome | None:
+        """Fix max_tokens before the first attempt, so that every later one agrees."""
+        generation, room = stream.generation, self._room()
+        assert room is not None
+        if stream.output:
+            return None
+        if refusal := self._refuse_oversize(stream):
+            return refusal
+        if generation.max_tokens is None:
+            stream.generation = replace(generation, max_tokens=min(room) - len(generation.prompt))
+        return Outcome(Reason.LENGTH) if generation.max_tokens == 0 else None
+
+    def _detach(self, attempt: Attempt) -> None:
+        del attempt.worker.attempts[attempt.id]
+        attempt.stream.attempt = None
+        self._release_prefill(attempt)
+        self._end_trial(attempt.stream)
+
+    def _release_prefill(self, attempt: Attempt) -> None:
+        if attempt.prefill:
+            del attempt.prefill.prefills[attempt.id]
+            attempt.prefill = None
+
+    def _end_trial(self, stream: Stream) -> None:
+        if self._on_trial is stream:
+            self._on_trial = None

@@ -1,0 +1,72 @@
+"""A worker under `baton serve`. Its orders come on stdin, and its reports go to a pipe."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from baton.core.messages import Role
+from baton.launch.console import start_logging
+from baton.launch.process import run_process
+from baton.settings import Settings
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Orders(Struct, frozen=True):
+    """Not arguments, since any user can read those and the settings hold secrets."""
+
+    id: str
+    role: Role
+    settings: dict[str, Any]
+    socket_fd: int
+    report_fd: int
+
+
+class Report(Struct, frozen=True):
+    progress: float | None = None
+    problem: str | None = None
+
+
+def main() -> None:
+    _die_with_parent_when_frozen()
+    if not (line := sys.stdin.buffer.readline()):
+        return
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    orders = msgspec.json.decode(line, type=Orders)
+    start_logging(orders.id)
+
+    def report(message: Report) -> None:
+        os.write(orders.report_fd, msgspec.json.encode(message) + b"\n")
+
+    async def work() -> None:
+        from baton.server.front_end import run_until_stopped
+        from baton.server.worker import open_worker
+
+        settings, sock = Settings(**orders.settings), socket.socket(fileno=orders.socket_fd)
+        async with open_worker(
+            orders.id, orders.role, settings, sock, [], lambda part: report(Report(progress=part))
+        ) as drivers:
+            await run_until_stopped(drivers, settings)
+
+    run_process(work(), lambda problem: report(Report(problem=problem)))
+
+
+def _die_with_parent() -> None:
+    sys.stdin.buffer.read()  # It ends when the parent does, however that happens.
+    os._exit(1)
+
+
+def _die_with_parent_when_frozen() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

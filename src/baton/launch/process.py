@@ -1,0 +1,44 @@
+"""How each of Baton's processes runs and ends."""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+
+from baton.errors import SetupError
+
+
+def print_error(problem: str) -> None:
+    print(f"baton: {' '.join(problem.split())}", file=sys.stderr)
+
+
+def run_process(
+    main: Coroutine[Any, Any, None], on_error: Callable[[str], None] = print_error
+) -> NoReturn:
+    """Exits without waiting for threads: one may be loading weights, or stuck in a step."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # Each client takes a descriptor.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would ignore it.
+    status = 1
+    try:
+        uvloop.new_event_loop().run_until_complete(main)
+        status = 0
+    except SetupError as error:
+        on_error(str(error))
+    except MemoryError:
+        on_error("Too little memory. Use a smaller --kv-cache-memory or a smaller model.")
+    except KeyboardInterrupt:
+        status = 130
+    except Exception:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

@@ -1,0 +1,44 @@
+"""`baton worker` and `baton gateway`: one process each, for someone else to supervise."""
+
+import logging
+import socket
+from contextlib import AsyncExitStack
+from functools import partial
+
+from baton.core.events import AddWorker
+from baton.core.messages import Role
+from baton.launch.console import Loading, announce
+from baton.settings import Settings
+from baton.transport.listener import bind, is_loopback, url_of
+
+log = logging.getLogger(__name__)
+
+
+async def run_worker(settings: Settings, role: Role, prefill_urls: list[str]) -> None:
+    sock = bind(settings.host, settings.port)  # Before the imports, which take seconds.
+    from baton.server.front_end import run_until_stopped
+    from baton.server.worker import open_worker
+
+    host = "" if is_loopback(sock) else f"{socket.gethostname()}-"
+    id = f"{role}-{host}{sock.getsockname()[1]}"
+    async with AsyncExitStack() as stack:
+        with Loading([id]) as loading:
+            drivers = await stack.enter_async_context(
+                open_worker(id, role, settings, sock, prefill_urls, partial(loading.update, id))
+            )
+        log.info(f"{id} is up at {url_of(sock)}.")
+        await run_until_stopped(drivers, settings)
+
+
+async def run_gateway(settings: Settings, urls: dict[Role, list[str]]) -> None:
+    sock = bind(settings.host, settings.port)
+    from baton.api.served import ServedModel
+    from baton.model.checkpoint import Checkpoint
+    from baton.server.front_end import run_until_stopped
+    from baton.server.gateway import open_gateway
+
+    model = ServedModel(settings, Checkpoint.find(settings.model, settings.revision))
+    workers = [AddWorker(url, role) for role in urls for url in urls[role]]
+    async with open_gateway(settings, model, sock, workers) as shell:
+        announce(url_of(sock), model.name, needs_key=bool(settings.api_key))
+        await run_until_stopped([shell.driver], settings)

@@ -1,0 +1,56 @@
+"""The HTTP server of a gateway, which every worker also has."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from baton.api.body import MAX_BODY_BYTES
+from baton.api.served import ServedModel
+from baton.core.events import Drain
+from baton.errors import SetupError
+from baton.server.driver import Driver
+from baton.server.generation_routes import GenerationRoutes
+from baton.server.http import openai_errors, require_keys
+from baton.server.router_shell import RouterShell
+from baton.server.state_routes import StateRoutes
+from baton.settings import Settings
+
+_LAST_REPLIES_S = 1.0
+
+
+@asynccontextmanager
+async def front_end(
+    shell: RouterShell, model: ServedModel, settings: Settings, *, on_loopback: bool
+) -> AsyncIterator[web.Server]:
+    """Yields the factory that takes over HTTP connections."""
+    keys = require_keys(settings, set(), on_loopback=on_loopback)
+    app = web.Application(middlewares=[openai_errors, keys], client_max_size=MAX_BODY_BYTES + 1)
+    app.add_routes([*GenerationRoutes(shell, model, settings).routes, *StateRoutes(shell).routes])
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S
+    )
+    await runner.setup()
+    assert runner.server is not None
+    try:
+        yield runner.server
+    finally:
+        await runner.cleanup()
+        shell.driver.close()
+
+
+async def run_until_stopped(drivers: list[Driver], settings: Settings) -> None:
+    """SIGTERM gives requests the shutdown timeout to finish; Ctrl-C ends them at once."""
+
+    def drain(timeout_s: float) -> None:
+        for driver in drivers:
+            driver.feed(Drain(timeout_s))
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, drain, settings.shutdown_timeout)
+    loop.add_signal_handler(signal.SIGINT, drain, 0)
+    for exited in asyncio.as_completed([driver.exited for driver in drivers]):
+        if problem := await exited:
+            raise SetupError(problem)

@@ -1,0 +1,86 @@
+"""What all routes share: JSON replies, OpenAI's errors, bounded bodies and keys."""
+
+import asyncio
+import hmac
+import logging
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
+
+from baton.api.body import MAX_BODY_BYTES
+from baton.api.errors import ApiError
+from baton.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_BODY_TIMEOUT_S = 60
+_OPEN_PATHS = ("/health", "/metrics")
+
+
+def json_response(content: Any, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(content)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def read_body(request: web.Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge as error:
+        raise too_large from error
+    except TimeoutError as error:
+        raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from error
+    except (web.RequestPayloadError, HttpProcessingError) as error:
+        raise ApiError(400, "The body's encoding is broken.") from error
+
+
+@web.middleware
+async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as caught:
+        error = caught
+    except web.HTTPException as caught:
+        error = ApiError(caught.status, f"{caught.reason}: {request.method} {request.path}.")
+    except Exception:
+        log.exception(f"Internal error in {request.method} {request.path}")
+        error = ApiError(500, "Internal error. The server's log has the details.")
+    response = json_response(error.body, error.status)
+    if error.status == 429:
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+def require_keys(
+    settings: Settings, operator_handlers: set[Any], *, on_loopback: bool
+) -> Middleware:
+    operator_key = settings.admin_key or settings.api_key
+    if not (operator_key or on_loopback):
+        log.warning("Operator routes are closed: beyond loopback they need --admin-key.")
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.match_info.handler in operator_handlers:
+            if operator_key:
+                _check_key(request, [operator_key], "admin" if settings.admin_key else "API")
+            elif not on_loopback:
+                raise ApiError(401, "Beyond loopback, operator routes need --admin-key to be set.")
+        elif settings.api_key and request.path not in _OPEN_PATHS:
+            _check_key(request, [settings.api_key, operator_key or ""], "API")
+        return await handler(request)
+
+    return check
+
+
+def _check_key(request: web.Request, keys: list[str], kind: str) -> None:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    token = given.strip().encode(errors="replace")
+    if scheme.lower() != "bearer" or not any(hmac.compare_digest(token, k.encode()) for k in keys):
+        problem = f'This route needs the {kind} key, as "Authorization: Bearer KEY".'
+        raise ApiError(401, problem, code="invalid_api_key")

@@ -1,0 +1,84 @@
+"""Lets HTTP handlers wait on a router: for a stream's tokens, and for workers' replies."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from baton.core.events import (
+    Answered,
+    CloseStream,
+    Deliver,
+    Effect,
+    OpenStream,
+    Operate,
+    StreamEnded,
+    Unresponsive,
+    WorkerRemoved,
+)
+from baton.core.messages import Command, Generation, Hello, Outcome, Reason
+from baton.core.router import Router
+from baton.server.driver import Driver
+from baton.settings import Settings
+
+MAX_UNREAD = 1024
+"""How many steps' tokens may wait, for each choice, behind a client's full socket."""
+
+_CLIENT_LEFT = Outcome(Reason.CANCELLED, "The client left.")
+_CLIENT_STALLED = Outcome(Reason.CANCELLED, "The client stopped reading its stream.")
+
+
+class Inbox:
+    """What has come for the choices of one request."""
+
+    def __init__(self, streams: list[int]) -> None:
+        self.streams = streams
+        self.updates: asyncio.Queue[Deliver | StreamEnded] = asyncio.Queue()
+
+
+class RouterShell:
+    def __init__(self, hello: Hello, settings: Settings, home: str | None = None) -> None:
+        self.router = Router(settings.timeouts, settings.max_queued_requests, home)
+        self.driver = Driver(self.router, hello, settings, self._perform)
+        self.on_verdict: Callable[[Unresponsive | WorkerRemoved], None] = lambda verdict: None
+        self._ids = count(1)
+        self._inboxes: dict[int, Inbox] = {}  # by stream
+        self._answers: dict[int, asyncio.Future[Answered]] = {}
+
+    @contextmanager
+    def open(self, generations: list[Generation]) -> Iterator[Inbox]:
+        """However the block is left, the streams are closed on all workers."""
+        inbox = Inbox([next(self._ids) for _ in generations])
+        try:
+            for stream, generation in zip(inbox.streams, generations, strict=True):
+                self._inboxes[stream] = inbox
+                self.driver.feed(OpenStream(stream, generation))
+            yield inbox
+        finally:
+            for stream in inbox.streams:
+                self.close(stream, _CLIENT_LEFT)
+
+    def close(self, stream: int, outcome: Outcome) -> None:
+        if stream in self._inboxes:
+            self.driver.feed(CloseStream(stream, outcome))
+
+    async def operate(self, command: Command, url: str | None = None) -> Answered:
+        id = next(self._ids)
+        answer: asyncio.Future[Answered] = asyncio.get_running_loop().create_future()
+        self._answers[id] = answer
+        self.driver.feed(Operate(id, command, url))
+        return await asyncio.shield(answer)
+
+    def _perform(self, effect: Effect) -> None:
+        match effect:
+            case Deliver():
+                inbox = self._inboxes[effect.stream]
+                inbox.updates.put_nowait(effect)
+                if inbox.updates.qsize() > MAX_UNREAD * len(inbox.streams):
+                    asyncio.get_running_loop().call_soon(self.close, effect.stream, _CLIENT_STALLED)
+            case StreamEnded():
+                self._inboxes.pop(effect.stream).updates.put_nowait(effect)
+            case Answered():
+                self._answers.pop(effect.id).set_result(effect)
+            case Unresponsive() | WorkerRemoved():
+                self.on_verdict(effect)

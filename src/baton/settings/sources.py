@@ -1,0 +1,148 @@
+"""Reads settings from a YAML file, BATON_* variables and flags, in rising order of precedence."""
+
+import difflib
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+
+from baton.core.messages import Role
+from baton.errors import SetupError
+from baton.settings.definition import Settings, group_of
+
+log = logging.getLogger(__name__)
+
+FILE_VERSION = "1"
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+_PREFIX = "BATON_"
+_GROUPS_BY_ROLE = ("Compute", "Capacity", "Deadlines", "Checking")
+_SECRETS = ("api_key", "admin_key", "cluster_secret")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    value: str
+    origin: str  # how to find it again
+    role: Role | None = None
+
+
+@dataclass(frozen=True)
+class Configuration:
+    shared: Settings
+    by_role: dict[Role, Settings]
+
+
+def load_configuration(
+    flags: Mapping[str, str],
+    overrides: list[str],
+    file: Path | None,
+    environ: Mapping[str, str],
+) -> Configuration:
+    entries = [
+        *(sorted(_read_file(file), key=lambda entry: entry.role is not None) if file else ()),
+        *_read_variables(environ),
+        *(Entry(name, value, _flag(name)) for name, value in flags.items()),
+        *map(_read_override, overrides),
+    ]
+    for entry in entries:
+        _check_name(entry)
+    by_role = {}
+    for role in ROLES:
+        own = [entry for entry in entries if entry.role in (None, role)]
+        if not any(entry.role and entry.name == "max_model_len" for entry in own):
+            own = [e for e in entries if e.role in (None, role) or e.name == "max_model_len"]
+        by_role[role] = _build(own)
+    return Configuration(_build([entry for entry in entries if entry.role is None]), by_role)
+
+
+def _build(entries: list[Entry]) -> Settings:
+    latest = {entry.name: entry for entry in entries}
+    if "model" not in latest:
+        raise SetupError("Name a model: a Hugging Face name or a folder, as MODEL or in --config.")
+    try:
+        return Settings.model_validate({name: entry.value for name, entry in latest.items()})
+    except ValidationError as error:
+        first = error.errors()[0]
+        entry = latest[str(first["loc"][0])]
+        problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        shown = "" if entry.name in _SECRETS else f" {entry.value!r}"
+        raise SetupError(f"Bad value{shown} for {entry.origin}: {problem}.") from error
+
+
+def _check_name(entry: Entry) -> None:
+    if entry.name not in Settings.model_fields:
+        (nearest,) = difflib.get_close_matches(entry.name, Settings.model_fields, 1, cutoff=0)
+        raise SetupError(f"Unknown setting {entry.origin}. Did you mean {nearest}?")
+    if entry.role and group_of(entry.name) not in _GROUPS_BY_ROLE:
+        raise SetupError(f"{entry.origin} holds for the whole server, not for one role.")
+
+
+def _normalize(name: str) -> str:
+    return name.strip().lower().lstrip("-").replace("-", "_")
+
+
+def _flag(name: str) -> str:
+    return "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+
+
+def _read_variables(environ: Mapping[str, str]) -> Iterator[Entry]:
+    for variable, value in environ.items():
+        if not (variable.startswith(_PREFIX) and value):
+            continue
+        name = _normalize(variable.removeprefix(_PREFIX))
+        # Others use the prefix too: Kubernetes does, for a service that is called baton.
+        if difflib.get_close_matches(name, Settings.model_fields, 1, cutoff=0.75):
+            yield Entry(name, value, variable)
+        else:
+            log.warning(f"{variable} is not a setting, and is ignored.")
+
+
+def _read_override(text: str) -> Entry:
+    target, equals, value = text.partition("=")
+    role, _, name = _normalize(target).partition(".")
+    if not (equals and name) or role not in ROLES:
+        raise SetupError(f"--set {text} should look like prefill.NAME=VALUE or decode.NAME=VALUE.")
+    return Entry(name, value, f"--set {target}", role)
+
+
+def _read_file(file: Path) -> Iterator[Entry]:
+    try:
+        # Nodes keep their lines, and their text as written: a key like 0123 stays a string.
+        root = yaml.compose(file.expanduser().read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"{file}, line {line}, is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise SetupError(f"{file} is not text in UTF-8 or UTF-16.") from error
+    if root is not None:
+        yield from _read_section(file, root, None)
+
+
+def _read_section(file: Path, section: yaml.Node, role: Role | None) -> Iterator[Entry]:
+    if not isinstance(section, yaml.MappingNode):
+        raise SetupError(f"{file}, line {section.start_mark.line + 1}: expected NAME: VALUE lines.")
+    seen = set()
+    for key, value in section.value:
+        name = _normalize(str(key.value))
+        origin = f"{key.value} ({file}, line {key.start_mark.line + 1})"
+        if name in seen:
+            raise SetupError(f"{origin} is set twice.")
+        seen.add(name)
+        if value.tag.endswith(":null"):
+            continue
+        if role is None and name in ROLES:
+            yield from _read_section(file, value, name)
+        elif not isinstance(value, yaml.ScalarNode):
+            _check_name(Entry(name, "", origin))
+            raise SetupError(f"{origin} takes a single value.")
+        elif role is not None or name != "version":
+            yield Entry(name, value.value, origin, role)
+        elif value.value != FILE_VERSION:
+            raise SetupError(f"{origin} is {value.value}; this Baton reads version {FILE_VERSION}.")

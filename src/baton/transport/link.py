@@ -1,0 +1,135 @@
+"""An ordered stream of messages between two authenticated peers."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+import msgspec
+
+from baton.core.events import LinkDown, LinkUp, Received
+from baton.core.messages import Chunk, Hello, Message
+from baton.transport.frames import Frames, LinkError
+from baton.transport.handshake import shake_hands
+
+log = logging.getLogger(__name__)
+
+OnEvent = Callable[[LinkUp | LinkDown | Received], None]
+
+_MESSAGES_PER_FRAME = 256
+_encoder = msgspec.msgpack.Encoder()
+_decoder = msgspec.msgpack.Decoder(list[Message])
+
+
+class TcpLink:
+    """Reports `LinkUp`, then messages, then `LinkDown`, and nothing at all once closed."""
+
+    def __init__(self, name: str, hello: Hello, secret: str, on_event: OnEvent) -> None:
+        self._name = name
+        self._hello = hello
+        self._secret = secret
+        self._on_event = on_event
+        self._frames: Frames | None = None  # once authenticated
+        self._unsent: list[Message] = []
+
+    def dial(self) -> None:
+        self._task = asyncio.create_task(self._run(None))
+
+    def accept(self, sock: socket.socket) -> asyncio.Task[None]:
+        self._task = asyncio.create_task(self._run(sock))
+        return self._task
+
+    def send(self, message: Message) -> None:
+        self._unsent.append(message)
+
+    def flush(self) -> None:
+        while self._frames and self._unsent:
+            self._frames.write(_encoder.encode(self._unsent[:_MESSAGES_PER_FRAME]))
+            del self._unsent[:_MESSAGES_PER_FRAME]
+
+    async def send_kv(self, chunk: Chunk, payload: memoryview) -> None:
+        if self._frames:
+            self._frames.write(_encoder.encode([chunk]), payload)
+            await self._frames.drain()
+
+    def close(self) -> None:
+        self._on_event = lambda event: None
+        self._task.cancel()
+
+    async def _run(self, sock: socket.socket | None) -> None:
+        frames = None
+        try:
+            frames = await self._connect(sock)
+            # The core times a dial, but does not know of a caller until it is authenticated.
+            async with asyncio.timeout(self._hello.peer_timeout_s if sock else None):
+                peer = await shake_hands(frames, self._hello, self._secret, dialed=sock is None)
+            self._frames = frames
+            self._on_event(LinkUp(self._name, peer))
+            self.flush()
+            frames.start(self._deliver)
+            problem = await asyncio.shield(frames.closed)
+        except (LinkError, OSError) as error:
+            problem = _describe(error)
+        finally:
+            if frames:
+                frames.close("closed")
+        if sock and not self._frames:
+            log.debug(f"Refused a peer: {problem}.")  # The dialer logs it, once.
+        else:
+            self._on_event(LinkDown(self._name, problem))
+
+    async def _connect(self, sock: socket.socket | None) -> Frames:
+        loop = asyncio.get_running_loop()
+        if sock:
+            return (await loop.connect_accepted_socket(Frames, sock))[1]
+        url = urlsplit(self._name)
+        return (await loop.create_connection(Frames, url.hostname or "", url.port or 80))[1]
+
+    def _deliver(self, body: memoryview, payload: memoryview) -> None:
+        assert self._frames is not None
+        try:
+            messages = _decoder.decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self._frames.close(f"it sent a malformed message ({error})")
+            return
+        for message in messages:
+            self._on_event(Received(self._name, message, payload))
+
+
+class MemoryLink:
+    """Joins a worker's own front end to its engine."""
+
+    def __init__(self, name: str, on_event: OnEvent) -> None:
+        self._name = name
+        self._on_event: OnEvent | None = on_event
+        self._other = self
+
+    def join(self, other: "MemoryLink", hello: Hello, other_hello: Hello) -> None:
+        self._other, other._other = other, self
+        self._post(LinkUp(self._name, other_hello))
+        other._post(LinkUp(other._name, hello))
+
+    def send(self, message: Message) -> None:
+        self._other._post(Received(self._other._name, message))
+
+    def flush(self) -> None:
+        """Messages are posted as they are sent."""
+
+    def close(self) -> None:
+        self._on_event = None
+        self._other._post(LinkDown(self._other._name, "it closed the connection"))
+
+    def _post(self, event: LinkUp | LinkDown | Received) -> None:
+        asyncio.get_running_loop().call_soon(self._deliver, event)
+
+    def _deliver(self, event: LinkUp | LinkDown | Received) -> None:
+        if self._on_event:
+            self._on_event(event)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return str(error) or "it did not finish its greeting"

@@ -1,0 +1,114 @@
+"""Binds ports, and splits a worker's one port between HTTP clients and peers."""
+
+import asyncio
+import errno
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+from baton.errors import SetupError
+from baton.transport.frames import MAGIC
+
+BACKLOG = 4096
+_MAX_UNSORTED = 1024
+_FIRST_BYTE_TIMEOUT_S = 60.0
+
+Handler = Callable[[socket.socket], Awaitable[object]]
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A socket that owns the port, and refuses connections until it is told to listen."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        sock = socket.socket(family)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"Cannot listen on --host {host}: {error}.") from error
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address)
+    except OSError as error:
+        sock.close()
+        raise _explain(error, host, port) from error
+    return sock
+
+
+def listen(sock: socket.socket) -> None:
+    try:
+        sock.listen(BACKLOG)
+    except OSError as error:  # Two processes can bind one port, until the first of them listens.
+        raise _explain(error, *sock.getsockname()[:2]) from error
+    sock.setblocking(False)
+
+
+def _explain(error: OSError, host: str, port: int) -> SetupError:
+    if error.errno == errno.EADDRINUSE:
+        return SetupError(f"Port {port} on {host} is already in use. Choose another with --port.")
+    return SetupError(f"Cannot listen on {host}, port {port}: {error.strerror}.")
+
+
+def is_loopback(sock: socket.socket) -> bool:
+    return ipaddress.ip_address(sock.getsockname()[0]).is_loopback
+
+
+def url_of(sock: socket.socket) -> str:
+    host, port = sock.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = socket.gethostname()
+    return _format_url(host, port)
+
+
+def parse_url(text: str) -> str:
+    """The one spelling of a server's address. Raises ValueError."""
+    try:
+        url = urlsplit(text if "//" in text else f"http://{text}")
+        host, port = url.hostname, url.port
+        if url.scheme == "http" and host and host.encode("idna") and not url.path.strip("/"):
+            return _format_url(host, port or 80)
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not an address like http://HOST:PORT.")
+
+
+def _format_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+async def split_port(sock: socket.socket, on_http: Handler, on_peer: Handler) -> None:
+    """Accept for ever, and sort each connection by its first byte."""
+    loop = asyncio.get_running_loop()
+    slots = asyncio.Semaphore(_MAX_UNSORTED)
+
+    async def sort(connection: socket.socket) -> None:
+        try:
+            first = await _peek(connection)
+            if first:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                await (on_peer if first == MAGIC[:1] else on_http)(connection)
+            else:
+                connection.close()
+        except OSError:  # It was reset, or said nothing in time.
+            connection.close()
+        finally:
+            slots.release()
+
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            await slots.acquire()
+            try:
+                connection, _ = await loop.sock_accept(sock)
+            except OSError:  # Out of descriptors. Callers wait in the backlog meanwhile.
+                slots.release()
+                await asyncio.sleep(0.1)
+            else:
+                tasks.create_task(sort(connection))
+
+
+async def _peek(connection: socket.socket) -> bytes:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), readable.set)
+    try:
+        await asyncio.wait_for(readable.wait(), _FIRST_BYTE_TIMEOUT_S)
+    finally:
+        loop.remove_reader(connection.fileno())
+    return connection.recv(1, socket.MSG_PEEK)
