@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.cpu import _native
-from baton.kernels.cpu.memory import Arena, Result, reserve
+from baton.kernels.cpu.memory import Arena, Result, as_array, reserve
 from baton.kernels.interface import Attention, Batch, Cache, Draws, Kernels, Norm
 
 _DTYPES = {
@@ -82,7 +82,7 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
             batch.row_starts,
             batch.lengths,
             np.ascontiguousarray(batch.block_tables),
-            frequencies.numpy(),
+            as_array(frequencies),
         )
         return CpuPlan(native, batch)
 
@@ -92,16 +92,18 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
         return self._embedded.tensor
 
     def norm_linear(self, x: Tensor, norm: Norm, matrix: CpuMatrix) -> Tensor:
-        return self._norm_linear(x.numpy(), norm, matrix, self._projected)
+        return self._norm_linear(as_array(x), norm, matrix, self._projected)
 
     def norm_gated(self, x: Tensor, norm: Norm, matrix: CpuMatrix) -> Tensor:
-        return self._norm_linear(x.numpy(), norm, matrix, self._gated)
+        return self._norm_linear(as_array(x), norm, matrix, self._gated)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: CpuMatrix) -> None:
-        _native.linear(self._context, matrix.native, x.numpy(), None, 0.0, residual.numpy(), True)
+        _native.linear(
+            self._context, matrix.native, as_array(x), None, 0.0, as_array(residual), True
+        )
 
     def attend(self, qkv: Tensor, attention: Attention, layer: int, plan: CpuPlan) -> Tensor:
-        rows = qkv.numpy()
+        rows = as_array(qkv)
         _native.attend(
             self._context,
             plan.native,
@@ -118,7 +120,7 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
         return self._attended.tensor
 
     def logits(self, x: Tensor, norm: Norm, head: CpuMatrix, plan: CpuPlan) -> Tensor:
-        return self._norm_linear(x.numpy()[plan.batch.logit_rows], norm, head, self._logits)
+        return self._norm_linear(as_array(x)[plan.batch.logit_rows], norm, head, self._logits)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         rows = np.ascontiguousarray(logits.numpy())
@@ -143,7 +145,7 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
         self, x: NDArray[np.float32], norm: Norm, matrix: CpuMatrix, result: Result
     ) -> Tensor:
         out = result.resize(len(x), matrix.num_outputs)
-        _native.linear(self._context, matrix.native, x, norm.weight.numpy(), norm.eps, out, False)
+        _native.linear(self._context, matrix.native, x, as_array(norm.weight), norm.eps, out, False)
         return result.tensor
 
 
@@ -160,4 +162,4 @@ def _bits(weight: Tensor) -> NDArray[np.int16 | np.float32]:
 
 
 def _unpack(norm: Norm | None) -> tuple[NDArray[np.float32] | None, float]:
-    return (None, 0.0) if norm is None else (norm.weight.numpy(), norm.eps)
+    return (None, 0.0) if norm is None else (as_array(norm.weight), norm.eps)

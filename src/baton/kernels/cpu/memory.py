@@ -2,14 +2,28 @@
 
 import contextlib
 import mmap
+import weakref
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
+
+_arrays_by_id: dict[int, NDArray[np.float32]] = {}
+
+
+def as_array(tensor: Tensor) -> NDArray[np.float32]:
+    """`tensor.numpy()`, remembered while the tensor lives: a step asks hundreds of times."""
+    array = _arrays_by_id.get(id(tensor))
+    if array is None:
+        # Detached, so that the array keeps the memory alive but not the tensor.
+        array = _arrays_by_id[id(tensor)] = tensor.detach().numpy()
+        weakref.finalize(tensor, _arrays_by_id.pop, id(tensor))
+    return array
 
 
 def reserve(num_bytes: int) -> NDArray[np.uint8]:
@@ -38,17 +52,18 @@ class Arena:
 
 
 class Result:
-    """One method's output, as a tensor and as an array. It grows to the largest size asked for."""
+    """The buffer of one method's output. It grows to the largest size asked for."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.float32)
         self.tensor = self._memory
-        self.array: NDArray[np.float32] = self.tensor.numpy()
+        self._array = as_array(self.tensor)
 
     def resize(self, num_rows: int, width: int) -> NDArray[np.float32]:
-        if self.array.shape != (num_rows, width):  # Only the first layer of a step pays for views.
+        """Give `tensor` this shape, and return its memory."""
+        if self._array.shape != (num_rows, width):  # Only the first layer of a step pays for views.
             if num_rows * width > len(self._memory):
                 self._memory = torch.empty(num_rows * width, dtype=torch.float32)
             self.tensor = self._memory[: num_rows * width].view(num_rows, width)
-            self.array = self.tensor.numpy()
-        return self.array
+            self._array = as_array(self.tensor)
+        return self._array

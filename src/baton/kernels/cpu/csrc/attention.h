@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     const Attention *attention;
     const Run *runs;
+    int64_t num_runs;
     float *scratch;
     int64_t floats_per_thread;
 } Runs;
@@ -41,9 +42,13 @@ static void soften(Query *query, float *scores, int first, int end, float *mixed
     vec unseen = splat(-INFINITY);
     store(scores + low, choose(lane_indices() + low < first, unseen, load(scores + low)));
     store(scores + high, choose(lane_indices() + high >= end, unseen, load(scores + high)));
-    vec peaks = splat(query->peak);
-    for (int i = low; i <= high; i += LANES) peaks = larger(peaks, load(scores + i));
-    float peak = max_lane(peaks);
+    // From both ends at once, because each comparison waits for the one before.
+    vec peaks[2] = {splat(query->peak), splat(query->peak)};
+    for (int i = low, j = high; i <= j; i += LANES, j -= LANES) {
+        peaks[0] = larger(peaks[0], load(scores + i));
+        peaks[1] = larger(peaks[1], load(scores + j));
+    }
+    float peak = max_lane(larger(peaks[0], peaks[1]));
     vec totals = {0};
     for (int i = low; i <= high; i += LANES) {
         vec weights = exp_negative(load(scores + i) - peak);
@@ -59,7 +64,8 @@ static void soften(Query *query, float *scores, int first, int end, float *mixed
     query->total += sum_lanes(totals);
 }
 
-static void attend_span(DType dtype, const History *history, QueryTile *tile, int64_t start) {
+static void attend_span(DType dtype, const History *history, const Upcoming *upcoming,
+                        QueryTile *tile, int64_t start) {
     int last = tile->num_rows - 1;
     int64_t first[TILE_ROWS] = {0}, end[TILE_ROWS] = {0}, width = mixed_width(history->head_dim);
     for (int r = 0; r <= last; r++) {
@@ -77,11 +83,11 @@ static void attend_span(DType dtype, const History *history, QueryTile *tile, in
     // the others, because V may hold an infinity.
     int64_t shared_first = first[last], shared_end = max(end[0], shared_first);
     for (int r = 0; r < last; r++)
-        mix(dtype, 1, history, scores + r, first[r], min(shared_first, end[r]),
+        mix(dtype, 1, history, upcoming, scores + r, first[r], min(shared_first, end[r]),
             tile->mixed + r * width);
-    mix(dtype, tile->num_rows, history, scores, shared_first, shared_end, tile->mixed);
+    mix(dtype, tile->num_rows, history, upcoming, scores, shared_first, shared_end, tile->mixed);
     for (int r = 1; r <= last; r++)
-        mix(dtype, 1, history, scores + r, shared_end, end[r], tile->mixed + r * width);
+        mix(dtype, 1, history, upcoming, scores + r, shared_end, end[r], tile->mixed + r * width);
 }
 
 INLINE int64_t floats_per_tile(int64_t head_dim) { return 2 * TILE_ROWS * mixed_width(head_dim); }
@@ -117,6 +123,28 @@ static void finish_tile(const QueryTile *tile, int64_t head_dim) {
     }
 }
 
+static History find_history(const Attention *attention, Run run) {
+    const Cache *cache = &attention->plan->cache;
+    int64_t group = attention->num_heads / cache->num_heads;
+    const Row *first = &attention->plan->rows[run.first_query / group];
+    const Row *last = &attention->plan->rows[(run.first_query + run.num_queries - 1) / group];
+    return (History){
+        .pages = find_page(cache, attention->layer, 0, run.kv_head),
+        .blocks = last->blocks,
+        .block_bytes = cache->num_heads * 2 * half_page_bytes(cache),
+        .half_page_bytes = half_page_bytes(cache),
+        .block_size = cache->block_size,
+        .head_dim = cache->head_dim,
+        .first = max(0, first->position + 1 - attention->window),
+        .end = last->position + 1,
+    };
+}
+
+INLINE Upcoming blocks_from(const History *history, int64_t position) {
+    return (Upcoming){history, seek(history, position).index,
+                      seek(history, history->end - 1).index};
+}
+
 static void attend_run(const void *job, int64_t item, int thread) {
     const Runs *runs = job;
     const Attention *attention = runs->attention;
@@ -131,19 +159,14 @@ static void attend_run(const void *job, int64_t item, int thread) {
                    scratch + i * floats_per_tile(cache->head_dim));
         num_taken += num_rows;
     }
-    int64_t group = attention->num_heads / cache->num_heads;
-    const Row *last = &attention->plan->rows[(run.first_query + run.num_queries - 1) / group];
-    History history = {
-        .pages = find_page(cache, attention->layer, 0, run.kv_head),
-        .blocks = last->blocks,
-        .block_bytes = cache->num_heads * 2 * half_page_bytes(cache),
-        .half_page_bytes = half_page_bytes(cache),
-        .block_size = cache->block_size,
-        .head_dim = cache->head_dim,
-        .end = last->position + 1,
-    };
-    for (int64_t start = tiles[0].rows[0].first / SPAN * SPAN; start < history.end; start += SPAN)
-        for (int i = 0; i < num_tiles; i++) attend_span(cache->dtype, &history, &tiles[i], start);
+    History history = find_history(attention, run);
+    History next = find_history(attention, runs->runs[min(item + 1, runs->num_runs - 1)]);
+    for (int64_t start = history.first / SPAN * SPAN; start < history.end; start += SPAN) {
+        Upcoming upcoming = start + SPAN < history.end ? blocks_from(&history, start + SPAN)
+                                                       : blocks_from(&next, next.first);
+        for (int i = 0; i < num_tiles; i++)
+            attend_span(cache->dtype, &history, &upcoming, &tiles[i], start);
+    }
     for (int i = 0; i < num_tiles; i++) finish_tile(&tiles[i], cache->head_dim);
 }
 
@@ -165,6 +188,7 @@ static bool attend(Pool *pool, const Attention *attention) {
                 runs[num_runs++] = (Run){head, query, min(QUERIES_PER_RUN, end - query)};
     }
     write_kv(pool, attention);
-    pool_run(pool, attend_run, &(Runs){attention, runs, scratch, floats_per_thread}, num_runs);
+    pool_run(pool, attend_run, &(Runs){attention, runs, num_runs, scratch, floats_per_thread},
+             num_runs);
     return true;
 }

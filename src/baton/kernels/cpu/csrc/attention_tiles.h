@@ -15,8 +15,14 @@ typedef struct {
     const char *pages;  // of block 0
     const int32_t *blocks;
     int64_t block_bytes, half_page_bytes, block_size, head_dim;
-    int64_t end;  // The block table holds the positions before this.
+    int64_t first, end;  // the positions to attend to
 } History;
+
+// The blocks whose K will be scored next; at least one.
+typedef struct {
+    const History *history;
+    int64_t first_index, last_index;
+} Upcoming;
 
 // A position, as a block of the table and a slot in it.
 typedef struct {
@@ -82,11 +88,10 @@ INLINE void score_tile(DType dtype, int num_rows, const History *history, const 
 INLINE int64_t mixed_width(int64_t head_dim) { return ceil_div(head_dim, 2 * LANES) * 2 * LANES; }
 
 // mixed[r] += weights[r][p % SPAN] * V[p], for each p in turn from `first` to `end` within one
-// span. Prefetches the K of the next span.
-INLINE void mix_tile(DType dtype, int num_rows, const History *history,
+// span. Prefetches an upcoming block for each one that it reads.
+INLINE void mix_tile(DType dtype, int num_rows, const History *history, const Upcoming *upcoming,
                      float weights[][SCORES_WIDTH], int64_t first, int64_t end, float *mixed) {
     int64_t size = size_of(dtype), head_dim = history->head_dim, width = mixed_width(head_dim);
-    int64_t blocks_ahead = (uint32_t)SPAN / (uint32_t)history->block_size;
     Cursor start = seek(history, first);
     for (int64_t d = 0; d < head_dim; d += 2 * LANES) {
         int64_t second = d + LANES < head_dim ? LANES * size : 0;
@@ -99,9 +104,9 @@ INLINE void mix_tile(DType dtype, int num_rows, const History *history,
             next = advance(history, at, end - at.position);
             const char *values = page_at(history, at.index) + history->half_page_bytes +
                                  (at.slot * head_dim + d) * size;
-            bool has_more = at.position + SPAN < history->end;
-            const char *ahead = page_at(history, at.index + (has_more ? blocks_ahead : 0)) +
-                                d * history->block_size * size;
+            int64_t index =
+                min(upcoming->first_index + at.index - start.index, upcoming->last_index);
+            const char *ahead = page_at(upcoming->history, index) + d * history->block_size * size;
             const float *weight = &weights[0][(uint64_t)at.position % SPAN];
             for (int64_t i = 0; i < next.position - at.position; i++, values += head_dim * size) {
                 prefetch(ahead + i * 2 * LANES * size);
@@ -127,8 +132,8 @@ static __attribute__((noinline)) void score(DType dtype, int num_rows, const His
 }
 
 static __attribute__((noinline)) void mix(DType dtype, int num_rows, const History *history,
-                                          float weights[][SCORES_WIDTH], int64_t first, int64_t end,
-                                          float *mixed) {
+                                          const Upcoming *upcoming, float weights[][SCORES_WIDTH],
+                                          int64_t first, int64_t end, float *mixed) {
     if (first >= end) return;
-    SPECIALIZE(mix_tile, dtype, num_rows, history, weights, first, end, mixed)
+    SPECIALIZE(mix_tile, dtype, num_rows, history, upcoming, weights, first, end, mixed)
 }

@@ -117,7 +117,8 @@ static bool place_matrix(OwnedMatrix *owned, PyObject *allocate) {
     Matrix *m = &owned->matrix;
     int64_t width = 2 * owned->ops->lanes;
     m->num_panels = ceil_div(m->num_outputs, m->gated ? width / 2 : width);
-    int64_t weight_bytes = m->num_panels * width * m->num_inputs * size_of(m->dtype);
+    m->strip_bytes = ceil_div(m->num_inputs, INPUTS_PER_ROUND) * 2 * width * size_of(m->dtype);
+    int64_t weight_bytes = STREAMS * m->num_panels * m->strip_bytes;
     int64_t num_bytes = weight_bytes + m->num_panels * width * sizeof(float);
     PyObject *memory = PyObject_CallFunction(allocate, "L", (long long)num_bytes);
     if (!memory) return false;

@@ -16,12 +16,18 @@ static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// A weight, cut into panels of [num_inputs][2 vectors] and padded with zeros. The two vectors are
-// consecutive outputs or, if gated, the gate and the up projection of the same outputs.
+// A weight, cut into panels two vectors wide and padded with zeros. The two vectors are consecutive
+// outputs or, if gated, the gate and the up projection of the same outputs.
+//
+// A panel's inputs are dealt in pairs to several streams, which lie far apart: a core fetches from
+// memory much faster when it reads in several places at once. So the layout is
+// [STREAMS][num_panels][rounds][2 inputs][2 vectors].
+enum { STREAMS = 4, INPUTS_PER_ROUND = 2 * STREAMS };
 typedef struct {
     DType dtype;
     bool gated;
     int64_t num_outputs, num_inputs, num_panels;
+    int64_t strip_bytes;  // of one panel in one stream
     char *panels;
     float *bias;  // [num_panels][2 vectors]
 } Matrix;

@@ -4,8 +4,13 @@
 
 enum { PANEL_WIDTH = 2 * LANES, TOKENS_PER_ITEM = 4 };
 
-INLINE int64_t panel_bytes(const Matrix *matrix) {
-    return matrix->num_inputs * PANEL_WIDTH * size_of(matrix->dtype);
+INLINE int64_t stream_bytes(const Matrix *m) { return m->num_panels * m->strip_bytes; }
+
+// Where the weights of input k lie in a panel.
+INLINE char *find_weights(const Matrix *m, int64_t panel, uint64_t k) {
+    int64_t place = k / INPUTS_PER_ROUND * 2 + k % 2;
+    return m->panels + k / 2 % STREAMS * stream_bytes(m) + panel * m->strip_bytes +
+           place * PANEL_WIDTH * size_of(m->dtype);
 }
 
 // The weights of one input. In bfloat16 the two vectors are interleaved, so that a shift widens one
@@ -27,18 +32,20 @@ typedef struct {
     const float *bias;
 } Packing;
 
-INLINE void copy_column(int64_t size, char *to, const char *from, int64_t num_inputs) {
-    for (int64_t k = 0; k < num_inputs; k++)
-        memcpy(to + k * PANEL_WIDTH * size, from + k * size, size);
+// `columns` holds the rows of the source, in the panel's order; NULL stands for padding.
+INLINE void transpose(int64_t size, const Matrix *m, int64_t panel, const char *columns[]) {
+    for (int64_t k = 0; k < m->num_inputs; k++) {
+        char *to = find_weights(m, panel, k);
+        for (int i = 0; i < PANEL_WIDTH; i++)
+            memcpy(to + i * size, columns[i] ? columns[i] + k * size : "\0\0\0", size);
+    }
 }
 
 static void pack_panel(const void *job, int64_t panel, int thread) {
     const Packing *packing = job;
     const Matrix *m = packing->matrix;
-    int64_t size = size_of(m->dtype);
-    char *to = m->panels + panel * panel_bytes(m);
+    const char *columns[PANEL_WIDTH] = {NULL};
     float *bias = m->bias + panel * PANEL_WIDTH;
-    memset(to, 0, panel_bytes(m));
     for (int column = 0; column < PANEL_WIDTH; column++) {
         int half = column / LANES, lane = column % LANES;
         bool is_up = m->gated && half;
@@ -46,13 +53,13 @@ static void pack_panel(const void *job, int64_t panel, int thread) {
         bias[column] = 0;
         if (output >= m->num_outputs) continue;
         if (packing->bias) bias[column] = packing->bias[is_up * m->num_outputs + output];
-        const char *from = (is_up ? packing->up : packing->weight) + output * m->num_inputs * size;
-        int place = m->dtype == BFLOAT16 ? 2 * lane + half : column;
-        if (size == 2)
-            copy_column(2, to + 2 * place, from, m->num_inputs);
-        else
-            copy_column(4, to + 4 * place, from, m->num_inputs);
+        columns[m->dtype == BFLOAT16 ? 2 * lane + half : column] =
+            (is_up ? packing->up : packing->weight) + output * m->num_inputs * size_of(m->dtype);
     }
+    if (m->dtype == FLOAT32)
+        transpose(4, m, panel, columns);
+    else
+        transpose(2, m, panel, columns);
 }
 
 static void pack(Pool *pool, const Matrix *matrix, const void *weight, const void *up,
@@ -73,10 +80,9 @@ static void embed_tokens(const void *job, int64_t item, int thread) {
     int64_t end = min((item + 1) * TOKENS_PER_ITEM, lookup->num_rows);
     for (int64_t row = item * TOKENS_PER_ITEM; row < end; row++) {
         int32_t token = lookup->tokens[row], column = token % PANEL_WIDTH;
-        const char *panel = table->panels + token / PANEL_WIDTH * panel_bytes(table);
         for (int64_t k = 0; k < table->num_inputs; k++) {
             vec weights[2];
-            load_weights(table->dtype, panel + k * PANEL_WIDTH * size_of(table->dtype), weights);
+            load_weights(table->dtype, find_weights(table, token / PANEL_WIDTH, k), weights);
             lookup->out[row * table->num_inputs + k] = weights[column / LANES][column % LANES];
         }
     }

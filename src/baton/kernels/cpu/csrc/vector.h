@@ -98,3 +98,4 @@ INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
         break;
 
 #define UNROLLED _Pragma("GCC unroll 8")
+#define ROLLED _Pragma("GCC unroll 1")

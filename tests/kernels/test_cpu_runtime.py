@@ -1,0 +1,198 @@
+"""What surrounds the C kernels: argument checks, threads and memory."""
+
+import os
+import sys
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from baton.kernels.cpu import CpuKernels, instruction_sets
+from baton.kernels.interface import Attention, Batch, Cache, Draws, Norm
+
+ATTENTION = Attention(4, 2, 8, None, None, None)
+CACHE_SHAPE = (2, 3, 4, 2, 8)
+NORM = Norm(torch.ones(8), 1e-5)
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def kernels():
+    return CpuKernels(2)
+
+
+def make_plan(kernels, cache=None, num_frequencies=4, **changes):
+    fields = {"tokens": [0, 1], "row_starts": [0, 2], "lengths": [6], "block_tables": [[2, 0]]}
+    fields |= {"logit_rows": [1], **changes}
+    batch = Batch(**{name: np.array(values, np.int32) for name, values in fields.items()})
+    cache = cache or kernels.new_cache(CACHE_SHAPE, torch.float16)
+    return kernels.plan(batch, cache, torch.ones(num_frequencies))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"block_tables": [[2, 3]]}, "no block 3"),
+        ({"block_tables": [[-1, 0]]}, "no block -1"),
+        ({"block_tables": [[0, 1], [0, 1]]}, "block_tables has size 2"),
+        ({"lengths": [9]}, "too short"),
+        ({"lengths": [1]}, "cannot have 2 rows"),
+        ({"row_starts": [0, -1]}, "cannot have -1 rows"),
+        ({"row_starts": [1, 2]}, "begin with 0"),
+        ({"row_starts": [0]}, "row_starts has size 1"),
+        ({"num_frequencies": 3}, "frequencies has size 3"),
+        ({"cache": Cache(torch.empty(CACHE_SHAPE), torch.empty(CACHE_SHAPE))}, "new_cache"),
+    ],
+)
+def test_a_bad_batch_is_refused(kernels, changes, message):
+    with pytest.raises(ValueError, match=message):
+        make_plan(kernels, **changes)
+
+
+def test_a_cache_with_too_little_memory_is_refused(kernels):
+    cache = kernels.new_cache(CACHE_SHAPE, torch.float16)
+    with pytest.raises(ValueError, match="too small"):
+        make_plan(kernels, replace(cache, memory=cache.memory[:-1]))
+
+
+@pytest.mark.parametrize("token", [-1, 5])
+def test_a_token_outside_the_vocabulary_is_refused(kernels, token):
+    with pytest.raises(ValueError, match=f"no token {token}"):
+        kernels.embed(kernels.pack(torch.ones(5, 8)), make_plan(kernels, tokens=[0, token]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer", "changes", "message"),
+    [
+        ((3, 64), 0, {}, "qkv has size 3"),
+        ((2, 56), 0, {}, "qkv has size 56"),
+        ((2, 64), 2, {}, "no layer 2"),
+        ((2, 64), -1, {}, "no layer -1"),
+        ((2, 64), 0, {"head_dim": 16}, "not made for"),
+        ((2, 64), 0, {"num_kv_heads": 4}, "not made for"),
+        ((2, 56), 0, {"num_heads": 3}, "cannot share"),
+        ((2, 64), 0, {"window": 0}, "window"),
+        ((2, 64), 0, {"k_norm": Norm(torch.ones(7), 0.0)}, "norm has size 7"),
+    ],
+)
+def test_attention_that_does_not_fit_the_plan_is_refused(kernels, shape, layer, changes, message):
+    with pytest.raises(ValueError, match=message):
+        kernels.attend(torch.ones(shape), replace(ATTENTION, **changes), layer, make_plan(kernels))
+
+
+@pytest.mark.parametrize(
+    ("residual", "x", "message"),
+    [
+        (torch.ones(2, 8), torch.ones(2, 7), "x has size 7"),
+        (torch.ones(1, 8), torch.ones(2, 8), "out has size 1"),
+        (torch.ones(2, 7), torch.ones(2, 8), "out has size 7"),
+        (torch.ones(2, 8), torch.ones(16), "1 dimensions"),
+        (torch.ones(2, 8), torch.ones(2, 8).half(), "type 'e'"),
+        (torch.ones(2, 8), torch.ones(8, 2).T, "contiguous"),
+        (*[torch.ones(2, 8)] * 2, "overlap"),
+    ],
+)
+def test_activations_that_do_not_fit_the_matrix_are_refused(kernels, residual, x, message):
+    with pytest.raises(ValueError, match=message):
+        kernels.add_linear(residual, x, kernels.pack(torch.ones(8, 8)))
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "bias", "message"),
+    [
+        (torch.ones(4, 8), torch.ones(3, 8), None, "weight has size 3"),
+        (torch.ones(4, 8), torch.ones(4, 8), torch.ones(4), "bias has size 4"),
+        (torch.ones(4, 0), torch.ones(4, 0), None, "empty"),
+        (torch.ones(4, 8).half(), torch.ones(4, 8).bfloat16(), None, "up projection"),
+        (torch.ones(4, 8).double(), torch.ones(4, 8).double(), None, "float64"),
+    ],
+)
+def test_bad_weights_are_refused(kernels, gate, up, bias, message):
+    with pytest.raises(ValueError, match=message):
+        kernels.pack_gated(gate, up, bias)
+
+
+@pytest.mark.skipif(len(instruction_sets()) < 2, reason="needs two instruction sets")
+def test_a_matrix_packed_for_another_instruction_set_is_refused(kernels):
+    matrix = CpuKernels(1, "generic").pack(torch.ones(8, 8))
+    with pytest.raises(ValueError, match="packed for generic"):
+        kernels.norm_linear(torch.ones(1, 8), NORM, matrix)
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "temperature", "top_k", "top_p", "message"),
+    [
+        (2, 1, 1, 1, "temperature has size 1"),
+        (1, np.nan, 1, 1, "temperature nan"),
+        (1, 1, 0, 1, "top_k 0"),
+        (1, 1, 1, 0, "top_p 0"),
+    ],
+)
+def test_bad_draws_are_refused(kernels, num_rows, temperature, top_k, top_p, message):
+    keys = np.zeros((1, 2), np.uint32)
+    draws = Draws(np.float32([temperature]), np.int32([top_k]), np.float32([top_p]), keys)
+    with pytest.raises(ValueError, match=message):
+        kernels.sample(torch.ones(num_rows, 5), draws)
+
+
+def test_impossible_threads_and_instruction_sets_are_refused():
+    with pytest.raises(ValueError, match="threads, not 0"):
+        CpuKernels(0)
+    with pytest.raises(ValueError, match="cannot run mmx"):
+        CpuKernels(1, "mmx")
+
+
+def count_to(kernels, num_calls):
+    """An item of work that is lost or done twice leaves a wrong count."""
+    matrix = kernels.pack(torch.ones(700, 1))
+    counts, one = torch.zeros(1, 700), torch.ones(1, 1)
+    for _ in range(num_calls):
+        kernels.add_linear(counts, one, matrix)
+    return counts.unique().tolist()
+
+
+def test_each_item_is_done_once_among_pools_with_more_threads_than_cores():
+    pools = [CpuKernels(num_threads) for num_threads in (2, 5, 2 * os.cpu_count() + 1)]
+    with ThreadPoolExecutor(len(pools)) as callers:
+        assert list(callers.map(count_to, pools, [2000] * 3)) == [[2000]] * 3
+
+
+def eventually(condition):
+    """Waits until `condition` holds; the suite's timeout catches one that never does."""
+    while not condition():
+        time.sleep(0.01)
+
+
+@linux_only
+def test_idle_threads_sleep_and_end_with_their_kernels():
+    tasks = Path("/proc/self/task")
+    before = set(tasks.iterdir())
+    kernels = CpuKernels(3)
+    threads = set(tasks.iterdir()) - before
+    assert len(threads) == 2
+    count_to(kernels, 10)
+    eventually(lambda: all("(sleeping)" in (t / "status").read_text() for t in threads))
+    del kernels
+    eventually(lambda: not any(thread.exists() for thread in threads))
+
+
+def test_neither_weights_nor_activations_are_kept_alive(kernels):
+    sources = [np.ones((8, 8), np.float32), np.ones((1, 8), np.float32)]
+    matrix = kernels.pack(torch.from_numpy(sources[0]))
+    kernels.norm_linear(torch.from_numpy(sources[1]), NORM, matrix)
+    references = [weakref.ref(source) for source in sources]
+    del sources
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_new_cache_takes_no_memory_until_it_is_used(kernels):
+    before = psutil.Process().memory_info().rss
+    cache = kernels.new_cache((4, 32768, 16, 2, 64), torch.float16)
+    assert psutil.Process().memory_info().rss - before < cache.keys.nbytes / 10
