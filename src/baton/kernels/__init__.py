@@ -16,11 +16,12 @@ def select_kernels(
     name: str, device: torch.device, weight_dtype: torch.dtype, num_threads: int
 ) -> Kernels[Any, Any]:
     """The back end called `name`; for "auto", the fastest one that runs on `device`."""
-    if name not in ("auto", "reference", device.type):
-        raise SetupError(f"--kernels {name} cannot run on --device {device}.")
+    if name == "cpu" and device.type != "cpu":
+        raise SetupError(f"--kernels cpu cannot run on --device {device}.")
     if name != "reference":
         try:
-            return _native_kernels(device, weight_dtype, num_threads)
+            native = device.type if name == "auto" else name
+            return _native_kernels(native, device, weight_dtype, num_threads)
         except ImportError as error:
             if name != "auto":
                 raise SetupError(f"The {name} kernels are not available: {error}.") from error
@@ -38,13 +39,17 @@ def select_kernels(
 
 
 def _native_kernels(
-    device: torch.device, weight_dtype: torch.dtype, num_threads: int
+    name: str, device: torch.device, weight_dtype: torch.dtype, num_threads: int
 ) -> Kernels[Any, Any]:
     torch.set_num_threads(1)  # Torch's idle threads spin, on the cores that the kernels need.
-    if device.type == "cpu":
+    if name == "cpu":
         from baton.kernels.cpu import CpuKernels
 
         return CpuKernels(num_threads)
-    from baton.kernels.cuda import CudaKernels
+    from baton.kernels.cuda import INTERPRETED, CudaKernels
 
+    if device.type == "cpu" and not INTERPRETED:
+        raise SetupError("--kernels cuda runs on --device cpu only with TRITON_INTERPRET=1.")
+    if device.type == "cuda" and INTERPRETED:
+        raise SetupError(f"Unset TRITON_INTERPRET to run on {device}, or use --device cpu.")
     return CudaKernels(device, weight_dtype)

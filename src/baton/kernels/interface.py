@@ -5,8 +5,9 @@ end may reuse its buffers: a result stays valid until the same method is called 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +34,16 @@ class Batch:
     def positions(self) -> NDArray[np.int32]:
         offsets = np.repeat(self.lengths - self.row_starts[1:], np.diff(self.row_starts))
         return (np.arange(len(self.tokens)) + offsets).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """The largest step there can be, for back ends that set buffers aside."""
+
+    num_rows: int
+    num_sequences: int
+    table_width: int
+    vocab_size: int
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,34 @@ class Kernels(ABC, Generic[Matrix, Plan]):
     def new_cache(self, shape: tuple[int, int, int, int, int], dtype: torch.dtype) -> Cache:
         keys = torch.empty(shape, dtype=dtype, device=self.device)
         return Cache(keys, torch.empty_like(keys))
+
+    def bind(
+        self,
+        forward: Callable[[Plan], Tensor],
+        cache: Cache,
+        frequencies: Tensor,
+        largest: StepShape,
+    ) -> Callable[[Batch], Tensor]:
+        """A function that plans a batch and runs `forward` on it, or replays a record of that.
+
+        Wait for one step, with `download`, before starting the next.
+        """
+        return lambda batch: forward(self.plan(batch, cache, frequencies))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """`array` on the device, without waiting for the device."""
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Wait for all that this thread has launched, and return `tensors` in host memory."""
+        if self.device.type == "cpu":
+            return tensors
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        torch.cuda.current_stream(self.device).synchronize()
+        return copies
 
     @abstractmethod
     def plan(self, batch: Batch, cache: Cache, frequencies: Tensor) -> Plan:

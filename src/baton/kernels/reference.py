@@ -16,6 +16,14 @@ class Linear:
     weight: Tensor
     bias: Tensor | None
 
+    @classmethod
+    def copy_of(
+        cls, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+    ) -> "Linear":
+        if bias is not None:
+            bias = bias.to(device, dtype, copy=True)
+        return cls(weight.to(device, dtype, copy=True), bias)
+
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
@@ -46,9 +54,7 @@ class ReferenceKernels(Kernels[Linear, ReferencePlan]):
         self.dtype = dtype
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        if bias is not None:
-            bias = bias.to(self.device, self.dtype, copy=True)
-        return Linear(weight.to(self.device, self.dtype, copy=True), bias)
+        return Linear.copy_of(weight, bias, self.device, self.dtype)
 
     def plan(self, batch: Batch, cache: Cache, frequencies: Tensor) -> ReferencePlan:
         block_size = cache.keys.shape[2]

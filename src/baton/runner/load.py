@@ -1,18 +1,33 @@
 """Builds a runner from settings and a checkpoint."""
 
+import logging
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels import select_kernels
 from baton.model.checkpoint import Checkpoint
-from baton.model.config import read_config
+from baton.model.config import ModelConfig, read_config
 from baton.model.decoder import Decoder
 from baton.model.weights import Weights
+from baton.runner.gpu_memory import explain_out_of_memory, measure_peak
 from baton.runner.runner import Runner
 from baton.runner.sizing import count_threads, fit_limits
 from baton.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class WeightSource(Protocol):
+    """What `start_runner` uses of `Weights`."""
+
+    dtype: torch.dtype
+    num_parameters: int
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
 
 
 def load_runner(
@@ -27,24 +42,42 @@ def load_runner(
     config = read_config(checkpoint)
     device = find_device(settings.device)
     weights = Weights(checkpoint.weight_files(), on_progress)
-    on_cpu = device.type == "cpu"
-    own_dtype = torch.bfloat16 if weights.dtype.itemsize > 2 and not on_cpu else weights.dtype
-    dtype = _choose(settings.dtype, own_dtype)
-    kv_dtype = _choose(settings.kv_cache_dtype, torch.float16 if on_cpu else dtype)
-    kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
-    held_dtype = kernels.dtype if kernels.name == "reference" else dtype
-    weight_bytes = weights.num_parameters * held_dtype.itemsize
-    limits = fit_limits(settings, config, device, kv_dtype, weight_bytes)
-    decoder = Decoder(config, kernels, weights.take, dtype)
+    runner = start_runner(settings, config, weights, device)
     fingerprint = {
         "weights": weights.close(),
         "positions": config.positions,
         "heads": f"{config.num_heads}/{config.num_kv_heads} x {config.head_dim}",
         "norm epsilon": str(config.norm_eps),
-        "dtype": str(dtype).removeprefix("torch."),
-        "KV dtype": str(kv_dtype).removeprefix("torch."),
+        "dtype": str(_weight_dtype(settings, weights, device)).removeprefix("torch."),
+        "KV dtype": str(runner.pool.cache.keys.dtype).removeprefix("torch."),
     }
-    return Runner(decoder, limits, kv_dtype), fingerprint
+    return runner, fingerprint
+
+
+def start_runner(
+    settings: Settings, config: ModelConfig, weights: WeightSource, device: torch.device
+) -> Runner:
+    on_cpu = device.type == "cpu"
+    dtype = _weight_dtype(settings, weights, device)
+    kv_dtype = _choose(settings.kv_cache_dtype, torch.float16 if on_cpu else dtype)
+    with explain_out_of_memory(device):
+        kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
+        held_dtype = kernels.dtype if kernels.name == "reference" else dtype
+        weight_bytes = weights.num_parameters * held_dtype.itemsize
+        limits = fit_limits(settings, config, device, kv_dtype, weight_bytes)
+        decoder = Decoder(config, kernels, weights.take, dtype)
+        if not on_cpu:
+            working_bytes = measure_peak(decoder, limits, kv_dtype) - weight_bytes
+            limits = fit_limits(settings, config, device, kv_dtype, weight_bytes, working_bytes)
+        runner = Runner(decoder, limits, kv_dtype)
+        if not on_cpu:
+            runner.warm_up()
+    if settings.max_model_len is None and limits.max_model_len < config.max_positions:
+        log.warning(
+            f"max_model_len is lowered from {config.max_positions:,} to {limits.max_model_len:,}, "
+            "which is what the KV pool holds. Raise --kv-cache-memory for more."
+        )
+    return runner
 
 
 def find_device(name: str) -> torch.device:
@@ -55,6 +88,11 @@ def find_device(name: str) -> torch.device:
     if index >= num_gpus:
         raise SetupError(f"There is no device {name}: torch sees {num_gpus} GPUs.")
     return torch.device("cuda", index)
+
+
+def _weight_dtype(settings: Settings, weights: WeightSource, device: torch.device) -> torch.dtype:
+    too_wide = weights.dtype.itemsize > 2 and device.type != "cpu"
+    return _choose(settings.dtype, torch.bfloat16 if too_wide else weights.dtype)
 
 
 def _choose(name: str, default: torch.dtype) -> torch.dtype:

@@ -1,41 +1,70 @@
 """Copies token ranges between the paged KV cache and the bytes of a handoff."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from baton.kernels.interface import Cache
 
 
-@dataclass(frozen=True)
 class KVPool:
     """A range's bytes are [keys | values, layer, token, head, element], whatever the block size.
 
     Copies run on their own thread, beside the steps. When one returns, it has ended: the engine
-    drops its hold on the blocks.
+    drops its hold on the blocks. On a GPU they pass through pinned memory on a stream of their
+    own. That stream need not wait for the steps', since a step too has ended when it returns.
     """
 
-    cache: Cache
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self._device = cache.keys.device
+        self._stream = torch.cuda.Stream(self._device) if cache.keys.is_cuda else None
 
     @property
     def bytes_per_token(self) -> int:
         return 2 * self.cache.keys[:, 0, 0].numel() * self.cache.keys.element_size()
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> memoryview:
-        slots = self._slots(blocks, start, end)
-        kv = torch.stack([self.cache.keys[slots], self.cache.values[slots]])
-        return kv.cpu().flatten().view(torch.uint8).numpy().data
+        """The view owns its memory, which is reused only once the view is gone."""
+        with self._copying():
+            slots = self._slots(blocks, start, end)
+            kv = torch.stack([self.cache.keys[slots], self.cache.values[slots]])
+            kv = kv.to("cpu", non_blocking=True)  # From a GPU, this lands in pinned memory.
+        return kv.flatten().view(torch.uint8).numpy().data
 
     def write(self, blocks: tuple[int, ...], start: int, end: int, payload: memoryview) -> None:
         keys, values = self.cache.keys, self.cache.values
-        kv = torch.frombuffer(payload, dtype=keys.dtype).to(keys.device)
-        slots = self._slots(blocks, start, end)
-        keys[slots], values[slots] = kv.view(2, len(keys), end - start, *keys.shape[3:])
+        with self._copying():
+            kv = self._upload(torch.frombuffer(payload, dtype=keys.dtype))
+            slots = self._slots(blocks, start, end)
+            keys[slots], values[slots] = kv.view(2, len(keys), end - start, *keys.shape[3:])
+
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        torch.cuda.set_device(self._device)  # A new thread would open a context on GPU 0.
+        ended = torch.cuda.Event(blocking=True)  # Sleep, rather than spin beside the step thread.
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:  # A copy that failed halfway may still be writing.
+            ended.record(self._stream)
+            ended.synchronize()
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if self._stream is None:
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
 
     def _slots(self, blocks: tuple[int, ...], start: int, end: int) -> tuple[slice, Tensor, Tensor]:
         block_size = self.cache.keys.shape[2]
         first = start // block_size
-        table = torch.tensor(blocks[first : (end - 1) // block_size + 1])
-        positions = torch.arange(start, end)
-        return slice(None), table[positions // block_size - first], positions % block_size
+        table = np.array(blocks[first : (end - 1) // block_size + 1])
+        places, offsets = np.divmod(np.arange(start, end), block_size)
+        slots = self._upload(torch.from_numpy(np.stack([table[places - first], offsets])))
+        return slice(None), slots[0], slots[1]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from baton.core.limits import Limits
-from baton.core.step import Slice, Step, Token
-from baton.kernels.interface import Batch
+from baton.core.step import Sampling, Slice, Step, Token
+from baton.kernels.interface import Batch, StepShape
 from baton.model.decoder import Decoder
 from baton.runner.pool import KVPool
 from baton.runner.sampler import sample
@@ -17,12 +17,28 @@ from baton.runner.sampler import sample
 class Runner:
     """Steps run one at a time, on one thread, in the order of their launch."""
 
-    def __init__(self, decoder: Decoder[Any, Any], limits: Limits, kv_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        decoder: Decoder[Any, Any],
+        limits: Limits,
+        kv_dtype: torch.dtype,
+        num_blocks: int | None = None,
+    ) -> None:
+        """A smaller `num_blocks` than the limits' makes a runner that is fit only to warm up."""
         self.decoder = decoder
         self.limits = limits
-        c = decoder.config
-        shape = (c.num_layers, limits.num_blocks, limits.block_size, c.num_kv_heads, c.head_dim)
-        self.pool = KVPool(decoder.kernels.new_cache(shape, kv_dtype))
+        c, kernels = decoder.config, decoder.kernels
+        num_blocks = num_blocks or limits.num_blocks
+        shape = (c.num_layers, num_blocks, limits.block_size, c.num_kv_heads, c.head_dim)
+        cache = kernels.new_cache(shape, kv_dtype)
+        self.pool = KVPool(cache)
+        largest = StepShape(
+            limits.max_num_batched_tokens,
+            limits.max_running,
+            limits.max_blocks_per_seat,
+            c.vocab_size,
+        )
+        self._forward = kernels.bind(decoder.forward, cache, decoder.frequencies, largest)
         self._tables = np.zeros((limits.num_seats, limits.max_blocks_per_seat), np.int32)
         self._table_sources: list[tuple[int, ...]] = [()] * limits.num_seats
 
@@ -34,11 +50,31 @@ class Runner:
     @torch.no_grad()
     def run(self, step: Step) -> list[Token]:
         """One token for each slice that samples. On return, the step's KV is written."""
-        decoder, kernels = self.decoder, self.decoder.kernels
-        plan = kernels.plan(self._batch(step.slices), self.pool.cache, decoder.frequencies)
-        logits = decoder.forward(plan)
+        logits = self._forward(self._batch(step.slices))
         rows = [(s.sampling, s.end) for s in step.slices if s.sampling is not None]
-        return sample(kernels, logits, rows) if rows else []
+        if rows:
+            return sample(self.decoder.kernels, logits, rows)
+        self.decoder.kernels.download([])  # Without tokens to wait for, wait for the KV.
+        return []
+
+    def warm_up(self) -> None:
+        """Compile every kernel and take the memory of the largest step. It overwrites block 0."""
+        limits = self.limits
+        longest = min(limits.max_model_len, limits.pool_tokens)
+        blocks = (0,) * limits.max_blocks_per_seat
+        sampling = Sampling(temperature=1.0, logprobs=20)
+
+        def rehearse(num_sequences: int, num_tokens: int) -> None:
+            shares = [(num_tokens + seat) // num_sequences for seat in range(num_sequences)]
+            prompts = [[0] * min(share, longest) for share in shares]
+            self.run(Step(0, [Slice(i, blocks, 0, p, sampling) for i, p in enumerate(prompts)]))
+
+        num_tokens = limits.max_num_batched_tokens
+        rehearse(limits.max_running, num_tokens)
+        while num_tokens:  # cuBLAS loads other kernels for other sizes.
+            rehearse(1, num_tokens)
+            num_tokens //= 2
+        self.pool.write(blocks, 0, 1, self.pool.read(blocks, 0, 1))
 
     def _batch(self, slices: list[Slice]) -> Batch:
         for s in slices:

@@ -26,13 +26,24 @@ def sample(
         top_p=np.array([max(s.top_p, _MIN_TOP_P) for s, _ in rows], np.float32),
         keys=np.array(keys, np.uint64).view(np.uint32).reshape(-1, 2),
     )
-    ids = kernels.sample(logits, draws).tolist()
-    return [
-        Token(token)
-        if sampling.logprobs is None or token == NO_TOKEN
-        else _with_logprobs(token, logits[row], sampling.logprobs)
-        for row, (token, (sampling, _)) in enumerate(zip(ids, rows, strict=True))
-    ]
+    ids = kernels.sample(logits, draws)
+    num_tops = {row: s.logprobs for row, (s, _) in enumerate(rows) if s.logprobs is not None}
+    # On a CPU each row is scored alone, so that torch sums it and breaks its ties in the same way
+    # whatever else is in the batch. On a GPU that would be several launches for each row.
+    groups = [[row] for row in num_tops] if logits.is_cpu or not num_tops else [list(num_tops)]
+    scores = []
+    for group in groups:
+        chosen = kernels.upload(np.array(group))
+        scores += _score(logits[chosen], ids[chosen], max(num_tops[row] for row in group))
+    ids, *scores = kernels.download([ids, *scores])
+
+    tokens = [Token(token) for token in ids.tolist()]
+    own, top_ids, top = ([row for t in scores[i::3] for row in t.tolist()] for i in range(3))
+    for i, (row, num_top) in enumerate(num_tops.items()):
+        if tokens[row].id != NO_TOKEN:
+            alternatives = tuple(zip(top_ids[i], top[i], strict=True))[:num_top]
+            tokens[row] = Token(tokens[row].id, own[i], alternatives)
+    return tokens
 
 
 def _is_greedy(sampling: Sampling) -> bool:
@@ -43,9 +54,9 @@ def _key(sampling: Sampling, position: int) -> int:
     return xxhash.xxh3_64_intdigest(struct.pack("<qqq", sampling.seed, sampling.choice, position))
 
 
-def _with_logprobs(token: int, logits: Tensor, num_top: int) -> Token:
-    # Row by row, so that torch sums in the same order whatever else is in the batch.
-    logprobs = logits.log_softmax(dim=0)
-    top = logprobs.topk(min(num_top, len(logprobs)))
-    alternatives = tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-    return Token(token, logprobs[token].item(), alternatives)
+def _score(logits: Tensor, ids: Tensor, num_top: int) -> list[Tensor]:
+    """For each row: its token's log-probability, the likeliest ids, and theirs."""
+    logprobs = logits.log_softmax(dim=1)
+    top = logprobs.topk(min(num_top, logprobs.shape[1]))
+    own = logprobs.gather(1, ids.clamp(min=0)[:, None])[:, 0]  # NO_TOKEN is no index.
+    return [own, top.indices, top.values]

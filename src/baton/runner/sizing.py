@@ -1,6 +1,5 @@
 """Fits a worker's limits to its model and to the memory there is."""
 
-import logging
 import os
 from pathlib import Path
 
@@ -11,8 +10,6 @@ from baton.core.limits import Limits
 from baton.errors import SetupError
 from baton.model.config import ModelConfig
 from baton.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _MAX_DEFAULT_CPU_POOL = 4 << 30
 _CGROUP = Path("/sys/fs/cgroup")
@@ -30,8 +27,9 @@ def count_threads(settings: Settings) -> int:
 
 
 def memory_budget(settings: Settings, device: torch.device) -> int:
-    """The bytes that this worker may use for weights and KV. Ask before loading the weights."""
+    """The bytes that this worker may use in all. On a CPU, ask before loading weights."""
     if device.type == "cuda":
+        # A share of the total, not of what is free, so that it is the same whoever starts first.
         total = torch.cuda.get_device_properties(device).total_memory
         return int(total * settings.gpu_memory_utilization / settings.workers_per_device)
     available: int = psutil.virtual_memory().available
@@ -47,7 +45,9 @@ def fit_limits(
     device: torch.device,
     kv_dtype: torch.dtype,
     weight_bytes: int,
+    working_bytes: int = 0,
 ) -> Limits:
+    """`working_bytes` is what the worker needs beside its weights and its pool."""
     on_cpu = device.type == "cpu"
     if (settings.max_model_len or 0) > config.max_positions:
         raise SetupError(
@@ -57,7 +57,7 @@ def fit_limits(
     token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * kv_dtype.itemsize
     block_bytes = token_bytes * settings.block_size
     budget = memory_budget(settings, device)
-    spare = budget - weight_bytes
+    spare = budget - weight_bytes - working_bytes
     default_bytes = min(spare // 2, _MAX_DEFAULT_CPU_POOL) if on_cpu else spare
     pool_bytes = settings.kv_cache_memory or max(default_bytes, block_bytes)
     num_blocks = settings.num_kv_blocks or pool_bytes // block_bytes
@@ -67,17 +67,14 @@ def fit_limits(
             "holds no request. Raise --kv-cache-memory or --num-kv-blocks."
         )
     if num_blocks * block_bytes > spare:
+        working = f", the working memory ({_size(working_bytes)})" if working_bytes else ""
+        knobs = "" if on_cpu else " or --max-num-batched-tokens, a larger --gpu-memory-utilization"
         raise SetupError(
-            f"Too little memory: the weights ({_size(weight_bytes)}) and the KV pool "
+            f"Too little memory: the weights ({_size(weight_bytes)}){working} and the KV pool "
             f"({_size(num_blocks * block_bytes)}) exceed this worker's {_size(budget)} on "
-            f"{device}. Use a smaller --kv-cache-memory, fewer workers or a smaller model."
+            f"{device}. Use a smaller --kv-cache-memory{knobs}, fewer workers or a smaller model."
         )
     pool_tokens = num_blocks * settings.block_size
-    if settings.max_model_len is None and pool_tokens < config.max_positions:
-        log.warning(
-            f"max_model_len is lowered from {config.max_positions:,} to {pool_tokens:,}, which "
-            "is what the KV pool holds. Raise --kv-cache-memory for more."
-        )
     return Limits(
         max_model_len=settings.max_model_len or min(config.max_positions, pool_tokens),
         max_num_seqs=settings.max_num_seqs or (64 if on_cpu else 256),

@@ -1,0 +1,1 @@
+"""Checks and times the CUDA back end. See docs/gpu.md."""

@@ -1,0 +1,50 @@
+"""Check the CUDA back end on this machine's GPU, and time it. It needs no network."""
+
+import argparse
+import importlib
+import os
+import sys
+import time
+
+# Speed comes first: kernels that another part has compiled would hide a gap in the warm-up.
+PARTS = ("speed", "kernels", "handoff")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("--small", action="store_true", help="tiny shapes, interpreted on the CPU")
+    parser.add_argument("--only", choices=PARTS, action="append", help="run this part; repeats")
+    options = parser.parse_args()
+
+    # Triton and the hub's client read these when they are imported.
+    os.environ["TRITON_INTERPRET"] = str(int(options.small))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    import torch
+
+    if not options.small and not torch.cuda.is_available():
+        sys.exit("torch sees no GPU. `make gpu-check SMALL=1` runs a small check on the CPU.")
+    import transformers
+    import triton  # type: ignore[import-untyped]  # It has no type information.
+
+    from benchmarks.gpu_check.report import Report
+
+    transformers.logging.disable_progress_bar()
+    device = torch.device("cpu" if options.small else "cuda:0")
+    name = "Triton's interpreter" if options.small else torch.cuda.get_device_name(device)
+    versions = (
+        f"{module.__name__} {module.__version__}" for module in (torch, triton, transformers)
+    )
+    print(", ".join([name, *versions]), flush=True)
+
+    report, began = Report(), time.monotonic()
+    for part in PARTS:
+        if part in (options.only or PARTS):
+            print(f"\n## {part.capitalize()}", flush=True)
+            importlib.import_module(f"benchmarks.gpu_check.{part}").run(device, report)
+    elapsed = time.monotonic() - began
+    print(f"\n{report.num_passed} checks passed, {report.num_failed} failed, in {elapsed:.0f} s.")
+    return int(report.num_failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

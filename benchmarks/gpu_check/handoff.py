@@ -1,0 +1,129 @@
+"""Real processes on one card: a gateway, a prefill worker and a decode worker."""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
+
+import torch
+import transformers
+
+from baton.errors import SetupError
+from baton.model.checkpoint import Checkpoint
+from baton.runner.load import load_runner
+from baton.settings import Settings
+from benchmarks.gpu_check.report import Report
+from tests.tiny import VOCAB_SIZE, write_checkpoint
+
+_TIMEOUT_S = 180
+_TOLERANCE = 1e-3  # Of log-probabilities, in float32 on both sides.
+_CLIENT = build_opener(ProxyHandler({}))  # No proxy leads to this machine's loopback.
+
+
+def run(device: torch.device, report: Report) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        # Many heads, so that a long prompt's KV takes many copies.
+        heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
+        shape = heads if device.type == "cuda" else {}
+        model = write_checkpoint(Path(folder), "qwen3", torch.float32, **shape)
+        report.check("requests are handed off and match transformers", _check_server, model, device)
+        if device.type == "cuda":
+            report.check("a full card is one line", _check_full_card, model, device)
+
+
+def _check_server(model: Path, device: torch.device) -> str:
+    on_gpu = device.type == "cuda"
+    lengths, max_tokens = ([*range(70, 1900, 79)], 48) if on_gpu else ([70], 2)
+    prompts = [random.Random(n).choices(range(VOCAB_SIZE), k=n) for n in lengths]
+    with _serve(model, device) as url, ThreadPoolExecutor(8) as clients:
+        # Several at once, so that copies run beside other requests' steps.
+        choices = list(clients.map(partial(_complete, url, max_tokens), prompts))
+        workers = _call(f"{url}/state")["workers"]
+
+    assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
+    for worker in workers:
+        assert worker["kernels"] == "cuda" and not worker["violations"], worker
+        assert worker["handoffs"]["completed"] == len(prompts), worker
+        assert worker["handoffs"]["failed"] == 0, worker
+    pools = [worker["blocks"]["total"] * _block_size(worker["role"]) for worker in workers]
+    assert min(pools) > 0.99 * max(pools), f"unfair pools of {pools} tokens"
+
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    errors = []
+    for prompt, choice in zip(prompts, choices, strict=True):
+        tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        assert len(tokens) == max_tokens
+        with torch.no_grad():
+            logits = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        for token, logprob, row in zip(tokens, logprobs, logits.log_softmax(dim=-1), strict=True):
+            errors += [abs(logprob - row[token].item()), abs(logprob - row.max().item())]
+    assert all(error < _TOLERANCE for error in errors), f"errors of up to {max(errors)}"
+    return f"{len(prompts)} within {max(errors):.0e}; pools of {pools[0]:,} and {pools[1]:,} tokens"
+
+
+def _check_full_card(model: Path, device: torch.device) -> str:
+    """Another program, played by a tensor, leaves room for the warm-up but not for the pool."""
+    torch.cuda.empty_cache()
+    taken = torch.empty(torch.cuda.mem_get_info(device)[0] // 2, dtype=torch.uint8, device=device)
+    try:
+        load_runner(Settings(model=str(model)), Checkpoint.find(str(model)))
+    except SetupError as error:
+        assert str(error).startswith("Out of memory") and "\n" not in str(error), error
+        return str(error)
+    raise AssertionError(f"a pool fitted beside {taken.nbytes:,} bytes")
+
+
+def _block_size(role: str) -> int:
+    return {"prefill": 24, "decode": 16}[role]
+
+
+@contextmanager
+def _serve(model: Path, device: torch.device) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    flags = f"--port {port} --device {device} --kernels cuda --check-invariants"
+    flags += " --dtype float32 --kv-cache-dtype float32"
+    flags += "".join(f" --set {r}.block_size={_block_size(r)}" for r in ("prefill", "decode"))
+    if device.type == "cpu":
+        flags += " --kv-cache-memory 6MiB"
+    command = [sys.executable, "-m", "baton", "serve", str(model), *flags.split()]
+    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _TIMEOUT_S
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not _is_healthy(url):
+                assert server.poll() is None, "the server ended at start"
+                assert time.monotonic() < deadline, "the server did not become healthy"
+                time.sleep(0.2)
+            yield url
+        finally:
+            server.terminate()
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        _CLIENT.open(f"{url}/health", timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+def _complete(url: str, max_tokens: int, prompt: list[int]) -> Any:
+    options = {"temperature": 0, "logprobs": 1, "ignore_eos": True, "return_token_ids": True}
+    body = {"prompt": prompt, "max_tokens": max_tokens} | options
+    return _call(f"{url}/v1/completions", json.dumps(body).encode())["choices"][0]
+
+
+def _call(url: str, body: bytes | None = None) -> Any:
+    request = Request(url, body, {"Content-Type": "application/json"})
+    with _CLIENT.open(request, timeout=_TIMEOUT_S) as response:
+        return json.load(response)

@@ -1,0 +1,152 @@
+"""Times Baton's steps beside transformers' and the card's ceilings, then checks that runner."""
+
+import gc
+import random
+import time
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton.core.step import Sampling, Slice, Step
+from baton.runner.gpu_memory import DRIVER_BYTES
+from baton.runner.load import start_runner
+from baton.runner.runner import Runner
+from baton.runner.sizing import memory_budget
+from baton.settings import Settings
+from benchmarks.gpu_check import traffic
+from benchmarks.gpu_check.baseline import Baseline
+from benchmarks.gpu_check.ceilings import DATA_SHEETS, Ceilings, measure_ceilings, median_seconds
+from benchmarks.gpu_check.report import Report
+from benchmarks.gpu_check.workload import (
+    LLAMA_8B,
+    TINY,
+    Timings,
+    Workload,
+    decode_bytes,
+    prefill_flops,
+)
+
+_GREEDY = Sampling()
+_NUM_COMPARED = 4
+
+# Both sides round to bfloat16 in each layer. Unrelated logits would differ by about 5.
+_LOGPROB_TOLERANCE = 0.5
+
+
+def run(device: torch.device, report: Report) -> None:
+    on_gpu = device.type == "cuda"
+    work = LLAMA_8B if on_gpu else TINY
+    ceilings = measure_ceilings(device, 8192 if on_gpu else 64)
+    print(f"Measured with torch: {ceilings}.")
+    if on_gpu and (sheet := DATA_SHEETS.get(torch.cuda.get_device_name(device))):
+        print(f"Percentages are of the data sheet's {sheet}.")
+        ceilings = sheet
+
+    baseline = Baseline(work, device)
+    theirs = baseline.time()
+    text = work.prompts(1, max(work.contexts) + _NUM_COMPARED)[0].tolist()
+    expected = baseline.logprobs(text)[-_NUM_COMPARED:]
+    baseline.leave_device()
+
+    small = {} if on_gpu else {"num_kv_blocks": 4, "max_model_len": 12, "max_num_seqs": 2}
+    settings = Settings.model_validate({"model": "random", "kernels": "cuda"} | small)
+    began = time.monotonic()
+    with traffic.watch_compiles() as compiled:
+        runner = start_runner(settings, work.model_config(), baseline, device)
+    elapsed = time.monotonic() - began
+    print(f"Started in {elapsed:.0f} s with a pool of {runner.limits.pool_tokens:,} tokens.")
+    _print_tables(work, _time(runner, work), theirs, ceilings)
+
+    report.check("log-probabilities are transformers'", _check_logprobs, runner, text, expected)
+    if on_gpu:
+        report.check("no step compiles", traffic.check_no_compiles, runner, 60, compiled)
+        report.check("one wait for the device", traffic.check_one_wait, runner, 30)
+        report.check("memory stays within the share", _check_memory, settings, device)
+    del runner
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _time(runner: Runner, work: Workload) -> Timings:
+    """Whole steps, from the engine's request to the tokens on the host, over scattered blocks."""
+    limits = runner.limits
+    shuffled = tuple(random.Random(0).sample(range(limits.num_blocks), limits.num_blocks))
+    prefill = {}
+    for length in work.prompt_lengths:
+        prompt = work.prompts(1, length)[0].tolist()
+        step = Step(0, [Slice(0, shuffled[: limits.blocks_for(length)], 0, prompt, _GREEDY)])
+        prefill[length] = median_seconds(partial(runner.run, step), work.num_prefills)
+
+    decode = {}
+    for context in work.contexts:
+        count = limits.blocks_for(context + 1 + work.num_decodes)
+        slices = []
+        for seat, prompt in enumerate(work.prompts(max(work.batch_sizes), context).tolist()):
+            blocks = shuffled[seat * count : (seat + 1) * count]
+            slices += _advance(runner, [Slice(seat, blocks, 0, prompt, _GREEDY)])
+        for size in work.batch_sizes:
+            decode[context, size] = _time_decode(runner, slices[:size], work)
+    return Timings(prefill, decode)
+
+
+def _time_decode(runner: Runner, slices: list[Slice], work: Workload) -> float:
+    def decode() -> None:
+        slices[:] = _advance(runner, slices)
+
+    return median_seconds(decode, work.num_decodes)
+
+
+def _advance(runner: Runner, slices: list[Slice]) -> list[Slice]:
+    pairs = zip(slices, runner.run(Step(0, slices)), strict=True)
+    return [Slice(s.seat, s.blocks, s.end, [token.id], s.sampling) for s, token in pairs]
+
+
+def _print_tables(work: Workload, ours: Timings, theirs: Timings, ceilings: Ceilings) -> None:
+    config = work.model_config()
+
+    def row(size: int, seconds: float, their_seconds: float, share: float) -> None:
+        print(
+            f"| {size:,} | {seconds * 1e3:.2f} | {size / seconds:,.0f} | {share:.1%} "
+            f"| {their_seconds * 1e3:.2f} | {their_seconds / seconds:.2f}x |"
+        )
+
+    columns = "| {} | Step, ms | Tokens/s | {} | transformers, ms | Speed-up |\n" + "|---" * 6 + "|"
+    print("\n" + columns.format("Prefill, tokens", "Of peak FLOP/s"))
+    for length, seconds in ours.prefill.items():
+        share = prefill_flops(config, length) / seconds / ceilings.flops_per_s
+        row(length, seconds, theirs.prefill[length], share)
+    for context in work.contexts:
+        print("\n" + columns.format(f"Decode after {context:,} tokens, batch", "Of bandwidth"))
+        for size in work.batch_sizes:
+            seconds = ours.decode[context, size]
+            rate = decode_bytes(config, size * (context + work.num_decodes // 2)) / seconds
+            row(size, seconds, theirs.decode[context, size], rate / ceilings.bytes_per_s)
+    print(
+        "\nTargets on an H100: prefill at 50% of peak FLOP/s, decode at 70% of bandwidth at batch "
+        "1,\nand batched decode at 3x transformers.\n"
+    )
+
+
+def _check_logprobs(runner: Runner, text: list[int], expected: Tensor) -> str:
+    """A chunk, then decodes."""
+    blocks = tuple(range(runner.limits.blocks_for(len(text))))
+    start, errors = 0, []
+    for end, row in enumerate(expected, len(text) - len(expected) + 1):
+        (token,) = runner.run(
+            Step(0, [Slice(0, blocks, start, text[start:end], Sampling(logprobs=5))])
+        )
+        errors += [abs(logprob - row[id_].item()) for id_, logprob in token.top_logprobs]
+        start = end
+    assert all(error < _LOGPROB_TOLERANCE for error in errors), errors
+    return f"within {max(errors):.3f}"
+
+
+def _check_memory(settings: Settings, device: torch.device) -> str:
+    """It takes all that is used on the card for this process's, so run it on an idle card."""
+    free, total = torch.cuda.mem_get_info(device)
+    used, share = total - free, memory_budget(settings, device)
+    driver = used - torch.cuda.memory_reserved(device)
+    remark = f"{used >> 20:,} of {share >> 20:,} MiB, {driver >> 20:,} of them outside torch"
+    assert used <= share and driver <= DRIVER_BYTES, remark
+    return remark

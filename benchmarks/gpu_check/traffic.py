@@ -1,0 +1,81 @@
+"""Steps of every kind, and the checks that a warm runner passes on them."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import triton  # type: ignore[import-untyped]  # It has no type information.
+
+from baton.core.step import Sampling, Slice, Step
+from baton.runner.runner import Runner
+
+_SAMPLINGS = [
+    None,
+    Sampling(),
+    Sampling(logprobs=0),
+    Sampling(temperature=1.0, seed=-1),
+    Sampling(temperature=0.6, top_p=0.9, logprobs=5),
+    Sampling(temperature=0.7, top_k=20, top_p=0.8),
+]
+
+
+def random_steps(runner: Runner, count: int) -> Iterator[Step]:
+    """Their sizes include 1, multiples of 16 and neither, which Triton would tell apart.
+
+    The sequences share their blocks, so the tokens that come out mean nothing.
+    """
+    limits, rng = runner.limits, random.Random(0)
+    blocks = tuple(range(limits.max_blocks_per_seat))
+
+    def size(most: int) -> int:
+        return min(most, rng.choice([1, 2, 16, rng.randint(1, 40), rng.randint(1, most)]))
+
+    for index in range(count):
+        num_sequences = size(limits.max_running)
+        spare = (limits.max_num_batched_tokens - num_sequences) * (index % 2)
+        slices = []
+        for seat in range(num_sequences):
+            num_tokens = size(min(spare + 1, limits.max_model_len))
+            spare -= num_tokens - 1
+            start = size(limits.max_model_len - num_tokens + 1) - 1
+            tokens = rng.choices(range(runner.decoder.config.vocab_size), k=num_tokens)
+            sampling = None if index % 5 == 4 else rng.choice(_SAMPLINGS)
+            slices.append(Slice(seat, blocks, start, tokens, sampling))
+        yield Step(index, slices)
+
+
+@contextmanager
+def watch_compiles() -> Iterator[list[str]]:
+    """The kernels that Triton compiles, or loads from its cache on disk, in the meantime."""
+    names: list[str] = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: names.append(fn.name)
+        yield names
+
+
+def check_no_compiles(runner: Runner, count: int, compiled_at_start: list[str]) -> str:
+    assert compiled_at_start, "the watch sees no compiles at all"
+    with watch_compiles() as compiled:
+        for step in random_steps(runner, count):
+            runner.run(step)
+    assert not compiled, f"steps compiled {compiled}"
+    return f"{len(compiled_at_start)} kernels at start, none in {count} steps"
+
+
+def check_one_wait(runner: Runner, count: int) -> str:
+    """Torch reports each call that waits for the device. A step has one, after its last launch."""
+    with warnings.catch_warnings(action="ignore"):  # It announces itself as a prototype.
+        torch.cuda.set_sync_debug_mode("warn")
+    try:
+        for step in random_steps(runner, count):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                runner.run(step)
+            waits = [f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)]
+            assert len(waits) == 1, f"step {step.id} waited at {waits}"
+            assert torch.cuda.current_stream().query(), f"step {step.id} returned before its end"
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return f"in each of {count} steps"

@@ -1,0 +1,97 @@
+"""The model and the steps that are timed, and the least that they must compute and read."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.model.checkpoint import Checkpoint
+from baton.model.config import ModelConfig, read_config
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: dict[str, Any]  # as in config.json
+    prompt_lengths: tuple[int, ...]  # each is prefilled alone, in one step
+    batch_sizes: tuple[int, ...]
+    contexts: tuple[int, ...]  # the tokens that each sequence has when decoding starts
+    num_prefills: int
+    num_decodes: int
+
+    def model_config(self) -> ModelConfig:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(self.config))
+            return read_config(Checkpoint.find(folder))
+
+    def prompts(self, count: int, length: int) -> Tensor:
+        generator = torch.Generator().manual_seed(length)
+        return torch.randint(self.config["vocab_size"], (count, length), generator=generator)
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds for a step, by prompt length, and by context and batch size."""
+
+    prefill: dict[int, float]
+    decode: dict[tuple[int, int], float]
+
+
+LLAMA_8B = Workload(
+    config={
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    prompt_lengths=(512, 2048, 8192),
+    batch_sizes=(1, 32, 128),
+    contexts=(256, 1024),
+    num_prefills=7,
+    num_decodes=40,
+)
+
+_TINY_SHAPE = {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "initializer_range": 0.16,  # Logits as spread as the large model's.
+}
+TINY = Workload(LLAMA_8B.config | _TINY_SHAPE, (8,), (1, 2), (4,), num_prefills=1, num_decodes=1)
+
+
+def prefill_flops(c: ModelConfig, num_tokens: int) -> int:
+    """The matrix products, with the causal half of attention and the logits of one token."""
+    attention = 2 * num_tokens**2 * c.num_heads * c.head_dim
+    layer = 2 * num_tokens * _layer_parameters(c) + attention
+    return c.num_layers * layer + 2 * c.vocab_size * c.hidden_size
+
+
+def decode_bytes(c: ModelConfig, num_cached_tokens: int) -> int:
+    """The weights but for the embedding, and the KV of all sequences, at two bytes each."""
+    layer = _layer_parameters(c) + 2 * num_cached_tokens * c.num_kv_heads * c.head_dim
+    return 2 * (c.num_layers * layer + c.vocab_size * c.hidden_size)
+
+
+def _layer_parameters(c: ModelConfig) -> int:
+    attention = 2 * (c.num_heads + c.num_kv_heads) * c.head_dim
+    return c.hidden_size * (attention + 3 * c.intermediate_size)

@@ -1,0 +1,97 @@
+"""CUDA graphs for small steps, where launching the kernels would take longer than running them."""
+
+import operator
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.plan import (
+    CudaPlan,
+    Sizes,
+    exact_sizes,
+    list_work,
+    pack,
+    room_for,
+    starts,
+    unpack,
+)
+from baton.kernels.interface import Batch, Cache, StepShape
+
+# The rows of each graph, for steps that only decode and for steps that also have a few chunks.
+_DECODE_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_MIXED_BUCKETS = (16, 32, 64, *range(128, 769, 64))
+_MAX_CHUNKS = 8
+
+
+class Graphs:
+    """Runs a step on the smallest graph that has room for it, padded with rows that do nothing.
+
+    A graph's addresses are fixed, so all read their lists from one buffer and leave their logits
+    in another. In the interpreter, the same padded steps run without a graph.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[[CudaPlan], Tensor],
+        cache: Cache,
+        frequencies: Tensor,
+        largest: StepShape,
+        card: Card,
+    ) -> None:
+        self._forward, self._cache, self._frequencies = forward, cache, frequencies
+        self._card = card
+        decodes = {min(rows, largest.num_sequences) for rows in _DECODE_BUCKETS}
+        mixed = {min(rows, largest.num_rows) for rows in _MIXED_BUCKETS}
+        self._rooms = sorted(
+            {room_for(rows, rows, 0, cache, card) for rows in decodes}
+            | {room_for(rows, largest.num_sequences, _MAX_CHUNKS, cache, card) for rows in mixed}
+        )
+        capacity = max(starts(room)[-1] for room in self._rooms)
+        capacity += min(largest.num_sequences, self._rooms[-1].tokens) * largest.table_width
+        self._packed = frequencies.new_zeros(capacity, dtype=torch.int32)  # Zeros are padding.
+        self._staged = torch.empty(capacity, dtype=torch.int32, pin_memory=frequencies.is_cuda)
+        self._staged_array = self._staged.numpy()
+        num_logit_rows = max(room.logit_rows for room in self._rooms)
+        self._logits = frequencies.new_empty((num_logit_rows, largest.vocab_size))
+        self._replays: dict[Sizes, Callable[[], None]] = {
+            room: partial(self._step, room) for room in self._rooms
+        }
+        if frequencies.is_cuda:
+            self._capture()
+
+    def run(self, batch: Batch) -> Tensor | None:
+        """The step's logits, or None if no graph has room for it."""
+        first = bisect_left(self._rooms, (len(batch.tokens),))
+        if first == len(self._rooms):
+            return None
+        lists = list_work(batch, self._cache, self._card)
+        needs = exact_sizes(lists)
+        for room in self._rooms[first:]:
+            if all(map(operator.le, needs, room)):
+                packed = pack(lists, room)
+                self._staged_array[: len(packed)] = packed
+                self._packed[: len(packed)].copy_(self._staged[: len(packed)], non_blocking=True)
+                self._replays[room]()
+                return self._logits[: needs.logit_rows]
+        return None
+
+    def _step(self, room: Sizes) -> None:
+        plan = unpack(self._packed, room, self._cache, self._frequencies)
+        self._logits[: room.logit_rows] = self._forward(plan)
+
+    def _capture(self) -> None:
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        for room in reversed(self._rooms):  # The small ones reuse the memory of the large.
+            with torch.cuda.stream(stream):
+                self._step(room)  # Triton and cuBLAS cannot set themselves up during a capture.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
+                self._step(room)
+            graph.replay()  # The first replay uploads the graph, which no request should wait for.
+            torch.cuda.synchronize()
+            self._replays[room] = graph.replay

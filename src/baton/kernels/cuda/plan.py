@@ -1,0 +1,175 @@
+"""Turns a batch into lists of work, packed into one array so that one copy uploads them.
+
+Whatever varies between steps reaches a kernel through these lists or as the size of its grid.
+No argument varies, so Triton has nothing to specialise on and never compiles for a request.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.language import ceil_div
+from baton.kernels.interface import Batch, Cache
+
+Ints = NDArray[np.int32]
+_Rows = tuple[int, int, int, int]  # A whole sequence's, as the first four of the fields of work.
+
+TILE_ROWS = 128  # A chunk is cut into tiles of this many rows.
+MAX_PARTS = 64  # A decode's context is cut into at most this many parts,
+_MIN_PART_TOKENS = 64  # none of them shorter than this.
+
+WORK_FIELDS = 6
+"""A tile or a part: first row, rows, first position, start in `tables`, part, number of parts."""
+
+MERGE_FIELDS = 3
+"""A decode in several parts: its row, the index of its first part, the number of its parts."""
+
+_ALIGNMENT = 4  # Triton compiles a second kernel for a pointer that is not a multiple of 16 bytes.
+
+
+class Lists(NamedTuple):
+    """A step's work. In each list a zero means nothing to do, so zeros can pad it."""
+
+    tokens: Ints
+    positions: Ints
+    homes: Ints  # one more than the block that takes each row's KV
+    logit_rows: Ints
+    tiles: Ints
+    parts: Ints
+    merges: Ints
+    tables: Ints  # last, because no grid depends on its size
+
+
+class Sizes(NamedTuple):
+    """The room for each of the lists but the last, in integers."""
+
+    tokens: int
+    positions: int
+    homes: int
+    logit_rows: int
+    tiles: int
+    parts: int
+    merges: int
+
+
+@dataclass(frozen=True)
+class CudaPlan:
+    """The lists on the device."""
+
+    cache: Cache
+    cos: Tensor  # [rows, head_dim / 2]
+    sin: Tensor
+    tokens: Tensor
+    positions: Tensor
+    homes: Tensor
+    logit_rows: Tensor
+    tiles: Tensor
+    parts: Tensor
+    merges: Tensor
+    tables: Tensor
+
+
+def list_work(batch: Batch, cache: Cache, card: Card) -> Lists:
+    positions = batch.positions()
+    sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
+    chunks: list[_Rows] = []
+    decodes: list[_Rows] = []
+    row_starts, width = batch.row_starts.tolist(), batch.block_tables.shape[1]
+    for i, length in enumerate(batch.lengths.tolist()):
+        row, num_rows = row_starts[i], row_starts[i + 1] - row_starts[i]
+        (decodes if num_rows == 1 else chunks).append((row, num_rows, length - num_rows, i * width))
+    parts, merges = _cut_decodes(decodes, _num_spare(cache, card))
+    return Lists(
+        tokens=batch.tokens,
+        positions=positions,
+        homes=batch.block_tables[sequences, positions // cache.keys.shape[2]] + 1,
+        logit_rows=batch.logit_rows,
+        tiles=_cut_chunks(chunks),
+        parts=parts,
+        merges=merges,
+        tables=batch.block_tables,
+    )
+
+
+def exact_sizes(lists: Lists) -> Sizes:
+    return Sizes(*(array.size for array in lists[:-1]))
+
+
+def room_for(num_rows: int, num_sequences: int, num_chunks: int, cache: Cache, card: Card) -> Sizes:
+    """Room for any step within these counts, however long its contexts."""
+    num_sequences, num_spare = min(num_sequences, num_rows), _num_spare(cache, card)
+    num_tiles = num_chunks + num_rows // TILE_ROWS if num_chunks else 0
+    return Sizes(
+        tokens=num_rows,
+        positions=num_rows,
+        homes=num_rows,
+        logit_rows=num_sequences,
+        tiles=num_tiles * WORK_FIELDS,
+        parts=min(num_sequences + num_spare, num_sequences * MAX_PARTS) * WORK_FIELDS,
+        merges=min(num_sequences, num_spare // 2) * MERGE_FIELDS,
+    )
+
+
+def starts(sizes: Sizes) -> list[int]:
+    """Where each list begins in the packed array."""
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + ceil_div(size, _ALIGNMENT) * _ALIGNMENT)
+    return offsets
+
+
+def pack(lists: Lists, sizes: Sizes) -> Ints:
+    offsets = starts(sizes)
+    packed = np.zeros(offsets[-1] + lists.tables.size, np.int32)
+    for array, start in zip(lists, offsets, strict=True):
+        packed[start : start + array.size] = array.ravel()
+    return packed
+
+
+def unpack(packed: Tensor, sizes: Sizes, cache: Cache, frequencies: Tensor) -> CudaPlan:
+    *offsets, tables_start = starts(sizes)
+    lists = {
+        name: packed[start : start + size]
+        for name, start, size in zip(Sizes._fields, offsets, sizes, strict=True)
+    }
+    angles = lists["positions"][:, None] * frequencies
+    return CudaPlan(cache, angles.cos(), angles.sin(), tables=packed[tables_start:], **lists)
+
+
+def _num_spare(cache: Cache, card: Card) -> int:
+    """How many parts fill the card, given that each KV head of a part is a program."""
+    return ceil_div(card.num_decode_programs, cache.keys.shape[3])
+
+
+def _cut_chunks(chunks: list[_Rows]) -> Ints:
+    tiles = [
+        (row + done, min(TILE_ROWS, num_rows - done), position + done, table, 0, 1)
+        for row, num_rows, position, table in chunks
+        for done in range(0, num_rows, TILE_ROWS)
+    ]
+    # Late positions have most to read. Starting them first lets the short tiles fill the gaps.
+    return np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32)
+
+
+def _cut_decodes(decodes: list[_Rows], num_spare: int) -> tuple[Ints, Ints]:
+    """Cut contexts into parts of like length, so that a long one does not hold up the step.
+
+    Rounding down keeps the parts of all the contexts that are cut to `num_spare`.
+    """
+    num_tokens = sum(position for _, _, position, _ in decodes)
+    part_tokens = max(_MIN_PART_TOKENS, ceil_div(num_tokens, num_spare))
+    parts: list[int] = []
+    merges: list[int] = []
+    for row, _, position, table in decodes:
+        if position < 2 * part_tokens:
+            parts += (row, 1, position, table, 0, 1)
+            continue
+        num_parts = min(position // part_tokens, MAX_PARTS)
+        merges += (row, len(parts) // WORK_FIELDS, num_parts)
+        for part in range(num_parts):
+            parts += (row, 1, position, table, part, num_parts)
+    return np.array(parts, np.int32), np.array(merges, np.int32)

@@ -1,0 +1,120 @@
+"""The kernel before attention: it rotates queries in place, and writes K and V to the cache."""
+
+# Triton has no type information.
+# mypy: disable-error-code="import-untyped, untyped-decorator"
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.language import await_inputs, ceil_div, padded
+from baton.kernels.cuda.plan import CudaPlan
+from baton.kernels.interface import Attention
+
+_HEADS_PER_PROGRAM = 16
+
+
+def rotate_and_write(
+    qkv: Tensor, attention: Attention, layer: int, plan: CudaPlan, card: Card
+) -> None:
+    q_norm, k_norm = attention.q_norm, attention.k_norm
+    num_all_heads = attention.num_heads + 2 * attention.num_kv_heads
+    _rotate_and_write[(len(qkv), ceil_div(num_all_heads, _HEADS_PER_PROGRAM))](
+        qkv,
+        plan.cache.keys[layer],
+        plan.cache.values[layer],
+        plan.cos,
+        plan.sin,
+        plan.positions,
+        plan.homes,
+        q_gain=q_norm.weight if q_norm else None,
+        k_gain=k_norm.weight if k_norm else None,
+        q_eps=q_norm.eps if q_norm else None,
+        k_eps=k_norm.eps if k_norm else None,
+        num_heads=attention.num_heads,
+        num_kv_heads=attention.num_kv_heads,
+        half=attention.head_dim // 2,
+        block_size=plan.cache.keys.shape[2],
+        tile_heads=_HEADS_PER_PROGRAM,
+        tile_half=padded(attention.head_dim // 2),
+        overlap=card.overlaps_launches,
+        launch_pdl=card.overlaps_launches,
+    )
+
+
+@triton.jit
+def _rotate_and_write(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    positions: tl.tensor,
+    homes: tl.tensor,
+    q_gain: tl.tensor | None,
+    k_gain: tl.tensor | None,
+    q_eps: tl.constexpr,
+    k_eps: tl.constexpr,
+    num_heads: tl.constexpr,
+    num_kv_heads: tl.constexpr,
+    half: tl.constexpr,
+    block_size: tl.constexpr,
+    tile_heads: tl.constexpr,
+    tile_half: tl.constexpr,
+    overlap: tl.constexpr,
+) -> None:
+    """Each program takes some heads of one row; a and b are the two halves of a head."""
+    await_inputs(overlap)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * tile_heads + tl.arange(0, tile_heads)[:, None]
+    i = tl.arange(0, tile_half)[None, :]
+    first_value: tl.constexpr = num_heads + num_kv_heads
+    num_all_heads: tl.constexpr = first_value + num_kv_heads
+    is_query, is_value = head < num_heads, head >= first_value
+    is_key = (head >= num_heads) & (head < first_value)
+    inside = (head < num_all_heads) & (i < half)
+
+    source = qkv + (row * num_all_heads + head) * (2 * half) + i
+    a = tl.load(source, inside, 0.0).to(tl.float32)
+    b = tl.load(source + half, inside, 0.0).to(tl.float32)
+    cos = tl.load(cosines + row * half + i, i < half, 0.0)
+    sin = tl.load(sines + row * half + i, i < half, 0.0)
+    block = tl.load(homes + row).to(tl.int64) - 1
+    slot = block * block_size + tl.load(positions + row) % block_size
+    if q_gain is not None:
+        a, b = _normalize_heads(a, b, is_query, q_gain, q_eps, i, half)
+    if k_gain is not None:
+        a, b = _normalize_heads(a, b, is_key, k_gain, k_eps, i, half)
+    turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
+
+    inside &= block >= 0  # A row that pads a graph has no block.
+    key = keys + (slot * num_kv_heads + head - num_heads) * (2 * half) + i
+    value = values + (slot * num_kv_heads + head - first_value) * (2 * half) + i
+    _store_heads(source, turned_a, turned_b, inside & is_query, half)
+    _store_heads(key, turned_a, turned_b, inside & is_key, half)
+    _store_heads(value, a, b, inside & is_value, half)
+
+
+@triton.jit
+def _normalize_heads(
+    a: tl.tensor,
+    b: tl.tensor,
+    chosen: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.constexpr,
+    i: tl.tensor,
+    half: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / (2 * half) + eps)
+    gain_a = tl.load(gain + i, i < half, 0.0).to(tl.float32)
+    gain_b = tl.load(gain + half + i, i < half, 0.0).to(tl.float32)
+    return tl.where(chosen, a * scale * gain_a, a), tl.where(chosen, b * scale * gain_b, b)
+
+
+@triton.jit
+def _store_heads(
+    target: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, half: tl.constexpr
+) -> None:
+    tl.store(target, a, mask)
+    tl.store(target + half, b, mask)

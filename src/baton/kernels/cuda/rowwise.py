@@ -1,0 +1,81 @@
+"""The kernels between the matrix products: the RMS norm and the gated activation."""
+
+# Triton has no type information.
+# mypy: disable-error-code="import-untyped, untyped-decorator"
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.language import await_inputs, ceil_div, padded
+from baton.kernels.interface import Norm
+
+_GATE_TILE = 1024
+
+
+def normalize(x: Tensor, norm: Norm, card: Card) -> Tensor:
+    num_rows, width = x.shape
+    out = torch.empty_like(x)
+    tile, overlap = padded(width), card.overlaps_launches
+    _normalize[(num_rows,)](
+        x,
+        norm.weight,
+        out,
+        norm.eps,
+        width,
+        tile,
+        overlap,
+        num_warps=max(1, min(16, tile // 512)),
+        launch_pdl=overlap,
+    )
+    return out
+
+
+def gate(gate_up: Tensor, card: Card) -> Tensor:
+    """silu(a) * b, where a and b are the halves of each row."""
+    num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty((num_rows, width))
+    overlap = card.overlaps_launches
+    grid = (num_rows * ceil_div(width, _GATE_TILE),)
+    _gate[grid](gate_up, out, width, _GATE_TILE, overlap, launch_pdl=overlap)
+    return out
+
+
+@triton.jit
+def _normalize(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.constexpr,
+    width: tl.constexpr,
+    tile: tl.constexpr,
+    overlap: tl.constexpr,
+) -> None:
+    await_inputs(overlap)
+    start = tl.program_id(0).to(tl.int64) * width
+    column = tl.arange(0, tile)
+    inside = column < width
+    row = tl.load(x + start + column, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(row * row) / width + eps)
+    tl.store(out + start + column, row * scale * gain, inside)
+
+
+@triton.jit
+def _gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    width: tl.constexpr,
+    tile: tl.constexpr,
+    overlap: tl.constexpr,
+) -> None:
+    await_inputs(overlap)
+    num_tiles: tl.constexpr = (width + tile - 1) // tile
+    start = (tl.program_id(0) // num_tiles).to(tl.int64) * width
+    column = tl.program_id(0) % num_tiles * tile + tl.arange(0, tile)
+    inside = column < width
+    a = tl.load(gate_up + 2 * start + column, inside, 0.0).to(tl.float32)
+    b = tl.load(gate_up + 2 * start + width + column, inside, 0.0).to(tl.float32)
+    tl.store(out + start + column, a * tl.sigmoid(a) * b, inside)

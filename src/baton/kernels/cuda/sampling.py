@@ -1,0 +1,162 @@
+"""Sampling on the device: one program for each row, which scans the logits and never sorts them.
+
+A token's *depth* is -z of the interface: how far its logit lies below the peak, over the
+temperature. Both cuts keep the tokens down to some depth.
+"""
+
+# Triton has no type information.
+# mypy: disable-error-code="import-untyped, untyped-decorator"
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.kernels.cuda.language import padded
+from baton.kernels.interface import Draws
+
+_MAX_TILE = 8192
+_NUM_FIELDS = tl.constexpr(5)
+_INFINITY = tl.constexpr(float("inf"))
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+
+
+def pack_draws(draws: Draws) -> NDArray[np.int32]:
+    """The bits of each row's temperature, top_k, top_p and two key words."""
+    fields = [draws.temperature, draws.top_k, draws.top_p, draws.keys]
+    return np.column_stack([field.view(np.int32) for field in fields])
+
+
+def sample(logits: Tensor, draws: Tensor) -> Tensor:
+    num_rows, vocab_size = logits.shape
+    tokens = logits.new_empty(num_rows, dtype=torch.int64)
+    tile = min(_MAX_TILE, padded(vocab_size))
+    _sample[(num_rows,)](logits, draws, tokens, vocab_size, tile, num_warps=max(1, tile // 512))
+    return tokens
+
+
+@triton.jit
+def _sample(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    tokens: tl.tensor,
+    vocab_size: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    logits += index * vocab_size
+    draw = draws + index * _NUM_FIELDS
+    temperature = tl.load(draw).to(tl.float32, bitcast=True)
+    top_k, top_p = tl.load(draw + 1), tl.load(draw + 2).to(tl.float32, bitcast=True)
+    key = (tl.load(draw + 3).to(tl.uint32), tl.load(draw + 4).to(tl.uint32))
+
+    peak, token = _find_peak(logits, vocab_size, tile)
+    if tl.abs(peak) == _INFINITY:
+        token = -1
+    elif temperature > 0:
+        row = (logits, peak, 1 / temperature)
+        limit = tl.full([], _INFINITY, tl.float32)
+        if top_k < vocab_size:
+            limit = _top_k_limit(row, top_k, vocab_size, tile)
+        token = _race(row, key, limit, vocab_size, tile)
+        if top_p < 1:
+            # If top_p cuts the winner, it cuts all that lie as deep. Each rerun without those
+            # halves the probability that is left, on average, so there are few.
+            allowed = top_p * _mass_above(row, limit, vocab_size, tile)
+            limit = _depths(row, token, vocab_size)
+            while _mass_above(row, limit, vocab_size, tile) >= allowed:
+                token = _race(row, key, limit, vocab_size, tile)
+                limit = _depths(row, token, vocab_size)
+    tl.store(tokens + index, token)
+
+
+@triton.jit
+def _find_peak(
+    logits: tl.tensor, vocab_size: tl.constexpr, tile: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The largest logit and its first token. NaN counts as infinity."""
+    best, best_ids = tl.full([tile], -_INFINITY, tl.float32), tl.zeros([tile], tl.int32)
+    for first in range(0, vocab_size, tile):
+        ids = first + tl.arange(0, tile)
+        logit = tl.load(logits + ids, ids < vocab_size, -_INFINITY)
+        logit = tl.where(logit == logit, logit, _INFINITY)
+        best, best_ids = tl.maximum(best, logit), tl.where(logit > best, ids, best_ids)
+    peak = tl.max(best)
+    return peak, tl.min(tl.where(best == peak, best_ids, vocab_size))
+
+
+@triton.jit
+def _depths(row: tl.tuple, ids: tl.tensor, vocab_size: tl.constexpr) -> tl.tensor:
+    logits, peak, coldness = row
+    return (peak - tl.load(logits + ids, ids < vocab_size, -_INFINITY)) * coldness
+
+
+@triton.jit
+def _top_k_limit(
+    row: tl.tuple, top_k: tl.tensor, vocab_size: tl.constexpr, tile: tl.constexpr
+) -> tl.tensor:
+    """A depth above which lie exactly the tokens that top_k keeps.
+
+    Floats that are not negative are ordered like their bits, so bisecting those takes at most 31
+    scans. Without a tie at the cut it ends sooner.
+    """
+    low, high = tl.full([], 0, tl.int32), tl.full([], _INFINITY_BITS, tl.int32)
+    while high - low > 1:
+        middle = low + (high - low) // 2
+        counts = tl.zeros([tile], tl.int32)
+        for first in range(0, vocab_size, tile):
+            depth = _depths(row, first + tl.arange(0, tile), vocab_size)
+            counts += (depth < middle.to(tl.float32, bitcast=True)).to(tl.int32)
+        count = tl.sum(counts)
+        low = tl.where(count <= top_k, middle, low)
+        high = tl.where(count >= top_k, middle, high)
+    return high.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _mass_above(
+    row: tl.tuple, limit: tl.tensor, vocab_size: tl.constexpr, tile: tl.constexpr
+) -> tl.tensor:
+    """The probability of the tokens above `limit`, as a multiple of the peak's."""
+    mass = tl.zeros([tile], tl.float32)
+    for first in range(0, vocab_size, tile):
+        depth = _depths(row, first + tl.arange(0, tile), vocab_size)
+        mass += tl.where(depth < limit, tl.exp(-depth), 0.0)
+    return tl.sum(mass)
+
+
+@triton.jit
+def _race(
+    row: tl.tuple,
+    key: tl.tuple,
+    limit: tl.tensor,
+    vocab_size: tl.constexpr,
+    tile: tl.constexpr,
+) -> tl.tensor:
+    """Of the tokens above `limit`, the first with the largest noise less depth."""
+    best, best_ids = tl.full([tile], -_INFINITY, tl.float32), tl.zeros([tile], tl.int32)
+    for first in range(0, vocab_size, tile):
+        ids = first + tl.arange(0, tile)
+        depth = _depths(row, ids, vocab_size)
+        score = tl.where(depth < limit, _gumbel_noise(key, ids) - depth, -_INFINITY)
+        best, best_ids = tl.maximum(best, score), tl.where(score > best, ids, best_ids)
+    return tl.min(tl.where(best == tl.max(best), best_ids, vocab_size))
+
+
+@triton.jit
+def _gumbel_noise(key: tl.tuple, ids: tl.tensor) -> tl.tensor:
+    """As `reference.gumbel_noise`."""
+    bits = _mix(_mix(ids.to(tl.uint32) ^ key[0]) + key[1])
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # Triton has no log1p. This quotient cancels the error of rounding 1 - uniform.
+    rest = tl.minimum(1 - uniform, 1 - 2.0**-24)
+    return -tl.log(tl.log(rest) * (uniform / (rest - 1)))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)

@@ -1,0 +1,51 @@
+"""Finds out how much of a GPU a worker needs beside its KV pool."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from baton.core.limits import Limits
+from baton.errors import SetupError
+from baton.model.decoder import Decoder
+from baton.runner.runner import Runner
+
+DRIVER_BYTES = 1 << 30
+"""Room for what torch does not count: the CUDA context, loaded kernels and instantiated graphs.
+
+The card's free memory cannot measure this, because another worker may be starting beside this one.
+"""
+
+_COPY_BYTES = 128 << 20  # Handoffs gather and scatter in buffers of the copy stream's own.
+_FRAGMENTATION = 1.25  # Steps of odd sizes use the allocator's cache less well than warm-up's.
+_OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
+
+
+def measure_peak(decoder: Decoder[Any, Any], limits: Limits, kv_dtype: torch.dtype) -> int:
+    """The most that this process will hold without a pool, from a warm-up on a single block."""
+    device = decoder.kernels.device
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    at_rest = torch.cuda.memory_reserved(device)
+    Runner(decoder, limits, kv_dtype, num_blocks=1).warm_up()
+    for_steps = torch.cuda.max_memory_reserved(device) - at_rest
+    gc.collect()
+    torch.cuda.empty_cache()
+    return at_rest + int(for_steps * _FRAGMENTATION) + _COPY_BYTES + DRIVER_BYTES
+
+
+@contextmanager
+def explain_out_of_memory(device: torch.device) -> Iterator[None]:
+    """Torch, cuBLAS and Triton each report a full card in their own way, and at length."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            raise
+        raise SetupError(
+            f"Out of memory on {device} at start. If other programs use it, lower "
+            "--gpu-memory-utilization; else use a smaller --max-num-batched-tokens, "
+            "--max-num-seqs or model."
+        ) from error

@@ -1,0 +1,176 @@
+"""The Triton kernels without a GPU: run in Triton's interpreter, and compiled for real cards.
+
+Triton chooses between the two when it is imported, so each has a process of its own.
+"""
+
+import multiprocessing
+import pkgutil
+import random
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from baton.core.limits import Limits
+from baton.core.step import Sampling, Slice, Step
+from baton.errors import SetupError
+from baton.kernels import cuda, select_kernels
+from baton.kernels.cuda.card import Card
+from baton.model.checkpoint import Checkpoint
+from baton.model.decoder import Decoder
+from baton.runner.load import load_runner
+from baton.runner.runner import Runner
+from baton.settings import Settings
+from benchmarks.gpu_check import traffic
+from benchmarks.gpu_check.kernels import CHECKS
+from benchmarks.gpu_check.workload import TINY
+from tests.model.test_parity import assert_matches_transformers, generate
+from tests.tiny import VOCAB_SIZE, write_checkpoint
+
+CPU = torch.device("cpu")
+A100 = Card(capability=80, num_multiprocessors=108, shared_memory=163 << 10)
+RTX_4090 = Card(capability=89, num_multiprocessors=128, shared_memory=99 << 10)
+H100 = Card(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
+
+
+@contextmanager
+def process_with(**variables):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict("os.environ", variables):
+            process.submit(int)  # The first task starts the process.
+        yield lambda function, *args: process.submit(function, *args).result()
+
+
+@pytest.fixture(scope="module")
+def interpret():
+    with process_with(TRITON_INTERPRET="1") as call:
+        yield call
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("triton"))
+    with process_with(TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache) as call:
+        yield call
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_each_kernel_matches_the_reference(interpret, name):
+    interpret(CHECKS[name], CPU)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_a_tiny_model_matches_transformers(interpret, tmp_path, family):
+    model = write_checkpoint(tmp_path, family, dtype=torch.float32)
+    prompt = random.Random(1).choices(range(VOCAB_SIZE), k=35)
+    assert_matches_transformers(model, prompt, interpret(generate, model, "cuda", prompt, 4, 17))
+
+
+def run_mixed_steps(model, kernels):
+    """Chunks, chunks beside a decode, then three decodes, which a graph pads to four."""
+    settings = Settings(
+        model=str(model), device="cpu", kernels=kernels, kv_cache_dtype="float32", num_kv_blocks=4
+    )
+    runner, _ = load_runner(settings, Checkpoint.find(str(model)))
+    for half in vars(runner.pool.cache).values():
+        half.fill_(torch.nan)
+    drawn = Sampling(temperature=1.0, top_k=50, top_p=0.9, seed=3, logprobs=2)
+    steps = [
+        [Slice(0, (0,), 0, [5, 6, 7], drawn), Slice(1, (3,), 0, [8, 9], None)],
+        [Slice(2, (1,), 0, [4, 4], None)],
+        [Slice(1, (3,), 2, [10, 11], Sampling(logprobs=0)), Slice(0, (0,), 3, [12], drawn)],
+        [
+            Slice(0, (0,), 4, [13], None),
+            Slice(2, (1,), 2, [14], drawn),
+            Slice(1, (3,), 4, [15], drawn),
+        ],
+    ]
+    tokens = [token for slices in steps for token in runner.run(Step(0, slices))]
+    return tokens, runner.pool.cache.keys.numpy(), runner.pool.cache.values.numpy()
+
+
+def test_mixed_and_padded_steps_match_the_reference_in_tokens_and_in_the_whole_pool(
+    interpret, tmp_path
+):
+    model = write_checkpoint(tmp_path, "llama-biased-tied", dtype=torch.float32)
+    tokens, *pool = interpret(run_mixed_steps, model, "cuda")
+    expected, *expected_pool = interpret(run_mixed_steps, model, "reference")
+    assert [token.id for token in tokens] == [token.id for token in expected]
+    assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in expected], abs=1e-4)
+    torch.testing.assert_close(pool, expected_pool, rtol=0, atol=1e-4, equal_nan=True)
+
+
+def test_the_interpreter_is_needed_on_a_cpu_and_refused_on_a_gpu(interpret, compiler):
+    with pytest.raises(SetupError, match="only with TRITON_INTERPRET=1"):
+        compiler(select_kernels, "cuda", CPU, torch.float32, 1)
+    with pytest.raises(SetupError, match="Unset TRITON_INTERPRET"):
+        interpret(select_kernels, "auto", torch.device("cuda:0"), torch.float32, 1)
+
+
+def compile_for(card, dtype, changes):
+    """Start a runner and give it traffic, with launches that compile and then do nothing."""
+    driver = mock.Mock()
+    driver.get_current_device.return_value = (card, dtype)  # Triton keeps kernels by device.
+    driver.get_current_target.return_value = GPUTarget("cuda", card.capability, 32)
+    triton.runtime.driver.set_active(driver)
+    launch, shared_memory = triton.JITFunction.run, {}
+
+    def compile_only(kernel, *args, warmup, **options):
+        binary = launch(kernel, *args, warmup=True, **options)
+        assert binary.asm["cubin"] and f".target sm_{card.capability}" in binary.asm["ptx"]
+        shared_memory[binary.name] = max(binary.metadata.shared, shared_memory.get(binary.name, 0))
+        if binary.name == "_sample":
+            args[2].zero_()  # The runner uses the tokens as indices.
+
+    kernels = cuda.CudaKernels(CPU, dtype)
+    kernels.card = card
+    config = replace(TINY.model_config(), num_heads=4, **changes)
+    decoder = Decoder(config, kernels, lambda name, *shape: torch.zeros(shape), dtype)
+    limits = Limits(
+        max_model_len=3000,
+        max_num_seqs=20,
+        max_num_batched_tokens=300,
+        block_size=16,
+        num_blocks=200,
+        max_inflight_loads=1,
+        max_queued_requests=1,
+        min_remote_tokens=1,
+    )
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        with traffic.watch_compiles() as compiled:
+            runner = Runner(decoder, limits, dtype)
+            runner.warm_up()
+        traffic.check_no_compiles(runner, 60, compiled)
+    return shared_memory
+
+
+def launched_kernels():
+    """The kernels that are launched somewhere, as opposed to the functions that those call."""
+    names = set()
+    for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}."):
+        module = sys.modules[module.name]
+        source = module.__loader__.get_source(module.__name__)
+        jitted = (name for name, value in vars(module).items() if hasattr(value, "warmup"))
+        names |= {name for name in jitted if f" {name}[" in source}
+    return names
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "changes"),
+    [
+        (H100, torch.bfloat16, {"head_dim": 128}),
+        (A100, torch.float16, {"head_dim": 96, "qk_norm": True, "windows": (100,)}),
+        (RTX_4090, torch.float32, {"head_dim": 24}),
+    ],
+    ids=["sm_90", "sm_80", "sm_89"],
+)
+def test_warm_up_compiles_every_kernel_and_no_step_compiles_another(compiler, card, dtype, changes):
+    shared_memory = compiler(compile_for, card, dtype, changes)
+    assert shared_memory.keys() == launched_kernels()
+    assert max(shared_memory.values()) <= card.shared_memory
