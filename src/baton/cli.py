@@ -153,6 +153,20 @@ def status(
         raise typer.Exit(1)
 
 
+@app.command()
+def simulate(
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run.")] = 300,
+    first_seed: Annotated[int, typer.Option(min=0, help="Where to begin.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="Replay this seed and print its trace.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes; one a core.")] = None,
+) -> None:
+    """Run whole clusters through random faults on a virtual clock, and check every promise."""
+    from baton.sim.command import replay, sweep
+
+    if not (sweep(range(first_seed, first_seed + seeds), jobs) if seed is None else replay(seed)):
+        raise typer.Exit(1)
+
+
 def main() -> None:
     usage_error: Any = typer.BadParameter.__base__  # It has no public name in every release.
     try:

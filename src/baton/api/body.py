@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from baton.api.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 64
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -32,11 +33,13 @@ def parse_body(raw: bytes, kind: type[_B]) -> _B:
     try:
         text = raw.decode("utf-8-sig")
         data = json.loads(text) if text.strip() else {}
-        if _SURROGATE_ESCAPE.search(text):  # Half of a pair is valid JSON, and not valid text.
-            data = json.loads(_SURROGATE.sub("\ufffd", json.dumps(data, ensure_ascii=False)))
+        check_depth(data)
+        data = replace_surrogates(data, text)
     except UnicodeDecodeError as error:
         raise ApiError(400, f"The body is not UTF-8 (at byte {error.start}).") from error
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.") from error
+    except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
     if not isinstance(data, dict):
         raise ApiError(400, "The body must be a JSON object.")
@@ -45,6 +48,28 @@ def parse_body(raw: bytes, kind: type[_B]) -> _B:
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
-        message = first["msg"].removeprefix("Value error, ")
+        message = first["msg"].removeprefix("Value error, ").rstrip(".")
         message = f"{param}: {message}." if param else f"{message}."
         raise ApiError(400, message, param=param or None) from error
+
+
+def check_depth(data: Any) -> None:
+    """Raises RecursionError here, rather than somewhere in a validator or a template."""
+    level = [data] if isinstance(data, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return
+    raise RecursionError
+
+
+def replace_surrogates(data: Any, source: str) -> Any:
+    """Half of a surrogate pair is valid JSON, but no tokenizer takes it as text."""
+    if not _SURROGATE_ESCAPE.search(source):
+        return data
+    return json.loads(_SURROGATE.sub("\ufffd", json.dumps(data, ensure_ascii=False)))

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from baton.api.arguments import read_arguments
 from baton.api.body import Body
 
 MAX_LOGPROBS = 20
@@ -95,9 +96,25 @@ class CompletionBody(GenerationBody):
     logprobs: NumLogprobs | None = None
 
 
+class FunctionCall(Body):
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(read_arguments)] = Field(
+        default_factory=dict
+    )
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: str = "function"
+    function: FunctionCall
+
+
 class ChatMessage(Body):
-    role: str
+    role: Annotated[str, AfterValidator(lambda role: "system" if role == "developer" else role)]
     content: Annotated[str, BeforeValidator(_flatten_content)] = ""
+    name: str | None = None
+    tool_calls: Annotated[list[ToolCall] | None, AfterValidator(lambda calls: calls or None)] = None
+    tool_call_id: str | None = None
 
 
 class ChatBody(GenerationBody):

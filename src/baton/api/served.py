@@ -69,10 +69,7 @@ class ServedModel:
         return Order(id, int(time.time()), self.name, body, [generation])
 
     def _chat_prompt(self, body: ChatBody) -> list[int]:
-        messages = [
-            {"role": "system" if m.role == "developer" else m.role, "content": m.content}
-            for m in body.messages
-        ]
+        messages = [message.model_dump(exclude_none=True) for message in body.messages]
         text = self.tokenizer.render_chat(messages)
         return self._checked(self.tokenizer.encode(text, add_special_tokens=False), "messages")
 

@@ -45,7 +45,7 @@ class Ledger:
         self.steps.append((step, parts))
         self.context.emit(Launch(step))
         if len(self.steps) == 1:
-            self._watch(("step", None))
+            self._watch("step", 1)
 
     def end_step(self) -> tuple[Step, list[Work]]:
         step, parts = self.steps.popleft()
@@ -53,22 +53,21 @@ class Ledger:
         for work in parts:
             self._settle(work, name, wrote=True)
         self.num_steps += 1
-        self.context.deadlines.clear(("step", None))
-        if self.steps:
-            self._watch(("step", None))
+        self._watch("step", len(self.steps))
         return step, parts
 
     def begin_copy(self, request: Request, end: int, *, writes: bool) -> tuple[int, Allocation]:
         id = self.context.mint_id()
         work = (self.writes if writes else self.sends)[id] = self._hold(request, end, f"copy {id}")
-        self._watch(("copy", id))
+        if len(self.writes) + len(self.sends) == 1:
+            self._watch("copy", 1)
         return id, work.allocation
 
     def end_copy(self, id: int) -> Work:
         wrote = id in self.writes
         work = (self.writes if wrote else self.sends).pop(id)
         self._settle(work, f"copy {id}", wrote=wrote)
-        self.context.deadlines.clear(("copy", id))
+        self._watch("copy", len(self.writes) + len(self.sends))
         return work
 
     def hashes_of(self, request: Request) -> list[bytes]:
@@ -88,10 +87,16 @@ class Ledger:
                 self.pool.publish(work.allocation, self.hashes_of(work.request), num_full)
         self.pool.drop_hold(work.allocation, name)
 
-    def _watch(self, deadline: tuple[str, int | None]) -> None:
-        """A timeout does not prove that a writer has stopped, so only exiting frees its blocks."""
+    def _watch(self, kind: str, num_in_flight: int) -> None:
+        """Restart the clock on steps or on copies. Those behind the first are queued, not stuck.
+
+        A timeout does not prove that a writer has stopped, so only exiting frees its blocks.
+        """
+        self.context.deadlines.clear((kind, None))
+        if not num_in_flight:
+            return
         timeout_s = self.timeouts.step_s
-        if deadline[1] in self.sends:
+        if kind == "copy":
             timeout_s += self.timeouts.peer_s  # A silent receiver loses its link first.
-        problem = f"A {deadline[0]} has not ended in {timeout_s:g} s (--step-timeout)."
-        self.context.after(timeout_s, deadline, lambda: self.context.emit(Exit(problem)))
+        stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).")
+        self.context.after(timeout_s, (kind, None), lambda: self.context.emit(stuck))

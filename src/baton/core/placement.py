@@ -20,9 +20,12 @@ class Stream:
     generation: Generation
     opened_at: float
     hashes: list[bytes]  # of the prompt, in blocks of PREFIX_BLOCK
+    max_tokens: int = 0  # settled at each attempt, until there is output
     output: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None
-    num_cached: int | None = None  # None until it has run somewhere
+    has_started: bool = False  # on any worker
+    num_cached: int = 0
+    num_resumes: int = 0
     fingerprint: dict[str, str] | None = None  # of the worker that began its output
     full_workers: set[str] = field(default_factory=set)
     num_losses: int = 0  # workers that were lost while they had it
@@ -44,8 +47,7 @@ class Attempt:
 
     @property
     def work(self) -> int:
-        num_left = (self.stream.generation.max_tokens or 0) - len(self.stream.output)
-        return remaining_work(self.num_uncached, num_left)
+        return remaining_work(self.num_uncached, self.stream.max_tokens - len(self.stream.output))
 
 
 @dataclass(eq=False, slots=True)
@@ -91,6 +93,15 @@ class Worker:
     @property
     def fingerprint(self) -> dict[str, str]:
         return self.link.hello.fingerprint if self.link.hello else {}
+
+    def can_continue(self, stream: Stream) -> bool:
+        """Whether it would give the same text as the worker that began it, and has the room."""
+        if not stream.output:
+            return True
+        assert self.limits is not None
+        room = min(self.limits.max_model_len, self.limits.pool_tokens)
+        fits = len(stream.generation.prompt) + stream.max_tokens <= room
+        return fits and self.fingerprint == stream.fingerprint
 
     def count_uncached(self, stream: Stream) -> int:
         hashes = stream.hashes

@@ -18,7 +18,6 @@ class Handoff:
     request: Request
     peer: str
     untried: tuple[str, ...]
-    is_first: bool  # no KV has come for the request yet
 
 
 class Receiver:
@@ -36,9 +35,9 @@ class Receiver:
         usable = (url for url in peers if self._links.want(url, _REDIAL_FOR_S).problem is None)
         return next(usable, None)
 
-    def open(self, request: Request, peer: str, peers: tuple[str, ...], *, is_first: bool) -> None:
+    def open(self, request: Request, peer: str, peers: tuple[str, ...]) -> None:
         untried = peers[peers.index(peer) + 1 :]
-        handoff = Handoff(self._context.mint_id(), request, peer, untried, is_first)
+        handoff = Handoff(self._context.mint_id(), request, peer, untried)
         self.handoffs[handoff.id] = handoff
         fetch = Fetch(
             id=handoff.id,
@@ -65,10 +64,9 @@ class Receiver:
         ):
             self.fail(handoff, f"it sent {len(payload)} bytes for {chunk}, which was not due")
             return
-        # What decode had cached and prefill had not, prefill computed all the same.
-        ceiling = _end(request) if handoff.is_first else request.num_cached
-        request.num_cached = min(chunk.num_cached, ceiling)
-        request.num_scheduled, handoff.is_first = chunk.end, False
+        # Prefill's count holds: what only decode had cached, prefill computed all the same.
+        request.cap_cached(chunk.num_cached)
+        request.num_scheduled = chunk.end
         id, allocation = self._ledger.begin_copy(request, chunk.end, writes=True)
         self._context.emit(WriteKV(id, allocation.blocks, chunk, payload))
         if chunk.end == _end(request):
@@ -95,14 +93,13 @@ class Receiver:
         """Keep what has arrived, and ask the next worker for the rest or compute it here."""
         request = handoff.request
         self._close(handoff, "failed")
-        request.num_cached = min(request.num_cached, request.num_scheduled)
         peer = self.choose_peer(request, request.num_scheduled, handoff.untried)
         self._context.warn(
             f"The handoff of {request.labels.response_id} from {handoff.peer} failed: "
             f"{problem.rstrip('.')}. {peer or 'This worker'} will compute the rest."
         )
         if peer:
-            self.open(request, peer, handoff.untried, is_first=handoff.is_first)
+            self.open(request, peer, handoff.untried)
         else:
             self.settle(request)
 
@@ -126,6 +123,7 @@ class Receiver:
         self._context.deadlines.clear(("kv", handoff.request))
         self._ledger.counts[f"handoffs {result}"] += 1
         if result != "completed":
+            handoff.request.cap_cached(handoff.request.num_scheduled)
             self._context.send(handoff.peer, Cancel(handoff.id))
 
 

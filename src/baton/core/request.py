@@ -1,5 +1,6 @@
 """A request on a worker, the phases it may pass through, and the table that owns it."""
 
+import sys
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -62,9 +63,13 @@ class Request:
     hashes: list[bytes] = field(default_factory=list)
     num_scheduled: int = 0
     num_computed: int = 0
-    num_cached: int = 0  # tokens that no worker had to compute
+    num_cached: int = sys.maxsize  # tokens that no worker had to compute, once admitted
     num_sent: int = 0
     has_started: bool = False
+
+    def cap_cached(self, num_tokens: int) -> None:
+        """The count only falls: after a preemption, a request's own blocks are no cache hit."""
+        self.num_cached = min(self.num_cached, num_tokens)
 
     @property
     def is_fetch(self) -> bool:

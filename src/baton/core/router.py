@@ -64,13 +64,13 @@ class Router:
         self.streams = Streams(self.context, timeouts, max_queued, self.workers, home)
         self.calls: dict[int, OpenCall] = {}
         self._timeouts = timeouts
-        self._home = home
+        self.home = home
         self._draining = False
         self._pause: Pause | Continue | None = None  # the last such command, for latecomers
 
     @property
     def operated(self) -> list[Worker]:
-        return self.streams.decoders if self._home else list(self.workers.values())
+        return self.streams.decoders if self.home else list(self.workers.values())
 
     @property
     def problem(self) -> str | None:
@@ -203,15 +203,15 @@ class Router:
         command = event.command
         workers = [worker for worker in self.operated if event.url in (None, worker.url)]
         call = OpenCall(event.id, set(), dict.fromkeys(w.url for w in workers), set())
-        match command:
-            case Abort():
-                call.aborted = self._abort(command)
-            case Pause():
+        match None if event.url else command:
+            case Abort() as abort:
+                call.aborted = self._abort(abort)
+            case Pause(mode):
                 self._pause = Pause("in_place")
-                if command.mode == "abort":
+                if mode == "abort":
                     call.aborted = self._abort(Abort(prefix=""))
             case Continue():
-                self._pause = command
+                self._pause = Continue()
             case Flush():
                 for worker in workers:
                     worker.prefixes.clear()

@@ -111,11 +111,13 @@ class Scheduler:
         if request.allocation is None:
             return False
         self._context.deadlines.clear(("queue", request))
-        request.num_scheduled = request.num_computed = request.num_cached = start
+        request.num_scheduled = request.num_computed = start
         if peer:
             self._table.move(request, Phase.RECEIVING)
-            self._receiver.open(request, peer, peers, is_first=True)
-        elif start == length:
+            self._receiver.open(request, peer, peers)
+            return True
+        request.cap_cached(start)
+        if start == length:
             self._table.move(request, Phase.SENDING)
         else:
             self._run(request)

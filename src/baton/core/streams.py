@@ -89,7 +89,7 @@ class Streams:
         self.unplaced.pop(stream.id, None)
         self._context.deadlines.clear(("request", stream))
         self._context.deadlines.clear(("queue", stream))
-        self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached or 0))
+        self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached))
 
     def receive(self, worker: Worker, message: Started | Output | Finished) -> None:
         attempt = worker.attempts.get(message.id)
@@ -102,11 +102,11 @@ class Streams:
                 stream.fingerprint, stream.num_strikes = worker.fingerprint, 0
                 attempt.num_uncached = 0
                 self._end_trial(stream)
-                self._context.emit(Deliver(stream.id, message.tokens, stream.num_cached or 0))
+                self._context.emit(Deliver(stream.id, message.tokens, stream.num_cached))
             case Started():
-                attempt.has_started = True
+                attempt.has_started = stream.has_started = True
                 self._release_prefill(attempt)
-                if not stream.output:
+                if not stream.num_resumes:  # It might find what it computed itself.
                     stream.num_cached = message.num_cached
             case Finished():
                 self._detach(attempt)
@@ -122,8 +122,7 @@ class Streams:
                 stream.num_losses += 1
                 stream.num_strikes += attempt.has_started
             if stream.num_strikes < MAX_STRIKES and stream.num_losses < MAX_LOSSES:
-                self.num_resumes += 1
-                self._wait(stream)
+                self._resume(stream)
             else:
                 problem = f"{stream.num_losses} workers were lost while they had this request."
                 self.end(stream, Outcome(Reason.ERROR, problem))
@@ -136,14 +135,18 @@ class Streams:
     def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:
         match message.outcome.reason:
             case Reason.UNAVAILABLE if not self._home:
-                self.num_resumes += 1
-                self._wait(stream)
+                self._resume(stream)
                 return
             case Reason.OVERLOADED:
                 stream.full_workers.add(worker.url)
                 if self._place(stream):
                     return
         self.end(stream, message.outcome, message.tokens)
+
+    def _resume(self, stream: Stream) -> None:
+        self.num_resumes += 1
+        stream.num_resumes += 1
+        self._wait(stream)
 
     def _expects_decoder(self) -> bool:
         return any(worker.supervised and not worker.is_leaving for worker in self.decoders)
@@ -156,13 +159,14 @@ class Streams:
         if has_hope:
             queue_s = self._queue_s(stream)
             wait_s = self._timeouts.queue_s if queue_s is None else queue_s
-            outcome = outcomes.queue_timeout(self._timeouts.queue_s)
+            limit = f"the queue timeout ({self._timeouts.queue_s:g} s)"
+            outcome = Outcome(Reason.DEADLINE, f"No decode worker became available within {limit}.")
         else:
             wait_s, outcome = self._timeouts.peer_s, _NO_WORKER
         self._context.after(wait_s, ("queue", stream), lambda: self.end(stream, outcome))
 
     def _queue_s(self, stream: Stream) -> float | None:
-        if stream.num_cached is not None:
+        if stream.has_started:
             return None
         return stream.opened_at + self._timeouts.queue_s - self._context.now
 
@@ -177,7 +181,7 @@ class Streams:
             for worker in self.decoders
             if worker.takes_work
             and worker.url not in stream.full_workers
-            and stream.fingerprint in (None, worker.fingerprint)
+            and worker.can_continue(stream)
         ]
         if not candidates:
             return False
@@ -195,7 +199,7 @@ class Streams:
         self._context.deadlines.clear(("queue", stream))
         submit = Submit(
             id=attempt.id,
-            generation=stream.generation,
+            generation=replace(stream.generation, max_tokens=stream.max_tokens),
             output=list(stream.output),
             age_s=self._context.now - stream.opened_at,
             queue_s=self._queue_s(stream),
@@ -230,15 +234,14 @@ class Streams:
         return outcomes.refuse_oversize(len(generation.prompt), generation.max_tokens, *room)
 
     def _settle_length(self, stream: Stream) -> Outcome | None:
-        """Fix max_tokens before the first attempt, so that every later one agrees."""
+        """Once there is output, max_tokens stays, so that a resume ends at the same token."""
         generation, room = stream.generation, self._room()
         assert room is not None
         if stream.output:
             return None
         if refusal := self._refuse_oversize(stream):
             return refusal
-        if generation.max_tokens is None:
-            stream.generation = replace(generation, max_tokens=min(room) - len(generation.prompt))
+        stream.max_tokens = generation.max_tokens or min(room) - len(generation.prompt)
         return Outcome(Reason.LENGTH) if generation.max_tokens == 0 else None
 
     def _detach(self, attempt: Attempt) -> None:

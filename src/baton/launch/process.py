@@ -1,6 +1,7 @@
 """How each of Baton's processes runs and ends."""
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -26,6 +27,7 @@ def run_process(
     with contextlib.suppress(ValueError, OSError):  # Each client takes a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would ignore it.
+    gc.disable()  # Until the server runs: collecting would take a sixth of the imports' time.
     status = 1
     try:
         uvloop.new_event_loop().run_until_complete(main)

@@ -1,6 +1,7 @@
 """The HTTP server of a gateway, which every worker also has."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +15,7 @@ from baton.errors import SetupError
 from baton.server.driver import Driver
 from baton.server.generation_routes import GenerationRoutes
 from baton.server.http import openai_errors, require_keys
+from baton.server.operator_routes import OperatorRoutes
 from baton.server.router_shell import RouterShell
 from baton.server.state_routes import StateRoutes
 from baton.settings import Settings
@@ -26,9 +28,11 @@ async def front_end(
     shell: RouterShell, model: ServedModel, settings: Settings, *, on_loopback: bool
 ) -> AsyncIterator[web.Server]:
     """Yields the factory that takes over HTTP connections."""
-    keys = require_keys(settings, set(), on_loopback=on_loopback)
+    guarded = OperatorRoutes(shell).routes
+    keys = require_keys(settings, {route.handler for route in guarded}, on_loopback=on_loopback)
     app = web.Application(middlewares=[openai_errors, keys], client_max_size=MAX_BODY_BYTES + 1)
-    app.add_routes([*GenerationRoutes(shell, model, settings).routes, *StateRoutes(shell).routes])
+    app.add_routes(GenerationRoutes(shell, model, settings).routes)
+    app.add_routes([*StateRoutes(shell).routes, *guarded])
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S
     )
@@ -48,6 +52,8 @@ async def run_until_stopped(drivers: list[Driver], settings: Settings) -> None:
         for driver in drivers:
             driver.feed(Drain(timeout_s))
 
+    gc.freeze()  # A full collection of all that was imported would stall every stream.
+    gc.enable()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, drain, settings.shutdown_timeout)
     loop.add_signal_handler(signal.SIGINT, drain, 0)

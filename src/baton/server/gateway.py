@@ -1,7 +1,6 @@
 """A gateway process."""
 
 import asyncio
-import gc
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -25,7 +24,6 @@ async def open_gateway(
     async with front_end(shell, model, settings, on_loopback=is_loopback(sock)) as http:
         listen(sock)
         server = await asyncio.get_running_loop().create_server(http, sock=sock, backlog=BACKLOG)
-        gc.freeze()  # A full collection of all that was imported would stall every stream.
         try:
             yield shell
         finally:

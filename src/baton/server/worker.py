@@ -1,7 +1,6 @@
 """A worker process: an engine, its peers and its own front end, all on one port."""
 
 import asyncio
-import gc
 import socket
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -55,7 +54,6 @@ async def open_worker(
         listen(sock)
         on_http = partial(loop.connect_accepted_socket, http)
         accepting = asyncio.create_task(split_port(sock, on_http, engine.driver.accept))
-        gc.freeze()  # A full collection of all that was imported would stall a step.
         try:
             yield [engine.driver, front.driver]
         finally:

@@ -9,6 +9,7 @@ from baton.core.limits import Timeouts
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Key = Annotated[str, Field(min_length=1)]  # An unset shell variable must not open the server.
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 
 
@@ -35,11 +36,11 @@ class Settings(BaseModel):
     served_model_name: str | None = _setting(
         "Serving", None, "The model's name in the API; by default, MODEL."
     )
-    api_key: str | None = _setting("Serving", None, "The bearer token that clients must send.")
-    admin_key: str | None = _setting(
+    api_key: Key | None = _setting("Serving", None, "The bearer token that clients must send.")
+    admin_key: Key | None = _setting(
         "Serving", None, "The bearer token for operator routes; by default, the API key."
     )
-    cluster_secret: str | None = _setting(
+    cluster_secret: Key | None = _setting(
         "Serving", None, "Shared by a gateway and its workers; `serve` draws one if there is none."
     )
 

@@ -76,7 +76,7 @@ def _build(entries: list[Entry]) -> Settings:
 
 def _check_name(entry: Entry) -> None:
     if entry.name not in Settings.model_fields:
-        (nearest,) = difflib.get_close_matches(entry.name, Settings.model_fields, 1, cutoff=0)
+        (nearest,) = difflib.get_close_matches(entry.name, [*Settings.model_fields, *ROLES], 1, 0)
         raise SetupError(f"Unknown setting {entry.origin}. Did you mean {nearest}?")
     if entry.role and group_of(entry.name) not in _GROUPS_BY_ROLE:
         raise SetupError(f"{entry.origin} holds for the whole server, not for one role.")
@@ -96,7 +96,8 @@ def _read_variables(environ: Mapping[str, str]) -> Iterator[Entry]:
             continue
         name = _normalize(variable.removeprefix(_PREFIX))
         # Others use the prefix too: Kubernetes does, for a service that is called baton.
-        if difflib.get_close_matches(name, Settings.model_fields, 1, cutoff=0.75):
+        is_meant = difflib.get_close_matches(name, Settings.model_fields, 1, cutoff=0.75)
+        if is_meant and not value.startswith("tcp://"):
             yield Entry(name, value, variable)
         else:
             log.warning(f"{variable} is not a setting, and is ignored.")

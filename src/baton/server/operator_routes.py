@@ -1,0 +1,137 @@
+"""Routes that change a running server."""
+
+from typing import Annotated, TypeVar
+
+from aiohttp import web
+from pydantic import AfterValidator, Field, model_validator
+
+from baton.api.body import Body, parse_body
+from baton.api.errors import ApiError
+from baton.core.events import AddWorker, Answered, RemoveWorker
+from baton.core.messages import Abort, Continue, Flush, Pause, PauseMode, Role, SetRole
+from baton.core.placement import Worker
+from baton.server.http import json_response, read_body
+from baton.server.router_shell import RouterShell
+from baton.server.state_routes import describe
+from baton.transport.listener import parse_url
+
+_B = TypeVar("_B", bound=Body)
+Name = Annotated[str, Field(min_length=1, max_length=4096)]
+Url = Annotated[Name, AfterValidator(parse_url)]
+
+
+class AbortBody(Body):
+    rid: Annotated[str, Field(max_length=4096)] = ""  # SGLang's clients send "" with abort_all.
+    prefix: Name | None = None
+    abort_all: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> "AbortBody":
+        if bool(self.rid) + bool(self.prefix) + self.abort_all != 1:
+            raise ValueError('Give exactly one of "rid", "prefix" and "abort_all": true')
+        return self
+
+
+class PauseBody(Body):
+    mode: PauseMode = "abort"
+
+
+class RoleBody(Body):
+    role: Role
+
+
+class NewWorkerBody(Body):
+    url: Url
+    role: Role = "decode"  # until the worker itself says
+
+
+class WorkerBody(Body):
+    id: Name | None = None
+    url: Name | None = None
+
+
+class OperatorRoutes:
+    def __init__(self, shell: RouterShell) -> None:
+        self._shell = shell
+        self._router = shell.router
+
+    @property
+    def routes(self) -> list[web.RouteDef]:
+        everywhere = [
+            web.post("/abort_request", self.abort),
+            web.post("/pause_generation", self.pause),
+            web.post("/continue_generation", self.resume),
+            web.post("/flush_cache", self.flush),
+        ]
+        on_gateways = [
+            web.get("/workers", self.list_workers),
+            web.post("/workers", self.add_worker),
+            web.delete("/workers", self.remove_worker),
+            web.delete("/workers/{id}", self.remove_worker),
+            web.post("/workers/{id}/role", self.switch_role),
+        ]
+        return everywhere if self._router.home else everywhere + on_gateways
+
+    async def abort(self, request: web.Request) -> web.Response:
+        body = await _read(request, AbortBody)
+        command = Abort(body.rid or None, "" if body.abort_all else body.prefix)
+        return json_response({"aborted": len((await self._shell.operate(command)).aborted)})
+
+    async def pause(self, request: web.Request) -> web.Response:
+        mode = (await _read(request, PauseBody)).mode
+        answer = await self._shell.operate(Pause(mode))
+        return self._report(answer, status="paused", mode=mode, aborted=len(answer.aborted))
+
+    async def resume(self, request: web.Request) -> web.Response:
+        return self._report(await self._shell.operate(Continue()), status="serving")
+
+    async def flush(self, request: web.Request) -> web.Response:
+        answer = await self._shell.operate(Flush())
+        num_blocks = sum(reply.num_flushed for reply in answer.replies.values() if reply)
+        return self._report(answer, flushed_blocks=num_blocks)
+
+    async def list_workers(self, request: web.Request) -> web.Response:
+        return json_response({"workers": list(map(describe, self._router.workers.values()))})
+
+    async def add_worker(self, request: web.Request) -> web.Response:
+        body = await _read(request, NewWorkerBody)
+        self._shell.driver.feed(AddWorker(body.url, body.role))
+        return json_response(describe(self._router.workers[body.url]))
+
+    async def remove_worker(self, request: web.Request) -> web.Response:
+        body = await _read(request, WorkerBody)
+        given = {**request.query, **request.match_info}
+        name = given.get("id") or given.get("url") or body.id or body.url
+        if not name:
+            raise ApiError(400, 'Name the worker by its "id" or its "url".')
+        worker = self._find(name)
+        self._shell.driver.feed(RemoveWorker(worker.url))
+        status = "draining" if worker.url in self._router.workers else "removed"
+        return json_response(describe(worker) | {"status": status})
+
+    async def switch_role(self, request: web.Request) -> web.Response:
+        role = (await _read(request, RoleBody)).role
+        worker = self._find(request.match_info["id"])
+        staying = [decoder for decoder in self._router.streams.decoders if not decoder.is_leaving]
+        if role == "prefill" and staying == [worker]:
+            raise ApiError(400, f"{worker.id} is the only decode worker. Add another first.")
+        answer = await self._shell.operate(SetRole(role), worker.url)
+        if not answer.replies.get(worker.url):
+            raise ApiError(503, f"{worker.id} did not answer.", code="unavailable")
+        return json_response(describe(worker))
+
+    def _find(self, name: str) -> Worker:
+        workers = self._router.workers.values()
+        for worker in workers:
+            if name.rstrip("/") in (worker.id, worker.url):
+                return worker
+        known = ", ".join(worker.id for worker in workers) or "none"
+        raise ApiError(404, f"There is no worker {name!r}; there are: {known}.")
+
+    def _report(self, answer: Answered, **fields: object) -> web.Response:
+        unreachable = [url for url, reply in answer.replies.items() if reply is None]
+        return json_response(fields | {"unreachable": unreachable})
+
+
+async def _read(request: web.Request, kind: type[_B]) -> _B:
+    return parse_body(await read_body(request), kind)

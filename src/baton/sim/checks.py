@@ -1,0 +1,58 @@
+"""Invariants that are seen from outside the core, whose own audit might share its mistakes."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from baton.core.engine import Engine
+from baton.core.events import Effect, Exit, Launch, Log, Received, Send, Tick
+from baton.core.messages import Heartbeat
+from baton.core.router import Router
+from baton.sim.process import Process, WorkerProcess
+from baton.sim.world import Violation
+
+# Tables that are sized by the topology, or by the kinds of thing that are counted.
+_LASTING = {"counts", "in_phase", "workers", "_workers", "_newest_ids"}
+_LASTING_DEADLINES = {"beat", "silence", "redial"}
+
+
+def check_memory(worker: Process, event: Any, effects: list[Effect]) -> None:
+    assert isinstance(worker, WorkerProcess)
+    pool = worker.engine.ledger.pool
+    for work in worker.in_flight:
+        uses = [s.blocks for s in work.step.slices] if isinstance(work, Launch) else [work.blocks]
+        for block in (block for blocks in uses for block in blocks if block not in pool.held):
+            raise Violation(f"{worker.name} let go of block {block} while a step or copy uses it")
+    worker.device.scramble(pool.free)
+
+
+def check_no_timer_acts(process: Process, event: Any, effects: list[Effect]) -> None:
+    """Without faults, timers only send heartbeats, and heartbeats find nothing amiss."""
+    is_beat = isinstance(event, Received) and isinstance(event.message, Heartbeat)
+    for effect in effects:
+        match effect:
+            case Send(message=Heartbeat()) | Log(warning=False):
+                continue
+        if isinstance(event, Tick) or (is_beat and isinstance(effect, Log | Exit)):
+            raise Violation(f"{process.name} needed a timer although nothing failed: {effect}")
+
+
+def find_leftovers(machine: Engine | Router) -> Iterator[str]:
+    """Once idle, nothing may remain of past requests, not even an id."""
+    parts: list[object]
+    if isinstance(machine, Engine):
+        ledger = machine.ledger
+        parts = [machine, ledger, ledger.table, machine.scheduler, machine.receiver, machine.sender]
+        if ledger.pool.held or ledger.pool.allocations:
+            yield f"{len(ledger.pool.held)} blocks and {len(ledger.pool.allocations)} seats"
+    else:
+        parts = [machine, machine.streams]
+        if any(worker.attempts or worker.prefills for worker in machine.workers.values()):
+            yield "load on a worker"
+    for part in parts:
+        for name, value in vars(part).items():
+            if isinstance(value, dict | list | set | deque) and value and name not in _LASTING:
+                yield f"{len(value)} entries in {type(part).__name__}.{name}"
+    for kind, _ in machine.context.deadlines.pending():
+        if kind not in _LASTING_DEADLINES:
+            yield f"a {kind} deadline"

@@ -1,0 +1,170 @@
+"""Sends requests, and holds every answer to the promises."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from baton.core.events import CloseStream, Deliver, Effect, OpenStream, StreamEnded
+from baton.core.messages import Abort, Generation, Outcome, Reason
+from baton.core.router import Router
+from baton.core.streams import MAX_LOSSES, MAX_STRIKES
+from baton.sim.device import expected_output
+from baton.sim.process import Process
+from baton.sim.scenario import POISON, Scenario
+from baton.sim.world import Violation, World
+
+_ROUNDING_S = 1e-6
+
+
+@dataclass(eq=False)
+class Client:
+    stream: int
+    generation: Generation
+    gateway: Process
+    opened_at: float
+    fed_at: float  # the time of its last token, or of its opening
+    room: int | None  # the limit that its gateway had to enforce, if it knew of a decode worker
+    output: list[int] = field(default_factory=list)
+    outcome: Outcome | None = None
+    num_cached: int = 0
+    ended_at: float = 0.0
+    has_left: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.generation.labels.response_id
+
+
+class Clients:
+    def __init__(self, world: World, scenario: Scenario) -> None:
+        self.all: dict[int, Client] = {}  # by stream
+        self.by_name: dict[str, Client] = {}
+        self.aborts: list[Abort] = []  # all that operators have sent
+        self.num_open = 0
+        self.progressed_at = 0.0
+        self.num_poison_deaths = 0
+        self._world = world
+        self._scenario = scenario
+        self._streams = count(1)
+
+    @property
+    def unfinished(self) -> list[Client]:
+        return [client for client in self.all.values() if client.outcome is None]
+
+    def open(self, gateway: Process, generation: Generation) -> Client:
+        assert isinstance(gateway.machine, Router)
+        stream = next(self._streams)
+        now = self._world.now
+        client = Client(stream, generation, gateway, now, now, _room(gateway.machine))
+        self.all[stream] = self.by_name[client.name] = client
+        self.num_open += 1
+        self.progressed_at = self._world.now
+        gateway.feed(OpenStream(stream, generation))
+        if client.room is not None and _need(generation) > client.room and not client.outcome:
+            raise Violation(f"{client.name} can never fit, and was not refused at the door")
+        return client
+
+    def leave(self, client: Client) -> None:
+        client.has_left = True
+        client.gateway.feed(CloseStream(client.stream, Outcome(Reason.CANCELLED)))
+        if client.outcome is None:
+            raise Violation(f"{client.name} goes on after its client left")
+
+    def observe(self, gateway: Process, event: object, effects: list[Effect]) -> None:
+        for effect in effects:
+            if isinstance(effect, Deliver | StreamEnded):
+                client = self.all[effect.stream]
+                for fault in self._receive(client, effect):
+                    raise Violation(f"{client.name} {fault}")
+
+    def check_deadlines(self, thawed_at: float) -> None:
+        """A frozen gateway can end nothing, so it has until it thaws."""
+        for client in self.unfinished:
+            due = max(client.opened_at + self._scenario.timeouts.request_s, thawed_at)
+            if self._world.now > due + _ROUNDING_S and not client.gateway.is_frozen:
+                raise Violation(f"{client.name} has outlived its deadline")
+
+    def _receive(self, client: Client, effect: Deliver | StreamEnded) -> Iterator[str]:
+        if client.outcome is not None:
+            yield f"heard more after it had ended with {client.outcome.reason}"
+        self.progressed_at = self._world.now
+        client.output += [token.id for token in effect.tokens]
+        client.num_cached = effect.num_cached
+        if effect.tokens:
+            client.fed_at = self._world.now
+        if client.output != (expected := expected_output(client.generation, len(client.output))):
+            yield f"got the wrong tokens: {client.output}, not {expected}"
+        if effect.num_cached > (num_shared := self._count_shared(client)):
+            yield f"is said to have {effect.num_cached} tokens cached, but shares {num_shared}"
+        if isinstance(effect, StreamEnded):
+            client.outcome, client.ended_at = effect.outcome, self._world.now
+            self.num_open -= 1
+            if not self._is_true(client, effect.outcome.reason):
+                yield f"ended with {effect.outcome}, which is not so; it has {client.output}"
+
+    def _count_shared(self, client: Client) -> int:
+        ours = client.generation
+        if not client.num_cached:
+            return 0
+        return max(
+            (
+                _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt)))
+                for g in (other.generation for other in self.all.values())
+                if g is not ours and g.salt == ours.salt
+            ),
+            default=0,
+        )
+
+    def _is_true(self, client: Client, reason: Reason) -> bool:
+        generation, scenario, output = client.generation, self._scenario, client.output
+        limits = [worker.limits for worker in scenario.workers]
+        sizes = [size for one in limits for size in (one.max_model_len, one.pool_tokens)]
+        has_stopped = bool(output) and output[-1] in generation.stop_ids
+        match reason:
+            case Reason.STOP:
+                return has_stopped
+            case Reason.LENGTH if generation.max_tokens is None:
+                return len(generation.prompt) + len(output) in sizes and not has_stopped
+            case Reason.LENGTH:
+                return len(output) == generation.max_tokens and not has_stopped
+            case Reason.ABORT:
+                return any(abort.matches(generation.labels) for abort in self.aborts)
+            case Reason.CANCELLED:
+                return client.has_left
+            case Reason.INVALID:
+                return _need(generation) > min(sizes) and not output
+            case Reason.OVERLOADED:
+                return len(self.all) > min(one.max_queued_requests for one in limits) and not output
+            case Reason.DEADLINE:
+                timeouts = scenario.timeouts
+                due = min(client.opened_at + timeouts.request_s, client.fed_at + timeouts.queue_s)
+                return self._world.now >= due - _ROUNDING_S
+            case Reason.UNAVAILABLE:
+                is_unattended = not scenario.supervised or any(scenario.homes)
+                return bool(scenario.faults) and is_unattended
+            case Reason.ERROR if scenario.faults == {"poison"} and len(scenario.homes) == 1:
+                return POISON in generation.prompt
+            case Reason.ERROR:
+                return bool(scenario.faults)
+
+    def count_poison_death(self) -> None:
+        """Each try costs a decode worker and the prefill workers that it asks, at most two."""
+        self.num_poison_deaths += 1
+        is_only_fault = self._scenario.faults == {"poison"}
+        if self.num_poison_deaths > 3 * (MAX_STRIKES if is_only_fault else MAX_LOSSES):
+            raise Violation(f"one request has killed {self.num_poison_deaths} workers")
+
+
+def _count_common(a: list[int], b: list[int]) -> int:
+    length = min(len(a), len(b))
+    return next((index for index in range(length) if a[index] != b[index]), length)
+
+
+def _need(generation: Generation) -> int:
+    return len(generation.prompt) + (1 if generation.max_tokens is None else generation.max_tokens)
+
+
+def _room(router: Router) -> int | None:
+    pools = [worker.limits.pool_tokens for worker in router.streams.decoders if worker.limits]
+    contexts = [worker.limits.max_model_len for worker in router.workers.values() if worker.limits]
+    return min(pools + contexts) if pools else None

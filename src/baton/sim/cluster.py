@@ -1,0 +1,88 @@
+"""A scenario's gateways and workers, and whoever restarts the workers."""
+
+from itertools import count
+from typing import Any
+
+from baton.core.events import AddWorker, Effect, Unresponsive
+from baton.core.messages import Hello, Role
+from baton.core.router import Router
+from baton.sim.checks import check_memory, check_no_timer_acts
+from baton.sim.clients import Clients
+from baton.sim.network import Network
+from baton.sim.process import Process, WorkerProcess
+from baton.sim.scenario import Scenario, WorkerSpec
+from baton.sim.world import World
+
+_RESTART_S = 1.5
+
+
+class Cluster:
+    def __init__(self, scenario: Scenario, *, traced: bool = False) -> None:
+        self.scenario = scenario
+        self.world = World(scenario.seed, traced=traced)
+        self.network = Network(self.world, scenario.network_s)
+        self.clients = Clients(self.world, scenario)
+        self.workers: dict[str, WorkerProcess] = {}
+        self._pids = count(1)
+        self._common_checks = [] if scenario.faults else [check_no_timer_acts]
+        for spec in scenario.workers:
+            self._boot(spec, spec.role)
+        self.gateways = [self._open_gateway(i, home) for i, home in enumerate(scenario.homes)]
+
+    @property
+    def processes(self) -> list[Process]:
+        return [*self.gateways, *self.workers.values()]
+
+    def is_settled(self) -> bool:
+        """Whether every worker is alive and awake, and every gateway has heard from it."""
+        return all(p.is_alive and not p.is_frozen for p in self.processes) and all(
+            worker.status == "serving" and worker.link.hello is self.workers[url].hello
+            for gateway in self.gateways
+            if isinstance(gateway.machine, Router)
+            for url, worker in gateway.machine.workers.items()
+        )
+
+    def introduce(self, gateway: Process, name: str) -> None:
+        role = self.workers[name].engine.role
+        gateway.feed(AddWorker(name, role, supervised=self.scenario.supervised))
+
+    def _hello(self, name: str, spec: WorkerSpec | None = None) -> Hello:
+        pid = next(self._pids)
+        return Hello(
+            id=name,
+            boot_id=str(pid),
+            pid=pid,
+            fingerprint={},
+            peer_timeout_s=self.scenario.timeouts.peer_s,
+            limits=spec.limits if spec else None,
+        )
+
+    def _boot(self, spec: WorkerSpec, role: Role) -> None:
+        world, hello = self.world, self._hello(spec.name, spec)
+        world.note(spec.name, f"starts as {role} with {spec.limits}")
+        worker = WorkerProcess(spec, role, hello, self.scenario.timeouts, world, self.network)
+        worker.observers += [check_memory, *self._common_checks]
+        worker.on_poison = self.clients.count_poison_death
+        worker.on_death = lambda: world.after(
+            world.jitter(_RESTART_S), lambda: self._boot(spec, worker.engine.role)
+        )
+        if previous := self.workers.get(spec.name):
+            previous.is_silent = False  # The machine is back, and resets what it does not know.
+        self.workers[spec.name] = worker
+
+    def _open_gateway(self, index: int, home: str | None) -> Process:
+        max_queued = self.scenario.workers[0].limits.max_queued_requests
+        router = Router(self.scenario.timeouts, max_queued, home)
+        gateway = Process(router, self._hello(f"gateway-{index}"), self.world, self.network)
+        gateway.observers += [self.clients.observe, self._supervise, *self._common_checks]
+        for name in self.workers:
+            self.introduce(gateway, name)
+        return gateway
+
+    def _supervise(self, gateway: Process, event: Any, effects: list[Effect]) -> None:
+        for effect in effects:
+            if (
+                isinstance(effect, Unresponsive)
+                and self.workers[effect.url].hello.pid == effect.pid
+            ):
+                self.workers[effect.url].kill()

@@ -1,0 +1,202 @@
+"""One boot of a gateway or a worker: the simulator's counterpart of the server's shells."""
+
+from collections.abc import Callable
+from typing import Any
+
+from baton.core.audit import check_seats
+from baton.core.engine import Engine
+from baton.core.events import (
+    Close,
+    CopyDone,
+    Dial,
+    Effect,
+    Exit,
+    Launch,
+    Send,
+    SendKV,
+    StepDone,
+    Tick,
+    WriteKV,
+)
+from baton.core.limits import Timeouts
+from baton.core.messages import Hello, Role
+from baton.core.router import Router
+from baton.core.sender import CHUNK_BYTES
+from baton.sim.device import Device
+from baton.sim.network import End, Network
+from baton.sim.scenario import POISON, WorkerSpec
+from baton.sim.trace import describe
+from baton.sim.world import Action, Violation, World
+
+Observer = Callable[["Process", Any, list[Effect]], None]
+
+
+class Process:
+    def __init__(
+        self, machine: Engine | Router, hello: Hello, world: World, network: Network
+    ) -> None:
+        self.name = hello.id
+        self.hello = hello
+        self.machine = machine
+        self.ends: dict[str, End] = {}
+        self.is_alive = True
+        self.is_silent = False
+        self.observers: list[Observer] = []  # They see each event with its effects.
+        self.on_death: Action = lambda: None
+        self._world = world
+        self._network = network
+        self._clock_origin = world.random.choice([0, -500, 2**20])
+        self._backlog: list[Action] | None = None  # while frozen
+        self._tick_due: float | None = None
+        network.hosts[self.name] = self
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._backlog is not None
+
+    def run(self, action: Action) -> None:
+        if self._backlog is not None:
+            self._backlog.append(action)
+        elif self.is_alive:
+            action()
+
+    def feed(self, event: Any, not_before: float = -1e18) -> None:
+        world = self._world
+        world.num_events += 1
+        if world.trace is not None and (text := describe(event)):
+            world.note(self.name, text)
+        effects = self.machine.handle(event, max(world.now + self._clock_origin, not_before))
+        for effect in effects:
+            if world.trace is not None and (text := describe(effect)):
+                world.note(self.name, f"  -> {text}")
+            self._carry_out(effect)
+        if violations := self.machine.audit():
+            raise Violation(f"{self.name}: {violations[0]}")
+        for observe in self.observers:
+            observe(self, event, effects)
+        if any(isinstance(effect, Exit) for effect in effects):
+            self.kill()
+        self._arm_timer()
+        world.after_event()
+
+    def freeze(self) -> None:
+        if self._backlog is None and self.is_alive:
+            self._backlog = []
+
+    def thaw(self) -> None:
+        backlog, self._backlog = self._backlog or [], None
+        if self._world.random.random() < 0.5:
+            self.run(lambda: self.feed(Tick()))  # A loop may run its timers before its sockets.
+        for action in backlog:
+            self.run(action)
+
+    def kill(self, *, silently: bool = False) -> None:
+        if not self.is_alive:
+            return
+        self._world.note(self.name, "is dead")
+        self.is_alive, self.is_silent, self._backlog = False, silently, None
+        for end in list(self.ends.values()):
+            self._network.close(end, notify=not silently)
+        self.on_death()
+
+    def _carry_out(self, effect: Effect) -> None:
+        match effect:
+            case Send() if end := self.ends.get(effect.link):
+                self._network.send(end, effect.message)
+            case Dial():
+                self._network.dial(self, effect.link)
+            case Close() if end := self.ends.get(effect.link):
+                self._network.close(end)
+
+    def _arm_timer(self) -> None:
+        due = self.machine.context.deadlines.next
+        if due is not None and (self._tick_due is None or due < self._tick_due):
+            self._tick_due = due
+            self._world.at(due - self._clock_origin, lambda: self.run(lambda: self._tick(due)))
+
+    def _tick(self, due: float) -> None:
+        if self._tick_due == due:
+            self._tick_due = None
+            self.feed(Tick(), not_before=due)  # Adding the origin back may round down.
+
+
+class Payload:
+    """KV values that claim the size of real bytes."""
+
+    def __init__(self, kv: list[int], bytes_per_token: int) -> None:
+        self.kv = kv
+        self._size = len(kv) * bytes_per_token
+
+    def __len__(self) -> int:
+        return self._size
+
+
+class WorkerProcess(Process):
+    """Steps and copies touch memory at the last moment, when a missing hold does most harm."""
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        role: Role,
+        hello: Hello,
+        timeouts: Timeouts,
+        world: World,
+        network: Network,
+    ) -> None:
+        self._bytes_per_token = CHUNK_BYTES // spec.chunk_tokens
+        self.engine = Engine(role, spec.limits, timeouts, self._bytes_per_token)
+        super().__init__(self.engine, hello, world, network)
+        self.spec = spec
+        self.device = Device(spec.limits)
+        self.in_flight: list[Launch | SendKV | WriteKV] = []
+        self.is_stuck = False
+        self.num_chunks_to_lose = 0
+        self.on_poison: Action = lambda: None
+        self._steps_end_at = self._copies_end_at = 0.0
+        if problem := check_seats(spec.limits, self.device.seat_buffers):
+            raise Violation(f"{self.name} cannot start: {problem}")
+
+    def _carry_out(self, effect: Effect) -> None:
+        world = self._world
+        if isinstance(effect, Launch):
+            start = max(self._steps_end_at, world.now)
+            when = self._steps_end_at = start + world.jitter(self.spec.step_s)
+        elif isinstance(effect, SendKV | WriteKV):
+            start = max(self._copies_end_at, world.now)
+            when = self._copies_end_at = start + world.jitter(self.spec.copy_s)
+        else:
+            super()._carry_out(effect)
+            return
+        self.in_flight.append(effect)
+        world.at(when, lambda: self.run(lambda: self._complete(effect)))
+
+    def _complete(self, effect: Launch | SendKV | WriteKV) -> None:
+        if self.is_stuck and isinstance(effect, Launch):
+            return
+        self.in_flight.remove(effect)
+        match effect:
+            case Launch() if any(POISON in s.tokens for s in effect.step.slices):
+                self.on_poison()
+                self.kill()
+            case Launch():
+                self.feed(StepDone(self.device.run(effect.step)))
+            case WriteKV():
+                assert isinstance(effect.payload, Payload)
+                self.device.write(effect.blocks, effect.chunk.start, effect.payload.kv)
+                self.feed(CopyDone(effect.id))
+            case SendKV():
+                self._send_kv(effect)
+
+    def _send_kv(self, effect: SendKV) -> None:
+        kv = self.device.read(effect.blocks, effect.chunk.start, effect.chunk.end)
+        end = self.ends.get(effect.link)
+        if self.num_chunks_to_lose:
+            self.num_chunks_to_lose -= 1
+            kv, end = self._world.random.choice([(kv, None), (kv[1:], end)])
+        if end is None:
+            self.feed(CopyDone(effect.id))
+        else:
+            payload = Payload(kv, self._bytes_per_token)
+            self._network.send_kv(
+                end, effect.chunk, payload, lambda: self.feed(CopyDone(effect.id))
+            )

@@ -1,0 +1,137 @@
+"""What a seed draws: a topology, tiny limits, a workload and a mix of trouble."""
+
+import random
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from baton.core.limits import Limits, Timeouts
+from baton.core.messages import Generation, Labels, Role
+from baton.core.step import Sampling
+
+VOCAB_SIZE = 50
+POISON = VOCAB_SIZE
+"""A token that kills whichever worker computes it."""
+
+FAULTS = ("delay", "cut", "partition", "freeze", "crash", "stick", "lose", "terminate", "poison")
+OPERATIONS = ("leave", "abort", "pause", "flush", "remove", "switch")
+LONG_S = 100_000.0
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    name: str
+    role: Role
+    limits: Limits
+    chunk_tokens: int = 4  # in one frame of a handoff
+    step_s: float = 0.02
+    copy_s: float = 0.002
+
+
+@dataclass(frozen=True)
+class Arrival:
+    at_s: float
+    generation: Generation
+    gateway: int = 0
+
+
+@dataclass(frozen=True)
+class Scenario:
+    seed: int
+    workers: list[WorkerSpec]  # the first is a decode worker, and operators leave it one
+    arrivals: list[Arrival]
+    timeouts: Timeouts
+    homes: tuple[str | None, ...] = (None,)  # for each gateway, the worker whose front end it is
+    supervised: bool = True
+    network_s: float = 0.002
+    troubles: tuple[tuple[float, str], ...] = ()  # when, and which fault or operation
+    duration_s: float = 2.0  # after this, all trouble is mended
+
+    @property
+    def faults(self) -> set[str]:
+        return {kind for _, kind in self.troubles if kind in FAULTS}
+
+
+def draw_scenario(seed: int) -> Scenario:
+    rng = random.Random(f"scenario {seed}")
+    duration_s = rng.choice([0.2, 1.0, 3.0])
+    kinds = rng.sample(OPERATIONS, rng.randint(0, 3))
+    has_faults = rng.random() < 0.65
+    if has_faults:
+        kinds += rng.sample(FAULTS, rng.randint(1, 4))
+    troubles = [(rng.uniform(0, duration_s), k) for k in kinds for _ in range(rng.randint(1, 4))]
+    roles: list[Role] = ["decode"] * rng.randint(1, 2)
+    roles += ["prefill"] * rng.choice([0, 1, 1, 1, 2, 2])
+    workers = [
+        _draw_worker(rng, f"{role}-{roles[:i].count(role)}", role) for i, role in enumerate(roles)
+    ]
+    homes = rng.choice([(None,), (None,), (None,), (None, None), (None, workers[0].name)])
+    # Mostly long deadlines, behind which no missing wake-up or release can hide.
+    is_hurried = has_faults and rng.random() < 0.4
+    timeouts = Timeouts(
+        queue_s=rng.choice([0.1, 1.0]) if is_hurried else LONG_S,
+        request_s=rng.choice([0.5, 3.0, LONG_S]) if is_hurried else LONG_S,
+        peer_s=rng.choice([1.0, 2.0]) if has_faults else 4.0,
+        step_s=rng.choice([1.0, 3.0]),
+        shutdown_s=rng.choice([0.05, 1.0]) if has_faults else LONG_S,
+    )
+    return Scenario(
+        seed=seed,
+        workers=workers,
+        arrivals=_draw_arrivals(rng, duration_s, len(homes)),
+        timeouts=timeouts,
+        homes=homes,
+        supervised=rng.random() < 0.75,
+        network_s=rng.choice([0.0002, 0.002, 0.02]),
+        troubles=tuple(sorted(troubles)),
+        duration_s=duration_s,
+    )
+
+
+def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
+    block_size = rng.choice([1, 2, 3, 4, 8])
+    limits = Limits(
+        max_model_len=rng.choice([32, 48, 1000]),
+        max_num_seqs=rng.randint(1, 5),
+        max_num_batched_tokens=rng.choice([2, 5, 8, 16, 64]),
+        block_size=block_size,
+        num_blocks=-(-rng.choice([24, 32, 40, 64, 160]) // block_size),
+        max_inflight_loads=rng.randint(1, 3),
+        max_queued_requests=rng.choice([2, 100, 100, 100]),
+        min_remote_tokens=rng.choice([1, 3, 8]),
+        steps_in_flight=rng.randint(1, 4),
+    )
+    return WorkerSpec(
+        name,
+        role,
+        limits,
+        chunk_tokens=rng.choice([1, 4, 16, 100]),
+        step_s=rng.choice([0.005, 0.02, 0.05]),
+        copy_s=rng.choice([0.001, 0.01, 0.05]),
+    )
+
+
+def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> list[Arrival]:
+    stems = [rng.choices(range(VOCAB_SIZE), k=32) for _ in range(3)]
+    bursts = [rng.uniform(0, duration_s) for _ in range(rng.randint(1, 5))]
+    arrivals = []
+    for index in range(rng.randint(2, 16)):
+        prompt = rng.choice(stems)[: rng.choice([0, 4, 8, 16, rng.randint(0, 24)])]
+        prompt += rng.choices(range(VOCAB_SIZE), k=rng.choice([0, 1, 3, 9]) or int(not prompt))
+        generation = replace(
+            make_generation(f"req-{index}", prompt, rng.choice([0, 1, 2, 6, 6, 12, 12, 20, None])),
+            labels=Labels(f"req-{index}", rng.choice([None, "job_1", "job_10"])),
+            stop_ids=frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 2, 10]))),
+            priority=rng.choice([0, 0, 0, -1, 1]),
+            salt=rng.choice(["", "", "", "tenant"]),
+            sampling=Sampling(temperature=1, seed=rng.randint(0, 2)),
+        )
+        at_s = rng.choice(bursts) + rng.choice([0, rng.uniform(0, 0.1)])
+        arrivals.append(Arrival(min(at_s, duration_s), generation, rng.randrange(num_gateways)))
+    return arrivals
+
+
+def make_generation(name: str, prompt: list[int], max_tokens: int | None) -> Generation:
+    return Generation(
+        labels=Labels(name), prompt=prompt, max_tokens=max_tokens, sampling=Sampling()
+    )

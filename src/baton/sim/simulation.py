@@ -1,0 +1,138 @@
+"""Plays one scenario: the workload with its troubles, then a recovery that must be complete."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from baton.core.messages import Continue, Reason
+from baton.sim.checks import find_leftovers
+from baton.sim.cluster import Cluster
+from baton.sim.scenario import Arrival, Scenario, draw_scenario, make_generation
+from baton.sim.troubles import Troubles
+from baton.sim.world import Violation
+
+_PATIENCE_S = 30.0
+"""Far beyond any detection and restart, and far short of the long deadlines."""
+
+
+@dataclass(frozen=True)
+class Result:
+    seed: int
+    violation: str | None
+    counts: Counter[str]
+    trace: list[str]
+
+
+class Simulation:
+    def __init__(self, scenario: Scenario, *, traced: bool = False) -> None:
+        self.scenario = scenario
+        self.cluster = Cluster(scenario, traced=traced)
+        self.world = self.cluster.world
+        self.clients = self.cluster.clients
+        self.troubles = Troubles(self.cluster)
+        self.world.after_event = self._check_after_event
+        self._wait("the cluster to start", self.cluster.is_settled)
+
+    def play(self) -> None:
+        """Raises `Violation`."""
+        for arrival in self.scenario.arrivals:
+            self.world.after(arrival.at_s, partial(self._arrive, arrival))
+        for at_s, kind in self.scenario.troubles:
+            self.world.after(at_s, partial(self.troubles.cause, kind))
+        self.world.run(self.scenario.duration_s)
+        self.recover()
+
+    def recover(self) -> None:
+        self._wait("troubles to be mended", lambda: not self.troubles.num_unmended)
+        for gateway in self.cluster.gateways:
+            self.troubles.operate(Continue(), gateway)
+        self.drain()
+        self._probe()
+        self.drain()
+
+    def drain(self) -> None:
+        """Let every request end, and all that it held come back."""
+        while self.clients.num_open:
+            began_at = self.world.now
+            self.world.run(_PATIENCE_S, until=lambda: not self.clients.num_open)
+            if self.clients.num_open and self.clients.progressed_at <= began_at:
+                raise Violation(f"{self.clients.unfinished[0].name} hangs")
+        self._wait("the cluster to settle", self.cluster.is_settled)
+        if not self._poll(lambda: not self._leftovers()):
+            raise Violation(f"idle, {self._leftovers()[0]}")
+
+    def _arrive(self, arrival: Arrival) -> None:
+        gateway = self.cluster.gateways[arrival.gateway]
+
+        def send() -> None:
+            self.clients.open(gateway, arrival.generation)
+
+        gateway.run(send)
+
+    def _probe(self) -> None:
+        """After all that happened, new requests succeed."""
+        for index, gateway in enumerate(self.cluster.gateways):
+            prompt = [self.world.random.randrange(10) for _ in range(12)]
+            client = self.clients.open(gateway, make_generation(f"probe-{index}", prompt, 2))
+            self._wait(client.name, lambda: not self.clients.num_open)
+            assert client.outcome is not None
+            is_hurried = client.outcome.reason is Reason.DEADLINE  # The client checked the time.
+            if client.outcome.reason is not Reason.LENGTH and not is_hurried:
+                raise Violation(f"after the recovery, a request ended with {client.outcome}")
+
+    def _leftovers(self) -> list[str]:
+        processes = self.cluster.processes
+        return [
+            f"{p.name} still has {what}" for p in processes for what in find_leftovers(p.machine)
+        ]
+
+    def _wait(self, what: str, condition: Callable[[], bool]) -> None:
+        if not self._poll(condition):
+            raise Violation(f"waited {_PATIENCE_S:g} s in vain for {what}")
+
+    def _poll(self, condition: Callable[[], bool]) -> bool:
+        give_up_at, pause_s = self.world.now + _PATIENCE_S, 0.01
+        while not condition() and self.world.now < give_up_at:
+            self.world.run(pause_s)
+            pause_s = min(2 * pause_s, 0.25)
+        return condition()
+
+    def _check_after_event(self) -> None:
+        if self.scenario.timeouts.request_s < _PATIENCE_S:
+            self.clients.check_deadlines(self.troubles.mended_at)
+        if self.scenario.faults:
+            return
+        # Whoever works for a request hears of its end at once: from gateway to decode to prefill.
+        heard_by = self.world.now - 3 * self.scenario.network_s
+        for worker in self.cluster.workers.values():
+            for request in worker.engine.ledger.table:
+                client = self.clients.by_name[request.labels.response_id]
+                is_sent = request.is_fetch and request.num_computed == len(request.tokens)
+                if client.outcome and client.ended_at < heard_by and not is_sent:
+                    raise Violation(f"{worker.name} still works for {client.name}, which has ended")
+
+    def count(self) -> Counter[str]:
+        counts = Counter({"events": self.world.num_events})
+        for client in self.clients.all.values():
+            counts[f"ended with {client.outcome.reason}" if client.outcome else "open"] += 1
+        for worker in self.cluster.workers.values():
+            counts.update(worker.engine.ledger.counts)
+        counts["faults"] = sum(kind in self.scenario.faults for _, kind in self.scenario.troubles)
+        return counts
+
+
+def simulate(seed: int, *, traced: bool = False) -> Result:
+    simulation, violation = None, None
+    try:
+        simulation = Simulation(draw_scenario(seed), traced=traced)
+        simulation.play()
+    except Violation as error:
+        violation = str(error)
+    except Exception as error:  # The core crashed, which is a finding like any other.
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        violation = f"{error!r} in {place.name}, line {place.lineno}"
+    if simulation is None:
+        return Result(seed, violation, Counter(), [])
+    return Result(seed, violation, simulation.count(), simulation.world.trace or [])

@@ -1,0 +1,58 @@
+"""One short line for each event and effect."""
+
+from baton.core.events import (
+    Deliver,
+    Launch,
+    LinkUp,
+    Log,
+    OpenStream,
+    Received,
+    Send,
+    SendKV,
+    StepDone,
+    StreamEnded,
+    Tick,
+    WriteKV,
+)
+from baton.core.messages import Fetch, Finished, Heartbeat, Output, Submit
+from baton.core.step import Token
+
+
+def describe(item: object) -> str | None:
+    """None for ticks and heartbeats, which would bury the rest."""
+    match item:
+        case Tick() | Received(message=Heartbeat()) | Send(message=Heartbeat()):
+            return None
+        case Received():
+            return f"from {item.link}: {describe(item.message)}"
+        case Send():
+            return f"to {item.link}: {describe(item.message)}"
+        case LinkUp():
+            return f"link up: {item.link}"
+        case Log():
+            return f"log: {item.text}"
+        case OpenStream(stream, g):
+            size = f"{len(g.prompt)} tokens in, {g.max_tokens} out"
+            return f"open stream {stream} for {g.labels.response_id}: {size}, priority {g.priority}"
+        case Submit(generation=g):
+            return f"submit {item.id} for {g.labels.response_id}, peers {list(item.peers)}"
+        case Fetch():
+            span = f"{item.start}..{len(item.tokens)}"
+            return f"fetch {item.id} for {item.labels.response_id}, tokens {span}"
+        case Output(id, tokens) | Deliver(id, tokens):
+            return f"tokens for {id}: {_ids(tokens)}"
+        case Finished(id, outcome, tokens) | StreamEnded(id, outcome, tokens):
+            return f"end of {id}: {outcome.reason} {_ids(tokens)} {outcome.message}".rstrip()
+        case Launch(step):
+            parts = (f"seat {s.seat} {s.start}..{s.end} in {list(s.blocks)}" for s in step.slices)
+            return f"launch step {step.id}: {'; '.join(parts)}"
+        case StepDone():
+            return f"step done: {_ids(item.tokens)}"
+        case SendKV(id, blocks, chunk) | WriteKV(id, blocks, chunk):
+            verb = "send" if isinstance(item, SendKV) else "write"
+            return f"copy {id}: {verb} {chunk.start}..{chunk.end} of {chunk.id} in {list(blocks)}"
+    return repr(item)
+
+
+def _ids(tokens: tuple[Token, ...] | list[Token]) -> list[int]:
+    return [token.id for token in tokens]

@@ -1,0 +1,158 @@
+"""The faults and operations that a scenario names. Each is a method, and mends itself in time."""
+
+from itertools import count
+
+from baton.core.events import Drain, Operate, RemoveWorker
+from baton.core.messages import Abort, Command, Continue, Flush, Pause, PauseMode, SetRole
+from baton.sim.cluster import Cluster
+from baton.sim.process import Process, WorkerProcess
+from baton.sim.scenario import POISON, make_generation
+from baton.sim.world import Action, Violation
+
+_PAUSE_MODES: list[PauseMode] = ["abort", "retract", "in_place"]
+
+
+class Troubles:
+    def __init__(self, cluster: Cluster) -> None:
+        self.num_unmended = 0
+        self.mended_at = 0.0
+        self._cluster = cluster
+        self._world = cluster.world
+        self._random = cluster.world.random
+        self._operations = count(1)
+
+    def cause(self, kind: str) -> None:
+        self._world.note("trouble", kind)
+        getattr(self, kind)()
+
+    # Faults
+
+    def delay(self) -> None:
+        network = self._cluster.network
+        network.delay_s = self._random.choice([0.1, 0.5])
+        self._mend(lambda: setattr(network, "delay_s", self._cluster.scenario.network_s))
+
+    def cut(self) -> None:
+        """One end learns at once. The other may be left half open."""
+        if ends := list(self._worker().ends.values()):
+            end = self._random.choice(ends)
+            for side in self._random.choice([[end], [end.other], [end, end.other]]):
+                self._cluster.network.reset(side)
+
+    def partition(self) -> None:
+        network = self._cluster.network
+        a, b = (process.name for process in self._random.sample(self._cluster.processes, 2))
+        for source, target in self._random.choice([[(a, b)], [(a, b), (b, a)]]):
+            self._world.note("trouble", f"nothing passes from {source} to {target}")
+            network.partition(source, target)
+            self._mend(lambda s=source, t=target: network.heal(s, t))  # type: ignore[misc]
+
+    def freeze(self) -> None:
+        process = self._random.choice(self._cluster.processes)
+        self._world.note(process.name, "is frozen")
+        process.freeze()
+        self._mend(process.thaw)
+
+    def crash(self) -> None:
+        self._worker().kill(silently=self._random.random() < 0.3)
+
+    def stick(self) -> None:
+        """Steps never end, though the worker answers. It has to notice that itself."""
+        worker = self._worker()
+        worker.is_stuck = True
+
+        def recover_unless_hit() -> None:
+            worker.is_stuck = bool(worker.engine.ledger.steps)
+
+        self._mend(recover_unless_hit)
+
+    def lose(self) -> None:
+        """A prefill worker drops or truncates chunks, and believes that it sent them."""
+        worker = self._worker()
+        worker.num_chunks_to_lose = self._random.randint(1, 3)
+        self._mend(lambda: setattr(worker, "num_chunks_to_lose", 0))
+
+    def terminate(self) -> None:
+        worker = self._worker()
+        worker.run(lambda: worker.feed(Drain(self._cluster.scenario.timeouts.shutdown_s)))
+
+    def poison(self) -> None:
+        clients, gateway = self._cluster.clients, self._cluster.gateways[0]
+        prompt = [3] * self._random.randint(0, 12) + [POISON] + [4] * self._random.randint(0, 4)
+
+        def send_once() -> None:
+            if "poison" not in clients.by_name:
+                clients.open(gateway, make_generation("poison", prompt, 2))
+
+        gateway.run(send_once)
+
+    # What clients and operators may do without anything having failed
+
+    def leave(self) -> None:
+        clients = self._cluster.clients
+        if clients.num_open:
+            client = self._random.choice(clients.unfinished)
+            client.gateway.run(lambda: clients.leave(client))
+
+    def abort(self) -> None:
+        rids = [client.name for client in self._cluster.clients.unfinished] + ["job_1"]
+        options = [Abort(rid=rid) for rid in rids] + [Abort(prefix="job_1"), Abort(prefix="")]
+        self.operate(self._random.choice(options), *self._target())
+
+    def pause(self) -> None:
+        target = self._target()
+        self.operate(Pause(self._random.choice(_PAUSE_MODES)), *target)
+        self._mend(lambda: self.operate(Continue(), *target), self._random.choice([0.01, 0.5]))
+
+    def flush(self) -> None:
+        self.operate(Flush(), *self._target())
+
+    def remove(self) -> None:
+        cluster, gateway = self._cluster, self._cluster.gateways[0]
+        if name := self._spare_worker():
+            gateway.run(lambda: gateway.feed(RemoveWorker(name)))
+            self._mend(lambda: gateway.run(lambda: cluster.introduce(gateway, name)), 1.0)
+
+    def switch(self) -> None:
+        if name := self._spare_worker():
+            is_decode = self._cluster.workers[name].engine.role == "decode"
+            command = SetRole("prefill" if is_decode else "decode")
+            self.operate(command, self._cluster.gateways[0], name)
+
+    def operate(self, command: Command, gateway: Process, url: str | None = None) -> None:
+        clients = self._cluster.clients
+        abort = Abort(prefix="") if command == Pause("abort") else command
+
+        def send() -> None:
+            if isinstance(abort, Abort):
+                clients.aborts.append(abort)
+            gateway.feed(Operate(next(self._operations), command, url))
+            for client in clients.unfinished if isinstance(abort, Abort) and not url else []:
+                assert isinstance(abort, Abort)
+                if client.gateway is gateway and abort.matches(client.generation.labels):
+                    raise Violation(f"{client.name} goes on after {command}")
+
+        gateway.run(send)
+
+    def _worker(self) -> WorkerProcess:
+        return self._random.choice(list(self._cluster.workers.values()))
+
+    def _spare_worker(self) -> str | None:
+        return self._random.choice(list(self._cluster.workers)[1:] or [""]) or None
+
+    def _target(self) -> tuple[Process, str | None]:
+        """A gateway, and the one worker that is meant, if not all of them."""
+        url = self._worker().name if self._random.random() < 0.3 else None
+        return self._random.choice(self._cluster.gateways), url
+
+    def _mend(self, action: Action, within_s: float | None = None) -> None:
+        def mend() -> None:
+            self.num_unmended -= 1
+            self.mended_at = self._world.now
+            self._world.note("trouble", "mended")
+            action()
+
+        self.num_unmended += 1
+        peer_s = self._cluster.scenario.timeouts.peer_s
+        within_s = within_s or peer_s * self._random.choice([0.1, 1, 3])
+        self._world.after(self._world.jitter(within_s), mend)

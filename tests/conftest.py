@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+from tests.tiny import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), max_position_embeddings=16384)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_ambient_settings():
+    for name in [name for name in os.environ if name.startswith("BATON_")]:
+        del os.environ[name]

@@ -1,0 +1,88 @@
+"""The simulator, driven by hand. Its invariants are checked after every event here too."""
+
+from itertools import count
+
+from msgspec.structs import replace
+
+from baton.core.events import Log
+from baton.core.limits import Limits, Timeouts
+from baton.core.messages import Labels
+from baton.sim.scenario import FAULTS, LONG_S, Scenario, WorkerSpec, make_generation
+from baton.sim.simulation import Simulation
+
+LIMITS = Limits(
+    max_model_len=200,
+    max_num_seqs=4,
+    max_num_batched_tokens=8,
+    block_size=4,
+    num_blocks=64,
+    max_inflight_loads=2,
+    max_queued_requests=100,
+    min_remote_tokens=4,
+)
+TIMEOUTS = Timeouts(queue_s=LONG_S, request_s=LONG_S, peer_s=4, step_s=60, shutdown_s=LONG_S)
+
+
+def worker(name, *, step_s=0.02, copy_s=0.002, **limits):
+    role = name.partition("-")[0]
+    return WorkerSpec(name, role, replace(LIMITS, **limits), step_s=step_s, copy_s=copy_s)
+
+
+def prompt(length, stem=0):
+    return [(7 * index + stem) % 50 for index in range(length)]
+
+
+class Script(Simulation):
+    """One decode and one prefill worker, unless others are given. Without `faulty`, any timer
+    that has to act is a violation."""
+
+    def __init__(self, *workers, faulty=False, gateways=1, supervised=True, seed=0, **timeouts):
+        scenario = Scenario(
+            seed=seed,
+            workers=list(workers) or [worker("decode-0"), worker("prefill-0")],
+            arrivals=[],
+            timeouts=replace(TIMEOUTS, **timeouts),
+            homes=(None,) * gateways,
+            supervised=supervised,
+            troubles=((0, faulty if faulty in FAULTS else "crash"),) if faulty else (),
+        )
+        super().__init__(scenario, traced=True)
+        self.gateway = self.cluster.gateways[0]
+        self.logs = []
+        self._names = count()
+        for process in self.cluster.processes:
+            process.observers.append(self._record_logs)
+
+    def __getitem__(self, name):
+        return self.cluster.workers[name]
+
+    def ledger(self, name):
+        return self[name].engine.ledger
+
+    def send(self, tokens, max_tokens=4, client_id=None, **fields):
+        name = f"req-{next(self._names)}"
+        generation = make_generation(name, tokens, max_tokens)
+        generation = replace(generation, labels=Labels(name, client_id), **fields)
+        return self.clients.open(self.gateway, generation)
+
+    def operate(self, command, url=None, gateway=0):
+        self.troubles.operate(command, self.cluster.gateways[gateway], url)
+
+    def request(self, name, client):
+        table = self.ledger(name).table
+        return next((r for r in table if r.labels.response_id == client.name), None)
+
+    def phase(self, name, client):
+        request = self.request(name, client)
+        return request and request.phase
+
+    def until(self, condition, within_s=30):
+        assert self.world.run(within_s, until=condition), "\n".join(self.world.trace[-30:])
+
+    def finish(self, *clients):
+        """The reasons for which they ended, once nothing is held anywhere."""
+        self.drain()
+        return [client.outcome.reason for client in clients]
+
+    def _record_logs(self, process, event, effects):
+        self.logs += [(self.world.now, e.text) for e in effects if isinstance(e, Log)]

@@ -1,0 +1,81 @@
+"""Real workers and gateways on loopback, inside the test's process so that they start at once."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+
+from baton.api.served import ServedModel
+from baton.core.events import AddWorker
+from baton.model.checkpoint import Checkpoint
+from baton.server.gateway import open_gateway
+from baton.server.worker import open_worker
+from baton.settings import Settings
+from baton.transport.listener import bind, url_of
+from tests.client import Client, eventually
+
+# Long deadlines, so that no timer can hide a missing release.
+DEFAULTS = {
+    "device": "cpu",
+    "threads": 1,
+    "num_kv_blocks": 1100,
+    "min_remote_tokens": 16,
+    "peer_timeout": 600,
+    "step_timeout": 600,
+    "cluster_secret": "secret",
+    "check_invariants": True,
+}
+
+
+class Servers:
+    def __init__(self, stack, model):
+        self.drivers = []
+        self._stack = stack
+        self._model = model
+        self._roles = {}
+
+    def settings(self, **settings):
+        return Settings(
+            **DEFAULTS | {"model": str(self._model), "served_model_name": "tiny"} | settings
+        )
+
+    async def worker(self, role, prefill=(), **settings):
+        sock = self._stack.enter_context(bind("127.0.0.1", 0))
+        id = f"{role}-{list(self._roles.values()).count(role)}"
+        self._roles[url_of(sock)] = role
+        opening = open_worker(
+            id, role, self.settings(**settings), sock, [w.url for w in prefill], lambda _: None
+        )
+        self.drivers += await self._stack.enter_async_context(opening)
+        return await self._client(sock, settings)
+
+    async def gateway(self, *workers, **settings):
+        sock, values = bind("127.0.0.1", 0), self.settings(**settings)
+        model = ServedModel(values, Checkpoint.find(values.model))
+        added = [AddWorker(worker.url, self._roles[worker.url]) for worker in workers]
+        shell = await self._stack.enter_async_context(open_gateway(values, model, sock, added))
+        self.drivers.append(shell.driver)
+
+        async def has_heard_from_all():
+            return all(w.link.is_up or w.link.problem for w in shell.router.workers.values())
+
+        await eventually(has_heard_from_all)
+        return await self._client(sock, settings)
+
+    async def cluster(self, prefill=None, decode=None, **settings):
+        """A gateway for one worker of each role; `prefill=False` turns the split off."""
+        workers = [await self.worker("decode", **settings | (decode or {}))]
+        if prefill is not False:
+            workers.append(await self.worker("prefill", **settings | (prefill or {})))
+        return await self.gateway(*workers, **settings)
+
+    async def _client(self, sock, settings):
+        client = Client(url_of(sock), settings.get("admin_key") or settings.get("api_key"))
+        return await self._stack.enter_async_context(client)
+
+
+@pytest.fixture
+async def servers(tiny_model):
+    async with AsyncExitStack() as stack:
+        servers = Servers(stack, tiny_model)
+        yield servers
+        assert [d.exited.result() for d in servers.drivers if d.exited.done()] == []

@@ -1,0 +1,233 @@
+"""The simulator must be able to fail. Each test plants a fault that another server once had."""
+
+import re
+
+import pytest
+
+from baton.core import engine, limits
+from baton.core.blocks import OWNER, BlockPool
+from baton.core.context import Context
+from baton.core.engine import Engine
+from baton.core.messages import Cancel, Finished, Reason
+from baton.core.receiver import Receiver
+from baton.core.request import Phase, Request
+from baton.core.scheduler import Scheduler
+from baton.core.streams import Streams
+from baton.sim import cluster
+from baton.sim.simulation import simulate
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def plant(owner, name):
+        """The decorated function replaces a method, and gets the original as its first argument."""
+
+        def install(fault):
+            original = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda *a, **k: fault(original, *a, **k))
+
+        return install
+
+    return plant
+
+
+@pytest.fixture
+def without_audit(monkeypatch):
+    """For faults that the simulator should catch from outside, had the audit missed them."""
+    monkeypatch.setattr(engine, "audit", lambda *parts: [])
+
+
+def assert_caught(pattern):
+    seen = set()
+    for seed in range(300):
+        if violation := simulate(seed).violation:
+            if re.search(pattern, violation):
+                return
+            seen.add(violation)
+    pytest.fail(f"no seed showed {pattern!r}; there were {sorted(seen)[:5]}")
+
+
+def test_promoting_loaded_requests_past_max_num_seqs_is_caught(plant):
+    @plant(Scheduler, "_admit")
+    def _(admit, scheduler):
+        for request in list(scheduler._table.in_phase[Phase.READY]):
+            scheduler._run(request)
+        admit(scheduler)
+
+    assert_caught("running requests exceed the limit")
+
+
+def test_opening_loads_without_limit_is_caught(plant):
+    @plant(Scheduler, "_admit")
+    def _(admit, scheduler):
+        admit(scheduler)
+        while scheduler._waiting and scheduler._try_admit(scheduler._waiting[0]):
+            pass
+
+    assert_caught("loads in flight exceed the limit")
+
+
+def test_counting_transferred_kv_as_cached_is_caught(plant):
+    @plant(Receiver, "settle")
+    def _(settle, receiver, request):
+        request.num_cached = request.num_computed
+        settle(receiver, request)
+
+    assert_caught("tokens cached, but shares")
+
+
+def test_leaking_a_half_prefilled_request_on_abort_is_caught(plant, without_audit):
+    @plant(Scheduler, "_vacate")
+    def _(vacate, scheduler, request):
+        if request.phase is Phase.RUNNING and 0 < request.num_scheduled < len(request.tokens):
+            request.allocation = None
+        vacate(scheduler, request)
+
+    assert_caught(r"idle, .* still has \d+ blocks")
+
+
+def test_a_request_in_two_containers_is_caught(plant):
+    @plant(Scheduler, "_run")
+    def _(run, scheduler, request):
+        run(scheduler, request)
+        if request.num_unscheduled > scheduler._limits.max_num_batched_tokens:
+            scheduler._table.in_phase[Phase.SENDING].append(request)
+
+    assert_caught("the sending view lists")
+
+
+def test_an_abort_that_leaves_the_peer_working_is_caught(plant):
+    @plant(Context, "send")
+    def _(send, context, link, message):
+        if not (isinstance(message, Cancel) and link.startswith("prefill")):
+            send(context, link, message)
+
+    assert_caught(r"prefill-\d still works for")
+
+
+def test_admitting_more_requests_than_buffers_have_seats_is_caught(plant, without_audit):
+    @plant(BlockPool, "__init__")
+    def _(init, pool, limits):
+        init(pool, limits)
+        pool.free_seats = list(range(2 * limits.num_seats))
+
+    assert_caught("a step uses seats")
+
+
+def test_seats_that_are_sized_by_the_batch_are_caught_at_start_up(monkeypatch):
+    monkeypatch.setattr(limits.Limits, "num_seats", property(lambda self: self.max_num_seqs))
+    assert_caught("cannot start: Admission allows")
+
+
+def test_treating_abort_as_preemption_is_caught(plant):
+    @plant(Scheduler, "finish")
+    def _(finish, scheduler, request, outcome, *tokens):
+        if outcome.reason is Reason.CANCELLED and request.allocation and not request.is_fetch:
+            scheduler.preempt(request)
+        else:
+            finish(scheduler, request, outcome, *tokens)
+
+    assert_caught(r"decode-\d still works for")
+
+
+def test_an_abort_that_misses_queued_requests_is_caught(plant):
+    @plant(Scheduler, "finish")
+    def _(finish, scheduler, request, outcome, *tokens):
+        if outcome.reason is not Reason.CANCELLED or request.phase is not Phase.WAITING:
+            finish(scheduler, request, outcome, *tokens)
+
+    assert_caught("still works for")
+
+
+def test_a_set_of_aborted_ids_that_grows_for_ever_is_caught(plant):
+    @plant(Scheduler, "finish")
+    def _(finish, scheduler, request, outcome, *tokens):
+        if outcome.reason is Reason.CANCELLED:
+            vars(scheduler).setdefault("aborted_ids", set()).add(request.id)
+        finish(scheduler, request, outcome, *tokens)
+
+    assert_caught("entries in Scheduler.aborted_ids")
+
+
+def test_accepting_what_only_decode_has_room_for_is_caught(monkeypatch):
+    def decode_limit(streams):
+        return max((w.limits.max_model_len for w in streams.decoders if w.limits), default=None)
+
+    monkeypatch.setattr(Streams, "max_model_len", property(decode_limit))
+    assert_caught("was not refused at the door")
+
+
+@pytest.mark.parametrize(
+    ("with_heartbeats", "symptom"), [(True, "needed a timer"), (False, "hangs")]
+)
+def test_a_refusal_that_does_not_reach_decode_is_caught(plant, with_heartbeats, symptom):
+    @plant(Context, "send")
+    def _(send, context, link, message):
+        if not (isinstance(message, Finished) and link.startswith("decode")):
+            send(context, link, message)
+
+    if not with_heartbeats:
+        plant(Receiver, "check_known")(lambda *arguments: None)
+    assert_caught(symptom)
+
+
+def free_at_once(drop_hold, pool, allocation, name):
+    if name == OWNER:
+        allocation.holds.clear()
+        pool._release(allocation)
+    elif name in allocation.holds:
+        drop_hold(pool, allocation, name)
+
+
+def test_a_free_before_the_last_hold_ends_is_caught_by_the_audit(plant):
+    plant(BlockPool, "drop_hold")(free_at_once)
+    assert_caught("was released while held by")
+
+
+def test_a_free_before_the_last_hold_ends_is_caught_at_the_device(plant, without_audit):
+    plant(BlockPool, "drop_hold")(free_at_once)
+    assert_caught("while a step or copy uses it")
+
+
+def test_a_free_before_the_last_hold_ends_shows_as_wrong_tokens(plant, without_audit, monkeypatch):
+    plant(BlockPool, "drop_hold")(free_at_once)
+    monkeypatch.setattr(cluster, "check_memory", lambda *arguments: None)
+    assert_caught("got the wrong tokens")
+
+
+def test_caching_blocks_before_they_are_written_shows_as_wrong_tokens(plant, without_audit):
+    @plant(Scheduler, "_try_admit")
+    def _(try_admit, scheduler, request):
+        if admitted := try_admit(scheduler, request):
+            scheduler._pool.publish(request.allocation, request.hashes, len(request.hashes))
+        return admitted
+
+    assert_caught("got the wrong tokens")
+
+
+def test_a_resume_that_repeats_a_token_is_caught(plant):
+    @plant(Streams, "_resume")
+    def _(resume, streams, stream):
+        del stream.output[-1:]
+        resume(streams, stream)
+
+    assert_caught("got the wrong tokens")
+
+
+def test_a_lost_wake_up_is_caught(plant):
+    @plant(Engine, "_end_copy")
+    def _(end_copy, engine, id):
+        work = engine.ledger.writes.get(id)
+        end_copy(engine, id)
+        if work and work.request.phase is Phase.READY:
+            engine._paused = True
+
+    assert_caught("hangs|in vain")
+
+
+def test_a_preempted_request_that_takes_its_own_blocks_for_cache_hits_is_caught(plant):
+    @plant(Request, "cap_cached")
+    def _(cap_cached, request, num_tokens):
+        request.num_cached = num_tokens
+
+    assert_caught("tokens cached, but shares")

@@ -1,0 +1,100 @@
+import pytest
+
+from baton.errors import SetupError
+from baton.launch.serve import share_devices
+from baton.settings.sources import load_configuration
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(yaml=None, environ=None, overrides=(), **flags):
+        file = None
+        if yaml is not None:
+            file = tmp_path / "baton.yaml"
+            file.write_bytes(yaml if isinstance(yaml, bytes) else yaml.encode())
+        return load_configuration({"model": "m"} | flags, list(overrides), file, environ or {})
+
+    return load
+
+
+def test_flags_win_over_variables_and_variables_over_the_file(load):
+    settings = load(
+        "port: 1\nthreads: 1\nblock_size: 1",
+        {"BATON_PORT": "2", "BATON_THREADS": "2", "PORT": "9"},
+        port="3",
+    ).shared
+    assert (settings.port, settings.threads, settings.block_size) == (3, 2, 1)
+
+
+def test_a_role_overrides_the_shared_value(load):
+    roles = load(
+        "prefill:\n  threads: 3\nthreads: 2\nmax_num_seqs: 5",
+        overrides=["decode.max-num-seqs=7"],
+    ).by_role
+    assert (roles["prefill"].threads, roles["prefill"].max_num_seqs) == (3, 5)
+    assert (roles["decode"].threads, roles["decode"].max_num_seqs) == (2, 7)
+
+
+def test_one_roles_context_limit_holds_for_the_other_unless_that_sets_its_own(load):
+    def limits(*overrides):
+        return [s.max_model_len for s in load(overrides=overrides).by_role.values()]
+
+    assert limits("prefill.max_model_len=9217") == [9217, 9217]
+    assert limits("decode.max_model_len=500") == [500, 500]
+    assert limits("prefill.max_model_len=9217", "decode.max_model_len=50000") == [9217, 50000]
+
+
+CLEAN = (
+    "version: 1\nmax_num_seqs: 8\napi_key: 0123\nkv_cache_memory: 2GiB\nprefill:\n  threads: 3\n"
+)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("max_num_seqs", "Max-Num-Seqs").replace("prefill", "PREFILL"),
+        CLEAN.replace("version: 1\n", "") + "decode:\nrevision: null\n",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(load, variant):
+    assert load(variant) == load(CLEAN)
+    assert (load(CLEAN).shared.api_key, load(CLEAN).shared.kv_cache_memory) == ("0123", 2 << 30)
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ({"yaml": "\nmax_num_seq: 1"}, r"max_num_seq \(.*line 2\). Did you mean max_num_seqs\?"),
+        ({"yaml": "prefil:\n  threads: 1"}, r"Unknown setting prefil .*Did you mean prefill\?"),
+        ({"environ": {"BATON_BLOCKSIZE": "1"}}, r"BATON_BLOCKSIZE. Did you mean block_size\?"),
+        ({"overrides": ["decode.thread=1"]}, r"--set decode.thread. Did you mean threads\?"),
+        ({"overrides": ["threads=1"]}, "should look like prefill.NAME=VALUE"),
+        ({"overrides": ["decode.port=1"]}, "holds for the whole server"),
+        ({"block_size": "0"}, "Bad value '0' for --block-size: should be greater"),
+        ({"peer_timeout": "nan"}, "Bad value 'nan' for --peer-timeout"),
+        ({"device": "tpu"}, "should be auto, cpu, cuda or cuda:N"),
+        ({"api_key": ""}, "Bad value for --api-key"),
+        ({"yaml": "port: [1]"}, "takes a single value"),
+        ({"yaml": "port: 1\nPort: 2"}, r"line 2\) is set twice"),
+        ({"yaml": "port: 1\n\thost: x"}, "line 2, is not valid YAML"),
+        ({"yaml": "- port"}, "expected NAME: VALUE"),
+        ({"yaml": "version: 2"}, "this Baton reads version 1"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_source(load, sources, message):
+    with pytest.raises(SetupError, match=message):
+        load(**sources)
+
+
+def test_variables_that_kubernetes_adds_for_a_service_are_not_errors(load):
+    environ = {"BATON_SERVICE_HOST": "10.0.0.1", "BATON_PORT": "tcp://10.0.0.1:8000"}
+    assert load(environ=environ | {"BATON_PORT_8000_TCP_PORT": "8000"}) == load()
+
+
+def test_gpus_are_shared_out_and_several_workers_take_one_where_there_are_too_few():
+    assert share_devices(["auto"] * 3, num_gpus=2) == ["cuda:0", "cuda:1", "cuda:0"]
+    assert share_devices(["cuda", "cuda:0", "cpu"], num_gpus=2) == ["cuda:1", "cuda:0", "cpu"]
+    assert share_devices(["auto", "auto"], num_gpus=0) == ["cpu", "cpu"]

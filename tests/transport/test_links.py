@@ -1,0 +1,155 @@
+import asyncio
+import struct
+from functools import partial
+
+import msgspec
+import pytest
+
+from baton.core.events import LinkDown, LinkUp
+from baton.core.messages import Cancel, Chunk, Hello
+from baton.transport import handshake
+from baton.transport.frames import MAGIC, Frames, LinkError, encode_header
+from baton.transport.link import TcpLink
+from baton.transport.listener import bind, listen, parse_url, split_port, url_of
+
+HELLO = Hello(id="a", boot_id="1", pid=1, fingerprint={"weights": "x"}, peer_timeout_s=600)
+
+
+class Listener:
+    def __init__(self, sock):
+        self.url, self.address = url_of(sock), sock.getsockname()
+        self.events = asyncio.Queue()
+        self.links = []
+
+    async def accept(self, sock):
+        self.links.append(TcpLink("caller", HELLO, "secret", self.events.put_nowait))
+        await self.links[-1].accept(sock)
+
+    async def connect(self, hello=HELLO, secret="secret"):
+        loop = asyncio.get_running_loop()
+        transport, frames = await loop.create_connection(Frames, *self.address)
+        try:
+            await handshake.shake_hands(frames, hello, secret, dialed=True)
+        except LinkError:
+            transport.abort()
+            raise
+        assert isinstance(await self.events.get(), LinkUp)
+        return transport
+
+
+@pytest.fixture
+async def listener():
+    async def refuse_http(sock):
+        sock.close()
+
+    with bind("127.0.0.1", 0) as sock:
+        listen(sock)
+        listener = Listener(sock)
+        accepting = asyncio.create_task(split_port(sock, refuse_http, listener.accept))
+        yield listener
+        accepting.cancel()
+        await asyncio.wait([accepting])
+
+
+def frame(messages, payload=b""):
+    body = msgspec.msgpack.encode(messages)
+    return encode_header(body, payload) + payload + body
+
+
+async def test_messages_wait_for_the_handshake_and_arrive_in_order_with_their_bytes(listener):
+    ours = asyncio.Queue()
+    link = TcpLink(listener.url, HELLO, "secret", ours.put_nowait)
+    link.dial()
+    for id in range(600):
+        link.send(Cancel(id))
+    link.flush()
+    assert await ours.get() == LinkUp(listener.url, HELLO)
+    payload = bytes(range(256)) * 40_000
+    await link.send_kv(Chunk(1, 0, 4, 0), memoryview(payload))
+    _, *cancels, chunk = [await listener.events.get() for _ in range(602)]
+    assert [event.message.id for event in cancels] == list(range(600))
+    assert chunk.payload == payload
+    link.close()
+    assert isinstance(await listener.events.get(), LinkDown)
+    assert ours.empty()
+
+
+GOOD = frame([Chunk(1, 0, 4, 0)], b"kv bytes")
+
+
+@pytest.mark.parametrize(
+    ("data", "problem"),
+    [
+        (GOOD[:22] + b"X" + GOOD[23:], "corrupt frame"),
+        (GOOD[:-1] + b"\x05", "corrupt frame"),
+        (GOOD[:-3], "closed the connection"),
+        (GOOD[:-3] + GOOD, "corrupt frame"),
+        (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", "does not speak"),
+        (MAGIC + struct.pack("<IIQ", 2**32 - 1, 0, 0), "announced a frame of 4,294,967,295"),
+        (MAGIC + bytes(16), "announced a frame of 0"),
+        (frame([{"type": "Cancel", "id": "one"}]), "malformed message"),
+    ],
+)
+async def test_a_bad_frame_ends_the_link_and_delivers_nothing(listener, data, problem):
+    transport = await listener.connect()
+    transport.write(data)
+    transport.write_eof()
+    event = await listener.events.get()
+    assert isinstance(event, LinkDown)
+    assert problem in event.problem
+    transport.abort()
+
+
+async def test_a_stranger_is_never_reported_to_the_core(listener):
+    with pytest.raises(LinkError, match="cluster secrets differ"):
+        await listener.connect(secret="guess")
+    other = msgspec.structs.replace(HELLO, fingerprint={"weights": "y"})
+    with pytest.raises(LinkError, match="weights is y here and x there"):
+        await listener.connect(hello=other)
+    for data in (frame([Cancel(1)]), MAGIC + struct.pack("<IIQ", 1 << 20, 0, 0)):
+        reader, writer = await asyncio.open_connection(*listener.address)
+        writer.write(data)
+        await asyncio.wait([asyncio.create_task(read_to_end(reader))])
+        writer.close()
+    assert listener.events.empty()
+
+
+async def read_to_end(reader):
+    try:
+        return await reader.read()
+    except ConnectionResetError:
+        return b""
+
+
+async def test_another_protocol_version_is_named(listener, monkeypatch):
+    transport, frames = await asyncio.get_running_loop().create_connection(
+        Frames, *listener.address
+    )
+    monkeypatch.setattr(handshake, "PROTOCOL_VERSION", 99)
+    shaking = asyncio.create_task(handshake.shake_hands(frames, HELLO, "secret", dialed=True))
+    await asyncio.sleep(0)  # Our challenge has left, and the listener has not yet read it.
+    monkeypatch.undo()
+    with pytest.raises(LinkError, match="protocol version is 99 here and 1 there"):
+        await shaking
+    transport.abort()
+
+
+async def test_a_writer_that_waits_for_a_stalled_reader_is_released_by_close(listener):
+    transport = await listener.connect()  # It never reads again.
+    send = partial(listener.links[0].send_kv, Chunk(1, 0, 4, 0), memoryview(bytes(64 << 20)))
+    sending = asyncio.create_task(send())
+    await asyncio.sleep(0.05)
+    assert not sending.done()
+    listener.links[0].close()
+    await sending
+    transport.abort()
+
+
+def test_an_address_has_one_spelling():
+    assert {parse_url(u) for u in ("Host:80", "http://host", "http://HOST:80/")} == {
+        "http://host:80"
+    }
+    assert parse_url("[::1]:8001") == "http://[::1]:8001"
+    for bad in ("", "https://host", "host:port", "http://host/v1", "host:99999", "a..b:1"):
+        with pytest.raises(ValueError, match="is not an address"):
+            parse_url(bad)
