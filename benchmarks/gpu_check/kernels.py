@@ -1,6 +1,7 @@
 """Each Triton kernel against the reference in float32. The tests run these in the interpreter."""
 
 import itertools
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -33,7 +34,7 @@ class Paged:
     qk_norm: bool = False
     dtype: torch.dtype = F32
     kv_dtype: torch.dtype = F32
-    far: bool = False  # whether the blocks lie beyond element 2**31 of their layer
+    far: bool = False  # whether the blocks lie beyond element 2**32 of their layer
 
 
 def check_attention(case: Paged, device: torch.device) -> str:
@@ -144,9 +145,14 @@ def _scatter_history(case: Paged, device: torch.device) -> tuple[Batch, Cache]:
 def _copy_cache(source: Cache, case: Paged) -> tuple[Cache, Cache, int]:
     """A cache that ends in a copy of `source`, that copy, and the index of its first block."""
     _, count, *block_shape = source.keys.shape
-    first = 2**31 // source.keys[0, 0].numel() + 1 if case.far else 0
-    # The halves overlap where neither is used. On a CPU, pages that are not touched cost nothing.
-    memory = source.keys.new_empty((1, first + 2 * count, *block_shape))
+    first = 2**32 // source.keys[0, 0].numel() + 1 if case.far else 0
+    size, dtype = (first + 2 * count) * source.keys[0, 0].numel(), source.keys.dtype
+    if source.keys.is_cuda:
+        memory = source.keys.new_empty(size)
+    else:
+        with tempfile.NamedTemporaryFile() as file:  # A sparse file needs no memory to speak of.
+            memory = torch.from_file(file.name, shared=True, size=size, dtype=dtype)
+    memory = memory.view(1, -1, *block_shape)  # The halves overlap where neither is used.
     cache = Cache(memory[:, :-count], memory[:, count:])
     copy = Cache(
         cache.keys[:, first:].copy_(source.keys), cache.values[:, first:].copy_(source.values)
@@ -194,7 +200,7 @@ CHECKS: dict[str, Check] = {
     "attention: more heads in a group than in a tile": _paged(
         Paged([(200, 1), (3, 5)], (20, 1, 16), dtype=F16, kv_dtype=F16)
     ),
-    "attention: bfloat16, beyond element 2**31": _paged(
+    "attention: bfloat16, beyond element 2**32": _paged(
         Paged([(300, 1), (70, 9)], (4, 1, 128), dtype=BF16, kv_dtype=BF16, far=True)
     ),
     "attention: float32 over a float16 cache": _paged(

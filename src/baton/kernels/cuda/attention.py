@@ -31,13 +31,13 @@ def attend(qkv: Tensor, attention: Attention, layer: int, plan: CudaPlan, card: 
     keys, values = plan.cache.keys[layer], plan.cache.values[layer]
     out = qkv.new_empty((len(qkv), num_heads * head_dim))
     tile_dim, overlap = padded(head_dim), card.overlaps_launches
-    head_bytes = tile_dim * max(qkv.element_size(), keys.element_size())
+    itemsize = max(qkv.element_size(), keys.element_size())
 
     def launch(work: Tensor, partials: Tensor | None, log_totals: Tensor | None) -> None:
         if partials is None:
-            tiling, max_rows = card.chunk_tiling(head_bytes), TILE_ROWS
+            tiling, max_rows = card.chunk_tiling(tile_dim, itemsize), TILE_ROWS
         else:
-            tiling, max_rows = card.decode_tiling(head_bytes), 1
+            tiling, max_rows = card.decode_tiling(tile_dim, itemsize), 1
         num_shares = ceil_div(max_rows * num_heads // attention.num_kv_heads, tiling.queries)
         _attend[(len(work) // WORK_FIELDS * num_shares * attention.num_kv_heads,)](
             qkv,

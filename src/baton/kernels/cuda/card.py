@@ -51,17 +51,18 @@ class Card:
         """How many programs must read the cache at once to use the memory's bandwidth."""
         return 4 * self.num_multiprocessors
 
-    def chunk_tiling(self, head_bytes: int) -> Tiling:
-        """For chunks, which arithmetic limits. `head_bytes` is the size of one padded head."""
-        if head_bytes > 256:
-            return Tiling(
-                queries=32, keys=32 if head_bytes <= 512 else 16, num_warps=4, num_stages=2
-            )
+    def chunk_tiling(self, tile_dim: int, itemsize: int) -> Tiling:
+        """For chunks, which arithmetic limits."""
+        # Wide heads fill the shared memory. float32 does not run on the matrix units, and large
+        # tiles of it take half a minute to compile.
+        if tile_dim > 128 or itemsize > 2:
+            keys = 32 if tile_dim * itemsize <= 512 else 16
+            return Tiling(queries=32, keys=keys, num_warps=4, num_stages=2)
         if self.shared_memory < 160 << 10:
             return Tiling(queries=64, keys=32, num_warps=4, num_stages=3)
         return Tiling(queries=128, keys=64, num_warps=4, num_stages=3)
 
-    def decode_tiling(self, head_bytes: int) -> Tiling:
+    def decode_tiling(self, tile_dim: int, itemsize: int) -> Tiling:
         """For decodes, which memory limits. The matrix units take no fewer than 16 queries."""
-        keys = max(16, min(64, (16 << 10) // head_bytes))
+        keys = max(16, min(64, (16 << 10) // (tile_dim * itemsize)))
         return Tiling(queries=16, keys=keys, num_warps=4, num_stages=2)

@@ -1,0 +1,58 @@
+"""The lists of work that the kernels get, and the room that graphs keep for them."""
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.kernels.cuda import plan
+from baton.kernels.cuda.card import Card
+from baton.kernels.interface import Batch, Cache
+
+H100 = Card(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
+BLOCK_SIZE = 1024
+
+cached = st.integers(0, 300) | st.integers(0, 130_000)
+slices = st.lists(st.tuples(cached, st.just(1) | st.integers(1, 400)), min_size=1, max_size=150)
+
+
+def list_work(slices, num_kv_heads):
+    num_cached, num_new = np.array(slices, np.int32).T
+    batch = Batch(
+        tokens=np.zeros(num_new.sum(), np.int32),
+        row_starts=np.array([0, *num_new.cumsum()], np.int32),
+        lengths=num_cached + num_new,
+        block_tables=np.zeros((len(slices), 128), np.int32),
+        logit_rows=np.arange(len(slices), dtype=np.int32),
+    )
+    cache = Cache(*torch.empty(2, 1, 1, BLOCK_SIZE, num_kv_heads, 2))
+    return plan.list_work(batch, cache, H100), cache
+
+
+@settings(deadline=None)
+@given(slices, st.sampled_from([1, 8, 40]))
+def test_a_graph_has_room_for_any_contexts(slices, num_kv_heads):
+    lists, cache = list_work(slices, num_kv_heads)
+    num_chunks = sum(num_new > 1 for _, num_new in slices)
+    room = plan.room_for(len(lists.tokens), len(slices), num_chunks, cache, H100)
+    assert all(need <= size for need, size in zip(plan.exact_sizes(lists), room, strict=True))
+
+
+@settings(deadline=None)
+@given(slices)
+def test_each_row_is_in_one_tile_or_one_set_of_parts(slices):
+    lists, _ = list_work(slices, 8)
+    work = np.concatenate([lists.tiles.ravel(), lists.parts]).reshape(-1, plan.WORK_FIELDS)
+    covered = sorted(
+        (row + i, position + i)
+        for row, num_rows, position, _, part, _ in work.tolist()
+        if part == 0
+        for i in range(num_rows)
+    )
+    assert covered == list(enumerate(lists.positions.tolist()))
+
+
+def test_one_long_context_among_short_ones_is_spread_over_the_card():
+    lists, _ = list_work([(100, 1)] * 127 + [(120_000, 1)], 8)
+    ((row, _, num_parts),) = lists.merges.reshape(-1, plan.MERGE_FIELDS)
+    assert row == 127 and num_parts * 8 > H100.num_multiprocessors
