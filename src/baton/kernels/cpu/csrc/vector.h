@@ -97,5 +97,11 @@ INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
         if (n <= TILE_ROWS) function(dtype, n, __VA_ARGS__);                                       \
         break;
 
+// Given a count, Clang unrolls before it inlines, and then leaves the sums in memory.
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#else
 #define UNROLLED _Pragma("GCC unroll 8")
 #define ROLLED _Pragma("GCC unroll 1")
+#endif
