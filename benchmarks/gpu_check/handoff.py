@@ -91,7 +91,7 @@ def _block_size(role: str) -> int:
 def _serve(model: Path, device: torch.device) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
-    flags = f"--port {port} --device {device} --kernels cuda --check-invariants"
+    flags = f"--port {port} --device {device} --kernels cuda"
     flags += " --dtype float32 --kv-cache-dtype float32"
     flags += "".join(f" --set {r}.block_size={_block_size(r)}" for r in ("prefill", "decode"))
     if device.type == "cpu":

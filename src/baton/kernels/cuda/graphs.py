@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,7 +82,8 @@ class Graphs:
 
     def _step(self, room: Sizes) -> None:
         plan = unpack(self._packed, room, self._cache, self._frequencies)
-        self._logits[: room.logit_rows] = self._forward(plan)
+        with np.errstate(all="ignore"):  # The interpreter would warn of garbage in padding rows.
+            self._logits[: room.logit_rows] = self._forward(plan)
 
     def _capture(self) -> None:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
