@@ -28,6 +28,7 @@ SHAPES = [
 
 @pytest.fixture(params=instruction_sets())
 def kernels(request):
+    torch.set_num_threads(1)  # Torch's threads spin: on a busy machine that costs minutes.
     torch.manual_seed(0)
     return CpuKernels(3, request.param)
 
