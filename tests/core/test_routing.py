@@ -29,7 +29,7 @@ def test_a_request_follows_its_cached_prefix():
     homes = [place_of(script, client) for client in firsts]
     script.finish(*firsts)
     for stem, home in zip((2, 1), reversed(homes), strict=True):
-        client = script.send(prompt(70, stem) + [0, 0])
+        client = script.send([*prompt(70, stem), 0, 0])
         assert place_of(script, client) == home
         script.finish(client)
         assert client.num_cached == 68

@@ -16,7 +16,17 @@ def test_400_seeds_keep_every_promise_and_reach_every_ending():
         result = simulate(seed)
         assert result.violation is None, f"baton simulate --seed {seed}: {result.violation}"
         counts += result.counts
-    endings = "stop length abort cancelled invalid overloaded unavailable deadline error".split()
+    endings = [
+        "stop",
+        "length",
+        "abort",
+        "cancelled",
+        "invalid",
+        "overloaded",
+        "unavailable",
+        "deadline",
+        "error",
+    ]
     for name in [*(f"ended with {e}" for e in endings), "preemptions", "handoffs completed"]:
         assert counts[name] >= 10, name
 

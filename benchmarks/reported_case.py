@@ -1,0 +1,130 @@
+"""The case that hung another server: unequal context limits, long prompts and many clients.
+
+    python -m benchmarks.reported_case [--small]
+
+Two prefill workers and one decode worker serve a tiny random model. 3% of the requests are too
+long for prefill, though not for decode. Exits with 1 if a promise is broken.
+"""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests.client import Client, completion, token_prompt
+from tests.commands import serve
+from tests.tiny import write_checkpoint
+
+
+@dataclass(frozen=True)
+class Size:
+    prefill_limit: int
+    decode_limit: int
+    prompt: int
+    output: int
+    clients: int
+    requests: int
+
+
+FULL = Size(9217, 1_048_576, prompt=8192, output=1024, clients=512, requests=1000)
+SMALL = Size(577, 16_384, prompt=512, output=64, clients=48, requests=100)
+SPARE_SOCKETS = 8  # a listener, the links to peers and the event loop's own
+
+
+@dataclass
+class Figures:
+    seconds: float = 0.0
+    num_completed: int = 0
+    num_handoffs: int = 0
+    refusal_s: list[float] = field(default_factory=list)
+    first_token_s: list[float] = field(default_factory=list)
+    peak_sockets: dict[str, int] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def num_refused(self) -> int:
+        return len(self.refusal_s)
+
+
+async def run(model: Path, size: Size) -> Figures:
+    flags = ["--num-prefill", 2, "--device", "cpu", "--kv-cache-memory", "512MiB"]
+    flags += ["--set", f"prefill.max_model_len={size.prefill_limit}"]
+    flags += ["--set", f"decode.max_model_len={size.decode_limit}"]
+    figures, indexes = Figures(), iter(range(size.requests))
+    async with serve(model, *flags) as (command, gateway):
+        pids = {id: worker["pid"] for id, worker in (await gateway.workers()).items()}
+        counting = asyncio.create_task(
+            count_sockets(pids | {"gateway": command.process.pid}, figures)
+        )
+
+        async def client() -> None:
+            for index in indexes:
+                await ask(gateway, size, index, figures)
+
+        began = time.monotonic()
+        await asyncio.gather(*(client() for _ in range(size.clients)))
+        figures.seconds = time.monotonic() - began
+        counting.cancel()
+        handoffs = (await gateway.idle())["decode-0"]["handoffs"]
+    figures.num_handoffs = handoffs["completed"]
+    if handoffs["failed"] or figures.num_handoffs != figures.num_completed:
+        figures.problems.append(f"{figures.num_completed} completed, with handoffs {handoffs}")
+    for name, peak in figures.peak_sockets.items():
+        if peak > SPARE_SOCKETS + (size.clients if name == "gateway" else 0):
+            figures.problems.append(f"{name} had {peak} sockets")
+    return figures
+
+
+async def ask(gateway: Client, size: Size, index: int, figures: Figures) -> None:
+    is_too_long = index % 100 in (20, 55, 90)
+    length = size.prefill_limit - size.output + 1 if is_too_long else size.prompt
+    body = completion(token_prompt(length, index), size.output, stream=True)
+    began, num_tokens, last = time.monotonic(), 0, b""
+    async with gateway.http.post("/v1/completions", json=body) as response:
+        waited_s = time.monotonic() - began
+        async for line in response.content:
+            if b'"choices"' in line or b'"error"' in line:
+                num_tokens, last = num_tokens + 1, line
+    if is_too_long and response.status == 400:
+        figures.refusal_s.append(waited_s)
+    elif not is_too_long and num_tokens == size.output and b'"length"' in last:
+        figures.num_completed += 1
+        figures.first_token_s.append(waited_s)
+    else:
+        figures.problems.append(f"request {index} ended with {response.status} {last!r}")
+
+
+async def count_sockets(pids: dict[str, int], figures: Figures) -> None:
+    while True:
+        for name, pid in pids.items():
+            count = len(psutil.Process(pid).net_connections("tcp"))
+            figures.peak_sockets[name] = max(count, figures.peak_sockets.get(name, 0))
+        await asyncio.sleep(0.5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="the size that the tests run")
+    size = SMALL if parser.parse_args().small else FULL
+    with tempfile.TemporaryDirectory() as folder:
+        shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+        model = write_checkpoint(Path(folder), max_position_embeddings=size.decode_limit, **shape)
+        figures = asyncio.run(run(model, size))
+    print(f"{size.requests} requests from {size.clients} clients in {figures.seconds:.0f} s")
+    print(f"completed: {figures.num_completed}, through {figures.num_handoffs} handoffs")
+    for name, times in (("a 400", figures.refusal_s), ("a first token", figures.first_token_s)):
+        if times:
+            print(f"{name} ({len(times)}): median {median(times):.3f} s, most {max(times):.3f} s")
+    print(f"most sockets: {figures.peak_sockets}")
+    print(*figures.problems or ["No failure, and nothing held."], sep="\n")
+    sys.exit(bool(figures.problems))
+
+
+if __name__ == "__main__":
+    main()
