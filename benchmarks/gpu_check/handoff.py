@@ -28,6 +28,12 @@ from tests.tiny import VOCAB_SIZE, write_checkpoint
 _TIMEOUT_S = 180
 _TOLERANCE = 1e-3  # Of log-probabilities, in float32 on both sides.
 _CLIENT = build_opener(ProxyHandler({}))  # No proxy leads to this machine's loopback.
+_TAKE_HALF_THE_CARD = """
+import sys, torch
+taken = torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")
+print("taken", flush=True)
+sys.stdin.read()
+"""
 
 
 def run(device: torch.device, report: Report) -> None:
@@ -38,7 +44,7 @@ def run(device: torch.device, report: Report) -> None:
         model = write_checkpoint(Path(folder), "qwen3", torch.float32, **shape)
         report.check("requests are handed off and match transformers", _check_server, model, device)
         if device.type == "cuda":
-            report.check("a full card is one line", _check_full_card, model, device)
+            report.check("a full card is one line", _check_full_card, model)
 
 
 def _check_server(model: Path, device: torch.device) -> str:
@@ -71,16 +77,18 @@ def _check_server(model: Path, device: torch.device) -> str:
     return f"{len(prompts)} within {max(errors):.0e}; pools of {pools[0]:,} and {pools[1]:,} tokens"
 
 
-def _check_full_card(model: Path, device: torch.device) -> str:
-    """Another program, played by a tensor, leaves room for the warm-up but not for the pool."""
+def _check_full_card(model: Path) -> str:
+    """Another program leaves room for the warm-up, but not for the pool."""
     torch.cuda.empty_cache()
-    taken = torch.empty(torch.cuda.mem_get_info(device)[0] // 2, dtype=torch.uint8, device=device)
-    try:
-        load_runner(Settings(model=str(model)), Checkpoint.find(str(model)))
-    except SetupError as error:
-        assert str(error).startswith("Out of memory") and "\n" not in str(error), error
-        return str(error)
-    raise AssertionError(f"a pool fitted beside {taken.nbytes:,} bytes")
+    command = [sys.executable, "-c", _TAKE_HALF_THE_CARD]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout and other.stdout.readline(), "the other program failed"
+        try:
+            load_runner(Settings(model=str(model)), Checkpoint.find(str(model)))
+        except SetupError as error:
+            assert str(error).startswith("Out of memory") and "\n" not in str(error), error
+            return str(error)
+    raise AssertionError("a whole pool fitted into half the card")
 
 
 def _block_size(role: str) -> int:
