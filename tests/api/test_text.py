@@ -10,8 +10,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from baton.api.text import TextStream
-from baton.api.tokenizer import Tokenizer
 from baton.model.checkpoint import Checkpoint
+from baton.model.tokenizer import Tokenizer
 from tests.tiny import REAL_MODEL
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -54,7 +54,7 @@ def test_text_is_held_back_only_while_it_may_become_a_stop_string():
 
 @pytest.fixture(scope="module")
 def byte_level():
-    return Tokenizer(Checkpoint.find(REAL_MODEL))
+    return Tokenizer(Checkpoint.find(REAL_MODEL), 49152)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def sentencepiece_like(tmp_path_factory):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", add_bos_token=True
     ).save_pretrained(folder)
-    return Tokenizer(Checkpoint(str(folder), folder, from_hub=False))
+    return Tokenizer(Checkpoint(str(folder), folder, from_hub=False), len(symbols))
 
 
 @seeded

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 PEER_TIMEOUT_S = 3
 # With one request running and a prefill worker that takes one token a step, these four stay for
-# a while in the phases running, ready, receiving and waiting.
+# a while in these phases.
+PHASES = ["running", "ready", "receiving", "waiting"]
 CROWD = [
     completion(token_prompt(10), 3000),
     completion(token_prompt(70, 1)),
@@ -50,10 +51,10 @@ async def fill_every_phase(gateway):
     await eventually(can_hand_off)
     await gateway.post("/flush_cache")
     streams = []
-    for body, phase in zip(CROWD, ["running", "ready", "receiving", "waiting"], strict=True):
+    for body, phase in zip(CROWD, PHASES, strict=True):
         streams.append(gateway.stream(body))
         workers = await gateway.until(lambda ws, phase=phase: ws["decode-0"]["requests"][phase])
-    assert list(workers["decode-0"]["requests"].values()) == [1, 1, 1, 1, 0]
+    assert [workers["decode-0"]["requests"][phase] for phase in PHASES] == [1, 1, 1, 1]
     assert workers["prefill-0"]["requests"]["running"] == 1
     return streams, workers
 

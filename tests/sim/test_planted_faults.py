@@ -5,6 +5,7 @@ import re
 import pytest
 
 from baton.core import engine, limits
+from baton.core.admission import Admission
 from baton.core.blocks import OWNER, BlockPool
 from baton.core.context import Context
 from baton.core.engine import Engine
@@ -48,20 +49,20 @@ def assert_caught(pattern):
 
 
 def test_promoting_loaded_requests_past_max_num_seqs_is_caught(plant):
-    @plant(Scheduler, "_admit")
-    def _(admit, scheduler):
-        for request in list(scheduler._table.in_phase[Phase.READY]):
-            scheduler._run(request)
-        admit(scheduler)
+    @plant(Admission, "admit")
+    def _(admit, admission):
+        for request in list(admission._table.in_phase[Phase.READY]):
+            admission._run(request)
+        admit(admission)
 
     assert_caught("running requests exceed the limit")
 
 
 def test_opening_loads_without_limit_is_caught(plant):
-    @plant(Scheduler, "_admit")
-    def _(admit, scheduler):
-        admit(scheduler)
-        while scheduler._waiting and scheduler._try_admit(scheduler._waiting[0]):
+    @plant(Admission, "admit")
+    def _(admit, admission):
+        admit(admission)
+        while admission._waiting and admission._try_admit(admission._waiting[0]):
             pass
 
     assert_caught("loads in flight exceed the limit")
@@ -87,11 +88,11 @@ def test_leaking_a_half_prefilled_request_on_abort_is_caught(plant, without_audi
 
 
 def test_a_request_in_two_containers_is_caught(plant):
-    @plant(Scheduler, "_run")
-    def _(run, scheduler, request):
-        run(scheduler, request)
-        if request.num_unscheduled > scheduler._limits.max_num_batched_tokens:
-            scheduler._table.in_phase[Phase.SENDING].append(request)
+    @plant(Admission, "_run")
+    def _(run, admission, request):
+        run(admission, request)
+        if request.num_unscheduled > admission._limits.max_num_batched_tokens:
+            admission._table.in_phase[Phase.SENDING].append(request)
 
     assert_caught("the sending view lists")
 
@@ -196,10 +197,11 @@ def test_a_free_before_the_last_hold_ends_shows_as_wrong_tokens(plant, without_a
 
 
 def test_caching_blocks_before_they_are_written_shows_as_wrong_tokens(plant, without_audit):
-    @plant(Scheduler, "_try_admit")
-    def _(try_admit, scheduler, request):
-        if admitted := try_admit(scheduler, request):
-            scheduler._pool.publish(request.allocation, request.hashes, len(request.hashes))
+    @plant(Admission, "_try_admit")
+    def _(try_admit, admission, request):
+        admitted = try_admit(admission, request)
+        if request.allocation:
+            admission._pool.publish(request.allocation, request.hashes, len(request.hashes))
         return admitted
 
     assert_caught("got the wrong tokens")

@@ -1,6 +1,7 @@
 """Reads tool-call arguments as they were meant, however a model or a client has mangled them."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -31,12 +32,16 @@ def repair_escapes(text: str) -> str:
 
 def _parse(text: str) -> Any:
     try:
-        value = json.loads(repair_escapes(text), strict=False, parse_constant=_refuse_constant)
+        value = json.loads(
+            repair_escapes(text), strict=False, parse_constant=_finite, parse_float=_finite
+        )
         check_depth(value)
         return replace_surrogates(value, text)
     except (ValueError, RecursionError):
         return ...  # It is neither a mapping, a string nor null.
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} cannot be written back as JSON")
+    return number

@@ -10,9 +10,18 @@ from baton.api.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
+MAX_COMMAS = 1_100_000  # Parsing holds the GIL, for a time that follows the count of values.
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class FieldError(ValueError):
+    """For a validator that sees the whole body, and yet blames one field."""
+
+    def __init__(self, param: str, problem: str) -> None:
+        super().__init__(problem)
+        self.param = param
 
 
 class Body(BaseModel):
@@ -30,6 +39,8 @@ _B = TypeVar("_B", bound=Body)
 
 
 def parse_body(raw: bytes, kind: type[_B]) -> _B:
+    if raw.count(b",") > MAX_COMMAS:
+        raise ApiError(400, f"The body has more than {MAX_COMMAS:,} commas; split the request.")
     try:
         text = raw.decode("utf-8-sig")
         data = json.loads(text) if text.strip() else {}
@@ -48,6 +59,9 @@ def parse_body(raw: bytes, kind: type[_B]) -> _B:
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
+        if isinstance(cause := first.get("ctx", {}).get("error"), FieldError):
+            param = cause.param
+        param = param[:200]
         message = first["msg"].removeprefix("Value error, ").rstrip(".")
         message = f"{param}: {message}." if param else f"{message}."
         raise ApiError(400, message, param=param or None) from error

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from baton.api.assistant import AssistantParser, ToolCall
 from baton.api.errors import ApiError
+from baton.api.order import Order
+from baton.api.schemas import CompletionBody
 from baton.api.text import TextStream
-from baton.api.tokenizer import Tokenizer
-from baton.core.messages import Generation, Outcome, Reason
+from baton.core.messages import Outcome, Reason
 from baton.core.step import Token
+from baton.model.tokenizer import Tokenizer
 
 
 @dataclass
@@ -15,39 +18,57 @@ class Delta:
 
     index: int
     text: str = ""
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    echoed: list[Token] = field(default_factory=list)  # the prompt's, where they have logprobs
     tokens: list[Token] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # where each token begins in the text
+    offsets: list[int] = field(default_factory=list)  # where each of both begins in the text
     finish_reason: str | None = None
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
+        self.reasoning += later.reasoning
+        self.calls += later.calls
+        self.echoed += later.echoed
         self.tokens += later.tokens
         self.offsets += later.offsets
         self.finish_reason = later.finish_reason
 
 
 class Choice:
-    def __init__(
-        self, index: int, generation: Generation, stops: list[str], tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, index: int, order: Order, tokenizer: Tokenizer) -> None:
+        body, markup = order.body, order.markup
         self.index = index
-        self.generation = generation
+        self.generation = order.generations[index]
         self.num_tokens = 0
         self.num_cached = 0
         self.finish_reason: str | None = None
         self._tokenizer = tokenizer
-        self._silent_ids = tokenizer.special_ids | generation.stop_ids
-        self._text = TextStream(stops)
+        self._text = TextStream(body.stop, keep_stop=body.include_stop_str_in_output)
+        self._parser = AssistantParser(markup) if markup else None
+        self._silent_ids = tokenizer.special_ids if body.skip_special_tokens else frozenset()
+        self._silent_ids -= tokenizer.ids_of(markup.markers if markup else ())
+        self._echo_length = 0
+        self._echo = None  # the prompt as it was sent, until it has been repeated
+        if isinstance(body, CompletionBody) and body.echo:
+            self._echo = body.prompt[index // body.n]
 
-    def push(self, tokens: tuple[Token, ...], outcome: Outcome | None) -> Delta:
+    def push(
+        self, tokens: tuple[Token, ...], outcome: Outcome | None, scores: tuple[Token, ...] | None
+    ) -> Delta:
         """Raises where the outcome is no way for a choice to finish."""
         delta = Delta(self.index)
+        if self._echo is not None:
+            self._repeat_prompt(delta, scores)
         for token in tokens:
-            is_silent = token.id in self._silent_ids
-            delta.tokens.append(token)
-            delta.offsets.append(self._text.length)
-            delta.text += self._text.push(b"" if is_silent else self._tokenizer.bytes_of(token.id))
+            is_silent = token.id in self._silent_ids or token.id in self.generation.stop_ids
             self.num_tokens += 1
+            delta.tokens.append(token)
+            delta.offsets.append(self._echo_length + self._text.length)
+            delta.text += self._text.push(
+                b"" if is_silent else self._tokenizer.bytes_of(token.id),
+                may_stop=self.num_tokens >= self.generation.sampling.min_tokens,
+            )
             if self._text.stopped:
                 break
         if outcome and not self._text.stopped:
@@ -57,5 +78,26 @@ class Choice:
             self.finish_reason = outcome.reason.value
         if self._text.stopped:
             self.finish_reason = "stop"
+        if self._parser:
+            parts = self._parser.push(delta.text, final=self.finish_reason is not None)
+            delta.text, delta.reasoning, delta.calls = parts.content, parts.reasoning, parts.calls
+            if self.finish_reason == "stop" and self._parser.num_calls:
+                self.finish_reason = "tool_calls"
         delta.finish_reason = self.finish_reason
         return delta
+
+    def _repeat_prompt(self, delta: Delta, scores: tuple[Token, ...] | None) -> None:
+        prompt, sent, self._echo = self.generation.prompt, self._echo, None
+        text, offsets = TextStream([]), []
+        for id in prompt:
+            data = self._tokenizer.bytes_of(id)
+            # Of the special tokens, only those that the client wrote out are part of its text.
+            is_written = isinstance(sent, str) and sent.startswith(
+                data.decode(errors="replace"), text.length
+            )
+            offsets.append(text.length)
+            delta.text += text.push(data if is_written or id not in self._silent_ids else b"")
+        delta.text = sent if isinstance(sent, str) else delta.text + text.push(b"", final=True)
+        self._echo_length = len(delta.text)
+        if scores is not None:
+            delta.echoed, delta.offsets = [Token(prompt[0]), *scores], offsets

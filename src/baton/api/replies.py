@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from baton.api.assistant import ToolCall
 from baton.api.choice import Choice, Delta
+from baton.api.order import Order
 from baton.api.schemas import ChatBody
-from baton.api.served import Order
-from baton.api.tokenizer import Tokenizer
+from baton.core.step import Token
+from baton.model.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
@@ -14,16 +16,19 @@ _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 class Reply:
     def __init__(self, order: Order, tokenizer: Tokenizer) -> None:
-        self.choices = [
-            Choice(index, generation, order.body.stop, tokenizer)
-            for index, generation in enumerate(order.generations)
-        ]
+        self.choices = [Choice(index, order, tokenizer) for index in range(len(order.generations))]
         self._order = order
+        self._body = order.body
         self._tokenizer = tokenizer
         self._is_chat = isinstance(order.body, ChatBody)
 
+    @property
+    def firsts(self) -> list[Choice]:
+        """The first choice of each prompt. The others find the prompt cached, thanks to it."""
+        return [choice for choice in self.choices if choice.generation.sampling.choice == 0]
+
     def whole(self, deltas: list[Delta]) -> Json:
-        choices = [self._choice(delta, "message") for delta in deltas]
+        choices = [self._choice(delta, streamed=False) for delta in deltas]
         return self._envelope("chat.completion", choices) | {"usage": self.usage()}
 
     def opening_chunks(self) -> list[Json]:
@@ -33,25 +38,32 @@ class Reply:
         return [self._chunk([{"index": choice.index, **opening}]) for choice in self.choices]
 
     def chunk(self, delta: Delta) -> Json:
-        return self._chunk([self._choice(delta, "delta")])
+        return self._chunk([self._choice(delta, streamed=True)])
 
     def closing_chunks(self) -> list[Json]:
-        if not self._order.body.stream_options.include_usage:
+        if not self._body.stream_options.include_usage:
             return []
         return [self._chunk([]) | {"usage": self.usage()}]
 
     def usage(self) -> Json:
-        num_prompt = sum(len(choice.generation.prompt) for choice in self.choices)
+        firsts = self.firsts
+        num_prompt = sum(len(choice.generation.prompt) for choice in firsts)
         num_completion = sum(choice.num_tokens for choice in self.choices)
+        num_cached = self._order.num_cached
+        if num_cached is None:
+            num_cached = sum(choice.num_cached for choice in firsts)
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_completion,
             "total_tokens": num_prompt + num_completion,
-            "prompt_tokens_details": {"cached_tokens": sum(c.num_cached for c in self.choices)},
+            "prompt_tokens_details": {"cached_tokens": num_cached},
         }
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return self._envelope("chat.completion.chunk", choices)
+        chunk = self._envelope("chat.completion.chunk", choices)
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self.usage()
+        return chunk
 
     def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
         return {
@@ -62,19 +74,17 @@ class Reply:
             "choices": choices,
         }
 
-    def _choice(self, delta: Delta, chat_key: str) -> Json:
+    def _choice(self, delta: Delta, *, streamed: bool) -> Json:
         choice: Json = {"index": delta.index}
-        if not self._is_chat:
-            choice["text"] = delta.text
-        elif chat_key == "message":
-            choice[chat_key] = {"role": "assistant", "content": delta.text}
+        if self._is_chat:
+            choice["delta" if streamed else "message"] = _message(delta, streamed=streamed)
         else:
-            choice[chat_key] = {"content": delta.text}
+            choice["text"] = delta.text
         choice["logprobs"] = None
         if self.choices[delta.index].generation.sampling.logprobs is not None:
             choice["logprobs"] = (self._chat_logprobs if self._is_chat else self._logprobs)(delta)
         choice["finish_reason"] = delta.finish_reason
-        if self._order.body.return_token_ids:
+        if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         return choice
 
@@ -92,26 +102,40 @@ class Reply:
         }
 
     def _logprobs(self, delta: Delta) -> Json:
+        tokens = delta.echoed + delta.tokens
         return {
-            "tokens": [self._spell(token.id) for token in delta.tokens],
-            "token_logprobs": [_finite(token.logprob) for token in delta.tokens],
-            "top_logprobs": [
-                {
-                    self._spell(id): _finite(logprob)
-                    for id, logprob in (*token.top_logprobs, (token.id, token.logprob))
-                }
-                for token in delta.tokens
-            ],
+            "tokens": [self._spell(token.id) for token in tokens],
+            "token_logprobs": [_finite(token.logprob) for token in tokens],
+            "top_logprobs": [self._alternatives(token) for token in tokens],
             "text_offset": delta.offsets,
         }
 
+    def _alternatives(self, token: Token) -> Json | None:
+        if token.logprob is None:
+            return None  # Nothing precedes a prompt's first token.
+        ranked = (*token.top_logprobs, (token.id, token.logprob))
+        return {self._spell(id): _finite(logprob) for id, logprob in ranked}
+
     def _spell(self, id: int) -> str:
-        """Part of a character is spelled as OpenAI does, so that no two tokens look alike."""
-        data = self._tokenizer.bytes_of(id)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return (
+            f"token_id:{id}" if self._body.return_tokens_as_token_ids else self._tokenizer.spell(id)
+        )
+
+
+def _message(delta: Delta, *, streamed: bool) -> Json:
+    message: Json = {} if streamed else {"role": "assistant"}
+    message["content"] = delta.text if delta.text or not delta.calls else None
+    if delta.reasoning:  # Clients know it under one name or the other.
+        message["reasoning_content"] = message["reasoning"] = delta.reasoning
+    if delta.calls:
+        message["tool_calls"] = [_call(call, streamed=streamed) for call in delta.calls]
+    return message
+
+
+def _call(call: ToolCall, *, streamed: bool) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    position = {"index": call.index} if streamed else {}
+    return {**position, "id": call.id, "type": "function", "function": function}
 
 
 def _finite(logprob: float | None) -> float | None:

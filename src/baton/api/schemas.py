@@ -1,123 +1,165 @@
-"""The bodies of the generation routes."""
+"""The bodies of the API's routes. Parameters are read strictly, and all are bounded."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from baton.api.arguments import read_arguments
-from baton.api.body import Body
+from baton.api.body import Body, FieldError
+from baton.api.messages import Conversation
 
+MAX_CHOICES = 128  # n
+MAX_GENERATIONS = 1024  # n times the prompts
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
 
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 NumTokens = Annotated[int, Field(ge=0, lt=2**63)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Prompt = str | list[int]
 
-# Parameters that would change the answer, with the values that would not.
+# Parameters of other servers that would change the answer, with the values that would not.
 _UNSUPPORTED: dict[str, list[Any]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "min_p": [0],
-    "min_tokens": [0],
-    "logit_bias": [{}],
-    "stop_token_ids": [[]],
-    "tools": [[]],
-    "functions": [[]],
-    "response_format": [{"type": "text"}],
-    "structured_outputs": [{}],
-    "use_beam_search": [False],
+    **{name: [] for name in ("allowed_token_ids", "prompt_embeds", "prompt_logprobs")},
+    **{name: [] for name in ("audio", "truncate_prompt_tokens", "web_search_options")},
+    **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors")},
+    **{name: [""] for name in ("chat_template", "custom_logit_processor", "lora_path", "suffix")},
+    **{name: [""] for name in ("ebnf", "json_schema", "regex", "stop_regex", "structural_tag")},
+    **{name: [""] for name in ("guided_choice", "guided_grammar", "guided_json", "guided_regex")},
+    **{name: [False] for name in ("return_hidden_states", "use_beam_search")},
+    "function_call": ["none", "auto"],
+    "length_penalty": [1],
+    "modalities": [["text"]],
 }
 
 
-def _list_stops(stop: Any) -> Any:
+def _read_stops(stop: Any) -> Any:
     stops = [stop] if isinstance(stop, str) else stop
     return [s for s in stops if s != ""] if isinstance(stops, list) else stops
 
 
-def _flatten_content(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and {*map(type, value)} <= {int})
 
 
-def _check_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, str) or (
-        isinstance(prompt, list) and all(type(token) is int for token in prompt)
-    ):
+def _read_prompts(prompt: Any) -> Any:
+    if _is_prompt(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
         return prompt
-    raise ValueError("should be a string or a list of token ids")
+    raise ValueError("should be a string, a list of token ids, or a list of either")
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Body):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Body):
+    json_schema: Any = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    grammar: str | None = None
+
+
+class KvTransferParams(Body):
+    """vllm-router's: it marks the prefill leg, and passes that leg's reply on to decode."""
+
+    do_remote_decode: bool = False
+    baton_ticket: Annotated[str, Field(max_length=4096)] | None = None
 
 
 class GenerationBody(Body):
     model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: NumTokens | None = None
     max_completion_tokens: NumTokens | None = None
+    min_tokens: NumTokens = 0
     temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_p: Fraction | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
+    min_p: Fraction | None = None
     seed: Int64 | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[
+        dict[
+            Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")],
+            Annotated[float, Field(ge=-100, le=100)],
+        ],
+        Field(max_length=MAX_LISTED_TOKENS),
+    ] = {}
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
         Field(max_length=MAX_STOP_STRINGS),
-        BeforeValidator(_list_stops),
-    ] = Field(default_factory=list)
+        BeforeValidator(_read_stops),
+    ] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_LISTED_TOKENS)] = []
+    include_stop_str_in_output: bool = Field(
+        False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # by default, for prompts but not for chats
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     priority: Int64 = 0
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    kv_transfer_params: KvTransferParams = KvTransferParams()
+    bootstrap_host: Any = None  # sglang-router's three, which are lists for several choices
+    bootstrap_port: Any = None
+    bootstrap_room: Any = None
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, harmless in _UNSUPPORTED.items():
+        for name, harmless in (_UNSUPPORTED | {"best_of": [data.get("n") or 1]}).items():
             if data.get(name) is not None and data[name] not in harmless:
-                raise ValueError(f"{name} is not supported")
+                hint = "; use structured_outputs" if name.startswith("guided_") else ""
+                raise FieldError(name, f"this parameter is not supported{hint}")
         return data
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[str | list[int], BeforeValidator(_check_prompt)]
+    prompt: Annotated[list[Any], Field(max_length=MAX_GENERATIONS), BeforeValidator(_read_prompts)]
     logprobs: NumLogprobs | None = None
+    echo: bool = False
 
 
-class FunctionCall(Body):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(read_arguments)] = Field(
-        default_factory=dict
-    )
-
-
-class ToolCall(Body):
-    id: str | None = None
-    type: str = "function"
-    function: FunctionCall
-
-
-class ChatMessage(Body):
-    role: Annotated[str, AfterValidator(lambda role: "system" if role == "developer" else role)]
-    content: Annotated[str, BeforeValidator(_flatten_content)] = ""
-    name: str | None = None
-    tool_calls: Annotated[list[ToolCall] | None, AfterValidator(lambda calls: calls or None)] = None
-    tool_call_id: str | None = None
-
-
-class ChatBody(GenerationBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+class ChatBody(GenerationBody, Conversation):
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
+    echo: Literal[False] = False
+    separate_reasoning: bool = True
+
+
+class TokenizeBody(Body):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Any = None  # With these, the body is a Conversation as well.
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[int]

@@ -1,32 +1,32 @@
-"""The model as clients see it: turns their requests into generations for the router."""
+"""The model as clients see it: turns their requests into generations for the router.
+
+These methods render, tokenize and compile, so they belong off the event loop.
+"""
 
 import secrets
 import time
 import uuid
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import Any
 
+from msgspec.structs import replace
+
+from baton.api.assistant import THINK, Markup
 from baton.api.errors import ApiError
-from baton.api.schemas import ChatBody, CompletionBody, GenerationBody
-from baton.api.tokenizer import Tokenizer
+from baton.api.grammars import check_grammar, find_constraint
+from baton.api.messages import Conversation
+from baton.api.order import Order
+from baton.api.schemas import MAX_GENERATIONS, ChatBody, CompletionBody, GenerationBody, Prompt
+from baton.api.template import ChatTemplate
+from baton.api.tool_formats import FORCED
 from baton.core.messages import Generation, Labels
 from baton.core.step import Sampling
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
+from baton.model.tokenizer import Tokenizer
 from baton.settings import Settings
 
 _DEFAULT_COMPLETION_TOKENS = 16  # as OpenAI's
-
-
-@dataclass(frozen=True)
-class Order:
-    """A request that is valid and tokenized."""
-
-    id: str
-    created: int
-    model: str
-    body: ChatBody | CompletionBody
-    generations: list[Generation]  # one for each choice
 
 
 class ServedModel:
@@ -34,69 +34,132 @@ class ServedModel:
         config = read_config(checkpoint)
         self.name = settings.served_model_name or settings.model
         self.created = int(time.time())
-        self.tokenizer = Tokenizer(checkpoint, settings.chat_template)
-        self.vocab_size = config.vocab_size
+        self.tokenizer = Tokenizer(checkpoint, config.vocab_size)
+        self.template = ChatTemplate(self.tokenizer, settings)
         self.fingerprint = {
             "tokenizer": self.tokenizer.digest,
             "vocabulary size": str(config.vocab_size),
         }
+        self._max_positions = config.max_positions
+        self._reasoning_parser = settings.reasoning_parser
         self._defaults = checkpoint.read_json("generation_config.json")
-        eos = self._defaults.get("eos_token_id")
-        eos = checkpoint.read_json("config.json").get("eos_token_id") if eos is None else eos
-        eos_ids = [*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_id]
-        self.eos_ids = frozenset(id for id in eos_ids if id is not None)
 
     def prepare(self, body: ChatBody | CompletionBody, client_id: str | None) -> Order:
-        """This renders and tokenizes, so it belongs off the event loop."""
-        if body.model not in (None, "", self.name):
-            problem = f"The model {body.model!r} does not exist; this server has {self.name!r}."
-            raise ApiError(404, problem, param="model", code="model_not_found")
-        max_tokens = _first(body.max_completion_tokens, body.max_tokens)
+        self.check_name(body.model)
+        max_tokens, markup = _first(body.max_completion_tokens, body.max_tokens), None
         if isinstance(body, ChatBody):
-            id, prompt = f"chatcmpl-{uuid.uuid4().hex}", self._chat_prompt(body)
+            _check_tool_choice(body)
+            id, text = f"chatcmpl-{uuid.uuid4().hex}", self.template.render(body)
+            prompts = [self.encode(text, "messages", bool(body.add_special_tokens))]
             logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
         else:
-            id, prompt = f"cmpl-{uuid.uuid4().hex}", self._completion_prompt(body)
+            if len(body.prompt) * body.n > MAX_GENERATIONS:
+                problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
+                raise ApiError(400, problem, param="n")
+            id, adds = f"cmpl-{uuid.uuid4().hex}", body.add_special_tokens is not False
+            prompts = [self.encode(prompt, "prompt", adds) for prompt in body.prompt]
             logprobs, max_tokens = body.logprobs, _first(max_tokens, _DEFAULT_COMPLETION_TOKENS)
-        generation = Generation(
-            labels=Labels(id, client_id),
-            prompt=prompt,
-            max_tokens=max_tokens,
-            sampling=self._sampling(body, logprobs),
-            stop_ids=frozenset() if body.ignore_eos else self.eos_ids,
-            priority=body.priority,
-        )
-        return Order(id, int(time.time()), self.name, body, [generation])
-
-    def _chat_prompt(self, body: ChatBody) -> list[int]:
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        text = self.tokenizer.render_chat(messages)
-        return self._checked(self.tokenizer.encode(text, add_special_tokens=False), "messages")
-
-    def _completion_prompt(self, body: CompletionBody) -> list[int]:
-        prompt = body.prompt
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
-        return self._checked(prompt, "prompt")
-
-    def _checked(self, prompt: list[int], param: str) -> list[int]:
-        if not prompt:
+        if not all(prompts):
+            param = "messages" if isinstance(body, ChatBody) else "prompt"
             raise ApiError(400, f"{param}: the prompt has no tokens.", param=param)
-        for id in (min(prompt), max(prompt)):
-            if not 0 <= id < self.vocab_size:
-                problem = f"{param}: token id {id} is not between 0 and {self.vocab_size - 1}."
-                raise ApiError(400, problem, param=param)
+        sampling = self._sampling(body, logprobs)
+        if isinstance(body, ChatBody):
+            markup = self._markup(body, text, is_constrained=bool(sampling.grammar))
+        self.check_ids(body.stop_token_ids, "stop_token_ids")
+        stop_ids = frozenset(body.stop_token_ids)
+        if sampling.grammar:  # Once it is complete, there is nothing but EOS to write.
+            stop_ids |= set(self.tokenizer.grammar_vocabulary().eos_tokens)
+        elif not body.ignore_eos:
+            stop_ids |= self.tokenizer.eos_ids
+        generations = [
+            Generation(
+                labels=Labels(id, client_id),
+                prompt=prompt,
+                max_tokens=max_tokens,
+                sampling=replace(sampling, choice=choice),
+                stop_ids=stop_ids,
+                priority=body.priority,
+                salt=body.cache_salt,
+                scores_prompt=body.echo and logprobs is not None and choice == 0,
+            )
+            for prompt in prompts
+            for choice in range(body.n)
+        ]
+        return Order(id, int(time.time()), self.name, body, generations, markup)
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, "", self.name):
+            problem = f"The model {name!r:.200} does not exist; this server has {self.name!r}."
+            raise ApiError(404, problem, param="model", code="model_not_found")
+
+    def encode(self, prompt: Prompt, param: str, add_special_tokens: bool) -> list[int]:
+        if isinstance(prompt, str):
+            if len(prompt) > self._max_positions * self.tokenizer.longest_token:
+                raise ApiError(  # Tokenizing it would take seconds and gigabytes.
+                    400,
+                    f"The prompt ({len(prompt):,} characters) cannot fit into the model's "
+                    f"{self._max_positions:,} tokens.",
+                    param=param,
+                    code="context_length_exceeded",
+                )
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        self.check_ids(prompt, param)
         return prompt
 
+    def check_ids(self, ids: Collection[int], param: str) -> None:
+        last = self.tokenizer.vocab_size - 1
+        for id in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= id <= last:
+                problem = f"{param}: token id {id!s:.30} is not between 0 and {last}."
+                raise ApiError(400, problem, param=param)
+
     def _sampling(self, body: GenerationBody, logprobs: int | None) -> Sampling:
-        top_k = _first(body.top_k, self._defaults.get("top_k"), 0)
+        def given(name: str, fallback: float) -> float:
+            return float(_first(getattr(body, name), self._defaults.get(name), fallback))
+
+        bias = {int(id): value for id, value in body.logit_bias.items()}
+        self.check_ids(bias, "logit_bias")
+        if constraint := find_constraint(body):
+            check_grammar(*constraint, self.tokenizer.grammar_vocabulary())
+        top_k = given("top_k", 0)
         return Sampling(
-            temperature=float(_first(body.temperature, self._defaults.get("temperature"), 1)),
-            top_p=float(_first(body.top_p, self._defaults.get("top_p"), 1)),
-            top_k=int(top_k) if 0 < top_k < self.vocab_size else 0,
+            temperature=given("temperature", 1),
+            top_p=given("top_p", 1),
+            top_k=int(top_k) if 0 < top_k < self.tokenizer.vocab_size else 0,
+            min_p=given("min_p", 0),
             seed=_first(body.seed, secrets.randbits(63)),
             logprobs=logprobs,
+            presence_penalty=float(body.presence_penalty),
+            frequency_penalty=float(body.frequency_penalty),
+            repetition_penalty=given("repetition_penalty", 1),
+            logit_bias=tuple((id, float(value)) for id, value in bias.items()),
+            min_tokens=body.min_tokens,
+            grammar=constraint[1] if constraint else None,
         )
+
+    def _markup(self, body: ChatBody, prompt: str, *, is_constrained: bool) -> Markup:
+        """Constrained output is what the grammar says and nothing else: no thought, no markers."""
+        parser, tool_format = self._reasoning_parser, self.template.tool_format
+        may_think = parser != "none" and body.separate_reasoning and not is_constrained
+        is_forced = body.tool_choice.mode == "required"
+        may_call = bool(body.offered_tools) and not is_constrained
+        return Markup(
+            may_think=may_think,
+            is_thinking=may_think and prompt.rstrip().endswith(THINK),
+            tool_format=FORCED if is_forced else tool_format if may_call else None,
+            tool_names=frozenset(tool.function.name for tool in body.offered_tools),
+            many_calls=body.allows_many_calls,
+            id_length=tool_format.id_length,
+        )
+
+
+def _check_tool_choice(conversation: Conversation) -> None:
+    choice, known = conversation.tool_choice, {tool.function.name for tool in conversation.tools}
+    for name in choice.names or []:
+        if name not in known:
+            raise ApiError(400, f"tool_choice: {name!r:.200} is not in tools.", param="tool_choice")
+    if choice.mode == "required" and not conversation.offered_tools:
+        raise ApiError(400, "tool_choice: there is no tool to require.", param="tool_choice")
 
 
 def _first(*values: Any) -> Any:

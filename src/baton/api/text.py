@@ -6,30 +6,32 @@ import codecs
 class TextStream:
     """Holds back half a character, and whatever may yet become a stop string."""
 
-    def __init__(self, stops: list[str]) -> None:
+    def __init__(self, stops: list[str], *, keep_stop: bool = False) -> None:
         self.stopped = False
         self.length = 0  # of all the text so far, held or not
         self._stops = stops
+        self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
-    def push(self, data: bytes, *, final: bool = False) -> str:
+    def push(self, data: bytes, *, final: bool = False, may_stop: bool = True) -> str:
         if self.stopped:
             return ""
         text = self._held + self._decoder.decode(data, final)
         self.length += len(text) - len(self._held)
-        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
-        if found:
+        found = [(index, len(stop)) for stop in self._stops if (index := text.find(stop)) >= 0]
+        if found and may_stop:
             self.stopped = True
-            return text[: min(found)]
+            start, length = min(found)
+            return text[: start + length * self._keep_stop]
         safe = len(text)
         if not final:
-            safe = min((_start_of_partial(text, stop) for stop in self._stops), default=safe)
+            safe = min((start_of_partial(text, stop) for stop in self._stops), default=safe)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     index = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while index >= 0 and not stop.startswith(text[index:]):

@@ -60,7 +60,7 @@ def _caps(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
     limits = ledger.limits
     phases = Counter(request.phase for request in requests)
     num_loads = phases[Phase.RECEIVING] + phases[Phase.READY]
-    num_loads += sum(r.is_fetch and r.phase is not Phase.WAITING for r in requests)
+    num_loads += sum(r.is_fetch and r.phase in (Phase.RUNNING, Phase.SENDING) for r in requests)
     step_sizes = [sum(len(s.tokens) for s in step.slices) for step, _ in ledger.steps]
     for name, count, cap in (
         ("running requests", phases[Phase.RUNNING], limits.max_num_seqs),
@@ -137,7 +137,7 @@ def _waits(
 
 def _progress(ledger: Ledger, request: Request) -> Iterator[str]:
     allocation, block_size = request.allocation, ledger.limits.block_size
-    if (allocation is None) != (request.phase is Phase.WAITING):
+    if (allocation is None) != (request.phase in (Phase.WAITING, Phase.FOLLOWING)):
         yield "has memory" if allocation else "has no memory"
     if not request.num_computed <= request.num_scheduled <= len(request.tokens):
         yield f"has {request.num_computed} tokens computed and {request.num_scheduled} scheduled"

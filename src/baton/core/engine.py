@@ -43,9 +43,10 @@ from baton.core.messages import (
 )
 from baton.core.receiver import Receiver
 from baton.core.report import report
-from baton.core.request import Phase, Request
+from baton.core.request import Request
 from baton.core.scheduler import Scheduler
 from baton.core.sender import Sender
+from baton.core.step import History
 
 _OWNER_LEFT = Outcome(Reason.CANCELLED)
 
@@ -133,8 +134,10 @@ class Engine:
 
     def _submit(self, link: str, submit: Submit) -> None:
         generation, limits = submit.generation, self.ledger.limits
-        assert generation.max_tokens, "the router settles max_tokens"
+        assert generation.max_tokens is not None, "the router settles max_tokens"
         tokens = generation.prompt + submit.output
+        # Scores come from the rows that a step computes, so neither a cache nor a peer can help.
+        is_scored = generation.scores_prompt and not submit.output
         request = Request(
             link=link,
             id=submit.id,
@@ -143,9 +146,13 @@ class Engine:
             max_length=len(generation.prompt) + generation.max_tokens,
             salt=generation.salt,
             rank=(generation.priority, self.context.now - submit.age_s, self.context.mint_id()),
-            may_hand_off=bool(submit.peers) and len(tokens) > limits.min_remote_tokens,
+            may_hand_off=bool(submit.peers)
+            and not is_scored
+            and len(tokens) > limits.min_remote_tokens,
             sampling=generation.sampling,
-            stop_ids=generation.stop_ids,
+            history=History(tokens, len(generation.prompt), generation.stop_ids),
+            room=generation.room,
+            scores=[] if is_scored else None,
             peers=submit.peers,
         )
         refusal = self._refuse(len(generation.prompt), generation.max_tokens, submit.queue_s)
@@ -161,6 +168,7 @@ class Engine:
             salt=fetch.salt,
             rank=(fetch.priority, self.context.now - fetch.age_s, self.context.mint_id()),
             may_hand_off=True,
+            room=fetch.room,
             num_sent=fetch.start,
         )
         self._newest_ids[link] = fetch.id
@@ -178,7 +186,7 @@ class Engine:
             return refusal
         # A resumed stream was accepted long ago, and has been admitted elsewhere.
         is_new = queue_s is not None
-        if is_new and len(self._table.in_phase[Phase.WAITING]) >= limits.max_queued_requests:
+        if is_new and self._table.num_queued >= limits.max_queued_requests:
             return outcomes.queue_full(limits.max_queued_requests)
         return None
 
@@ -229,7 +237,7 @@ class Engine:
     def _answer(self, call: Call) -> Reply:
         match command := call.command:
             case Inspect():
-                state = report(self.ledger, self.receiver, self.links, detail=command.detail)
+                state = report(self.ledger, self.receiver, self.links, command)
                 return Reply(call.id, state=state)
             case Abort():
                 doomed = [request for request in self._table if command.matches(request.labels)]

@@ -64,6 +64,7 @@ class CopyDone(_Record, frozen=True):
 class OpenStream(_Record, frozen=True):
     stream: int
     generation: Generation
+    sibling: int | None = None  # an earlier choice for the same prompt
 
 
 class CloseStream(_Record, frozen=True):
@@ -143,6 +144,24 @@ class WriteKV(_Record, frozen=True):
 # Effects of the router.
 
 
+class Timing(_Record, frozen=True):
+    """Where a stream's time went. The parts add up to its age."""
+
+    queue_s: float
+    handoff_s: float
+    prefill_s: float  # on the decode worker, until the first token
+    decode_s: float
+
+    @property
+    def total_s(self) -> float:
+        return self.queue_s + self.handoff_s + self.prefill_s + self.decode_s
+
+
+class PromptScored(_Record, frozen=True):
+    stream: int
+    tokens: tuple[Token, ...]
+
+
 class Deliver(_Record, frozen=True):
     stream: int
     tokens: tuple[Token, ...]
@@ -156,6 +175,7 @@ class StreamEnded(_Record, frozen=True):
     outcome: Outcome
     tokens: tuple[Token, ...]
     num_cached: int
+    timing: Timing
 
 
 class Answered(_Record, frozen=True):
@@ -181,5 +201,5 @@ RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | Rem
 Effect = (
     (Dial | Send | Close | Log | Exit)
     | (Launch | SendKV | WriteKV)
-    | (Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved)
+    | (PromptScored | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved)
 )

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+_SCORED_ROWS = 128
+
 
 class Limits(Struct, frozen=True, kw_only=True):
     """The one value from which admission and all buffer sizes derive."""
@@ -25,6 +27,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     def max_running(self) -> int:
         """Each running request must fit into each step."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def max_logit_rows(self) -> int:
+        """A row of logits is large, so a prompt that is scored advances in smaller chunks."""
+        return min(self.max_running + _SCORED_ROWS, self.max_num_batched_tokens)
 
     @property
     def pool_tokens(self) -> int:

@@ -52,6 +52,9 @@ class Generation(Struct, frozen=True, kw_only=True):
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0  # lower goes first
     salt: str = ""  # only requests with equal salts share cached blocks
+    scores_prompt: bool = False  # wants the logprobs of the prompt's tokens
+    peer: str | None = None  # the prefill worker that a third-party router has warmed
+    room: str | None = None  # that router's name for the two legs of the request
 
 
 class Hello(Struct, frozen=True, kw_only=True):
@@ -101,6 +104,7 @@ class Fetch(_Message, frozen=True, kw_only=True):
     start: int
     priority: int
     salt: str
+    room: str | None
     age_s: float
 
 
@@ -114,6 +118,14 @@ class Cancel(_Message, frozen=True):
 class Started(_Message, frozen=True):
     id: int
     num_cached: int  # prompt tokens that no worker had to compute
+    handoff_s: float  # how long it waited for KV
+
+
+class Scored(_Message, frozen=True):
+    """The logprobs of the prompt's tokens after the first. It comes before any output."""
+
+    id: int
+    tokens: tuple[Token, ...]
 
 
 class Output(_Message, frozen=True):
@@ -172,6 +184,7 @@ class SetRole(_Message, frozen=True):
 
 
 class Inspect(_Message, frozen=True):
+    audit: bool = True
     detail: bool = False
 
 
@@ -203,4 +216,16 @@ class Heartbeat(_Message, frozen=True, kw_only=True):
     newest_id: int = 0  # among those up to this one; later ones were still on their way
 
 
-Message = Submit | Fetch | Cancel | Started | Output | Chunk | Finished | Call | Reply | Heartbeat
+Message = (
+    Submit
+    | Fetch
+    | Cancel
+    | Started
+    | Scored
+    | Output
+    | Chunk
+    | Finished
+    | Call
+    | Reply
+    | Heartbeat
+)

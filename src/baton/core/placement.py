@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from baton.core.events import Timing
 from baton.core.limits import Limits
 from baton.core.links import Link
 from baton.core.messages import Generation, Role, Status
@@ -23,7 +24,10 @@ class Stream:
     max_tokens: int = 0  # settled at each attempt, until there is output
     output: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None
-    has_started: bool = False  # on any worker
+    sibling: int | None = None
+    started_at: float | None = None  # on any worker
+    first_token_at: float | None = None
+    handoff_s: float = 0.0
     num_cached: int = 0
     num_resumes: int = 0
     fingerprint: dict[str, str] | None = None  # of the worker that began its output
@@ -35,6 +39,13 @@ class Stream:
     def length(self) -> int:
         return len(self.generation.prompt) + len(self.output)
 
+    def timing(self, now: float) -> Timing:
+        started_at = now if self.started_at is None else self.started_at
+        first_token_at = now if self.first_token_at is None else self.first_token_at
+        handoff_s = min(self.handoff_s, started_at - self.opened_at)
+        queue_s = started_at - self.opened_at - handoff_s
+        return Timing(queue_s, handoff_s, first_token_at - started_at, now - first_token_at)
+
 
 @dataclass(eq=False, slots=True)
 class Attempt:
@@ -43,6 +54,7 @@ class Attempt:
     worker: "Worker"
     num_uncached: int  # tokens still to compute before the next output
     prefill: "Worker | None" = None  # expected to compute them, until the attempt starts
+    peers: tuple[str, ...] = ()
     has_started: bool = False
 
     @property

@@ -18,6 +18,7 @@ class Handoff:
     request: Request
     peer: str
     untried: tuple[str, ...]
+    opened_at: float
 
 
 class Receiver:
@@ -37,7 +38,7 @@ class Receiver:
 
     def open(self, request: Request, peer: str, peers: tuple[str, ...]) -> None:
         untried = peers[peers.index(peer) + 1 :]
-        handoff = Handoff(self._context.mint_id(), request, peer, untried)
+        handoff = Handoff(self._context.mint_id(), request, peer, untried, self._context.now)
         self.handoffs[handoff.id] = handoff
         fetch = Fetch(
             id=handoff.id,
@@ -46,6 +47,7 @@ class Receiver:
             start=request.num_scheduled,
             priority=request.priority,
             salt=request.salt,
+            room=request.room,
             age_s=self._context.now - request.born_at,
         )
         self._context.send(peer, fetch)
@@ -120,6 +122,7 @@ class Receiver:
 
     def _close(self, handoff: Handoff, result: str) -> None:
         del self.handoffs[handoff.id]
+        handoff.request.handoff_s += self._context.now - handoff.opened_at
         self._context.deadlines.clear(("kv", handoff.request))
         self._ledger.counts[f"handoffs {result}"] += 1
         if result != "completed":

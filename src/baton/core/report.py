@@ -5,11 +5,12 @@ from typing import Any
 from baton.core.audit import audit
 from baton.core.ledger import Ledger
 from baton.core.links import Links
+from baton.core.messages import Inspect
 from baton.core.receiver import Receiver
 from baton.core.request import Request
 
 
-def report(ledger: Ledger, receiver: Receiver, links: Links, *, detail: bool) -> dict[str, Any]:
+def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -> dict[str, Any]:
     table, pool, limits = ledger.table, ledger.pool, ledger.limits
     state = {
         "requests": {phase.value: len(view) for phase, view in table.in_phase.items()},
@@ -32,9 +33,10 @@ def report(ledger: Ledger, receiver: Receiver, links: Links, *, detail: bool) ->
             for link in links.by_name.values()
             if link.wanted_until is not None
         },
-        "violations": audit(ledger, receiver, links),
     }
-    if detail:
+    if inspect.audit:
+        state["violations"] = audit(ledger, receiver, links)
+    if inspect.detail:
         state["detail"] = [_describe(ledger, receiver, request) for request in table]
     return state
 

@@ -9,13 +9,14 @@ from operator import attrgetter
 
 from baton.core.blocks import Allocation
 from baton.core.messages import Labels
-from baton.core.step import Sampling
+from baton.core.step import History, Sampling, Token
 
 _WORK_HORIZON = 256
 
 
 class Phase(StrEnum):
     WAITING = "waiting"  # holds nothing
+    FOLLOWING = "following"  # holds nothing, and waits for a prefix that another is computing
     RECEIVING = "receiving"  # a prefill worker is filling its blocks
     READY = "ready"  # nothing more will arrive; waits for a place among the running
     RUNNING = "running"
@@ -24,7 +25,8 @@ class Phase(StrEnum):
 
 
 TRANSITIONS = {
-    Phase.WAITING: {Phase.RECEIVING, Phase.RUNNING, Phase.SENDING, Phase.FINISHED},
+    Phase.WAITING: {Phase.FOLLOWING, Phase.RECEIVING, Phase.RUNNING, Phase.SENDING, Phase.FINISHED},
+    Phase.FOLLOWING: {Phase.WAITING, Phase.FINISHED},
     Phase.RECEIVING: {Phase.READY, Phase.WAITING, Phase.FINISHED},
     Phase.READY: {Phase.RUNNING, Phase.WAITING, Phase.FINISHED},
     Phase.RUNNING: {Phase.SENDING, Phase.WAITING, Phase.FINISHED},
@@ -55,7 +57,8 @@ class Request:
     rank: tuple[int, float, int]  # priority, time of birth, serial; the lowest goes first
     may_hand_off: bool
     sampling: Sampling | None = None
-    stop_ids: frozenset[int] = frozenset()
+    history: History | None = None
+    room: str | None = None
     peers: tuple[str, ...] = ()
 
     phase: Phase = Phase.WAITING
@@ -66,6 +69,9 @@ class Request:
     num_cached: int = sys.maxsize  # tokens that no worker had to compute, once admitted
     num_sent: int = 0
     has_started: bool = False
+    handoff_s: float = 0.0
+    scores: list[Token] | None = None  # so far, while the prompt's logprobs are owed
+    leader: tuple["Request", int] | None = None  # whom it follows, and up to which token
 
     def cap_cached(self, num_tokens: int) -> None:
         """The count only falls: after a preemption, a request's own blocks are no cache hit."""
@@ -111,10 +117,14 @@ class RequestTable:
 
     def __iter__(self) -> Iterator[Request]:
         """A snapshot, so that a loop may finish what it visits."""
-        return iter([*self.holders, *self.in_phase[Phase.WAITING]])
+        return iter([*self.holders, *self.in_phase[Phase.FOLLOWING], *self.in_phase[Phase.WAITING]])
 
     def __len__(self) -> int:
-        return len(self.holders) + len(self.in_phase[Phase.WAITING])
+        return len(self.holders) + self.num_queued
+
+    @property
+    def num_queued(self) -> int:
+        return len(self.in_phase[Phase.WAITING]) + len(self.in_phase[Phase.FOLLOWING])
 
     def find(self, link: str, id: int) -> Request | None:
         return self.by_link.get(link, {}).get(id)
@@ -142,6 +152,8 @@ class RequestTable:
         own = self.in_phase[request.phase]
         if request.phase is Phase.WAITING:
             return [own] if request.may_hand_off else [own, self.waiting_local]
+        if request.phase is Phase.FOLLOWING:
+            return [own]
         if request.phase is Phase.RUNNING and not request.is_fetch:
             return [own, self.holders]
         return [own, self.holders, self.loads]

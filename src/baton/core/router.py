@@ -35,6 +35,7 @@ from baton.core.messages import (
     Output,
     Pause,
     Reply,
+    Scored,
     Started,
     find_mismatch,
 )
@@ -92,7 +93,7 @@ class Router:
                     self._receive(self.workers[event.link], event.message)
             case OpenStream():
                 refusal = outcomes.SHUTTING_DOWN if self._draining else None
-                self.streams.open(event.stream, event.generation, refusal)
+                self.streams.open(event, refusal)
             case CloseStream() if stream := self.streams.by_id.get(event.stream):
                 self.streams.end(stream, event.outcome)
             case Tick():
@@ -139,7 +140,7 @@ class Router:
 
     def _receive(self, worker: Worker, message: Message) -> None:
         match message:
-            case Output() | Started() | Finished():
+            case Output() | Started() | Scored() | Finished():
                 self.streams.receive(worker, message)
             case Reply() if call := self.calls.get(message.id):
                 call.replies[worker.url] = message

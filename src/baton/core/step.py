@@ -9,9 +9,24 @@ class Sampling(Struct, frozen=True, kw_only=True):
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
     seed: int = 0  # signed, 64 bits
     choice: int = 0
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    grammar: str | None = None  # in llguidance's format
+
+
+class History(Struct, frozen=True):
+    """What penalties and grammars depend on. A runner can rebuild its state from this alone."""
+
+    tokens: list[int]  # the request's own list, which only ever grows
+    num_prompt_tokens: int
+    stop_ids: frozenset[int]
 
 
 class Slice(Struct, frozen=True):
@@ -22,6 +37,9 @@ class Slice(Struct, frozen=True):
     start: int
     tokens: list[int]
     sampling: Sampling | None  # set where the token after these is wanted
+    history: History | None = None
+    scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted, from start + 1 on
+    num_top: int = 0  # and how many alternatives to each
 
     @property
     def end(self) -> int:
@@ -29,6 +47,8 @@ class Slice(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
+    """Its result is, slice by slice, the scored tokens and then the sampled one."""
+
     id: int
     slices: list[Slice]
 
@@ -42,4 +62,9 @@ class Token(Struct, frozen=True, array_like=True):
 
 
 NO_TOKEN = -1
-"""The id that a runner returns where the logits held NaN or infinity."""
+GRAMMAR_FAILED = -2
+FAILURES = {
+    NO_TOKEN: "The model's logits were not finite; a wider --kv-cache-dtype may help.",
+    GRAMMAR_FAILED: "The grammar became too complex to follow, or allows no next token.",
+}
+"""The ids that a runner returns in place of a token."""

@@ -5,15 +5,15 @@ from msgspec.structs import replace
 from baton.core import outcomes
 from baton.core.blocks import extend_hashes
 from baton.core.context import Context
-from baton.core.events import Deliver, StreamEnded
+from baton.core.events import Deliver, OpenStream, PromptScored, StreamEnded
 from baton.core.limits import Timeouts
 from baton.core.messages import (
     Cancel,
     Finished,
-    Generation,
     Outcome,
     Output,
     Reason,
+    Scored,
     Started,
     Submit,
 )
@@ -61,8 +61,10 @@ class Streams:
         known = [worker.limits for worker in self._workers.values() if worker.limits]
         return min((limits.max_model_len for limits in known), default=None)
 
-    def open(self, id: int, generation: Generation, refusal: Outcome | None) -> None:
-        stream = self.by_id[id] = Stream(id, generation, self._context.now, hashes=[])
+    def open(self, event: OpenStream, refusal: Outcome | None) -> None:
+        generation = event.generation
+        stream = Stream(event.stream, generation, self._context.now, [], sibling=event.sibling)
+        self.by_id[stream.id] = stream
         if refusal := refusal or self._refuse_oversize(stream):
             self.end(stream, refusal)
             return
@@ -89,25 +91,32 @@ class Streams:
         self.unplaced.pop(stream.id, None)
         self._context.deadlines.clear(("request", stream))
         self._context.deadlines.clear(("queue", stream))
-        self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached))
+        timing = stream.timing(self._context.now)
+        self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached, timing))
 
-    def receive(self, worker: Worker, message: Started | Output | Finished) -> None:
+    def receive(self, worker: Worker, message: Started | Scored | Output | Finished) -> None:
         attempt = worker.attempts.get(message.id)
         if attempt is None:
             return  # It crossed our Cancel.
         stream = attempt.stream
         match message:
             case Output():
+                if not stream.output:
+                    stream.first_token_at = self._context.now
                 stream.output.extend(token.id for token in message.tokens)
                 stream.fingerprint, stream.num_strikes = worker.fingerprint, 0
                 attempt.num_uncached = 0
                 self._end_trial(stream)
                 self._context.emit(Deliver(stream.id, message.tokens, stream.num_cached))
             case Started():
-                attempt.has_started = stream.has_started = True
+                attempt.has_started = True
+                if stream.started_at is None:
+                    stream.started_at, stream.handoff_s = self._context.now, message.handoff_s
                 self._release_prefill(attempt)
                 if not stream.num_resumes:  # It might find what it computed itself.
                     stream.num_cached = message.num_cached
+            case Scored():
+                self._context.emit(PromptScored(stream.id, message.tokens))
             case Finished():
                 self._detach(attempt)
                 self._finished(stream, worker, message)
@@ -166,7 +175,7 @@ class Streams:
         self._context.after(wait_s, ("queue", stream), lambda: self.end(stream, outcome))
 
     def _queue_s(self, stream: Stream) -> float | None:
-        if stream.has_started:
+        if stream.started_at is not None:
             return None
         return stream.opened_at + self._timeouts.queue_s - self._context.now
 
@@ -188,9 +197,14 @@ class Streams:
         if outcome := self._settle_length(stream):
             self.end(stream, outcome)
             return True
-        worker = rank_workers(candidates, stream)[0]
+        # Choices for one prompt go to the same workers, so that the prompt is computed once.
+        sibling = self.by_id.get(stream.sibling or 0)
+        twin = sibling.attempt if sibling and sibling.attempt else None
+        twin = twin if twin and twin.worker in candidates else None
+        worker = twin.worker if twin else rank_workers(candidates, stream)[0]
         attempt = Attempt(self._context.mint_id(), stream, worker, worker.count_uncached(stream))
-        peers = () if is_suspect else self._suggest_prefill(attempt)
+        if not is_suspect:
+            attempt.peers = twin.peers if twin else self._suggest_prefill(attempt)
         worker.attempts[attempt.id] = stream.attempt = attempt
         worker.remember(stream)
         if is_suspect:
@@ -203,7 +217,7 @@ class Streams:
             output=list(stream.output),
             age_s=self._context.now - stream.opened_at,
             queue_s=self._queue_s(stream),
-            peers=peers,
+            peers=attempt.peers,
         )
         self._context.send(worker.url, submit)
         return True
@@ -214,6 +228,8 @@ class Streams:
         threshold = decoder.limits.min_remote_tokens
         if decoder.role != "decode" or stream.length <= threshold:
             return ()
+        if warmed := stream.generation.peer:
+            return (warmed,)
         usable = [w for w in self._workers.values() if w.role == "prefill" and w.takes_work]
         ranked = rank_workers(usable, stream)[:_MAX_PEERS]
         if ranked and attempt.num_uncached > threshold:
@@ -241,8 +257,9 @@ class Streams:
             return None
         if refusal := self._refuse_oversize(stream):
             return refusal
-        stream.max_tokens = generation.max_tokens or min(room) - len(generation.prompt)
-        return Outcome(Reason.LENGTH) if generation.max_tokens == 0 else None
+        max_tokens = generation.max_tokens
+        stream.max_tokens = min(room) - len(generation.prompt) if max_tokens is None else max_tokens
+        return None if stream.max_tokens or generation.scores_prompt else Outcome(Reason.LENGTH)
 
     def _detach(self, attempt: Attempt) -> None:
         del attempt.worker.attempts[attempt.id]

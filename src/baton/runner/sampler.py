@@ -15,9 +15,18 @@ _MIN_TOP_P = 1e-30  # Smaller values would round to zero in float32.
 
 
 def sample(
-    kernels: Kernels[Any, Any], logits: Tensor, rows: list[tuple[Sampling, int]]
+    kernels: Kernels[Any, Any],
+    logits: Tensor,
+    rows: list[tuple[Sampling, int]],
+    raw: Tensor | None = None,
+    given: dict[int, int] | None = None,
 ) -> list[Token]:
-    """One token for each row of `logits`, given how to draw it and the position it will have."""
+    """One token for each row of `logits`, given how to draw it and the position it will have.
+
+    Log-probabilities come from `raw` where `logits` were edited. A row in `given` has its token
+    already, and is only scored.
+    """
+    raw = logits if raw is None else raw
     vocab_size = logits.shape[1]
     keys = [0 if _is_greedy(s) else _key(s, position) for s, position in rows]
     draws = Draws(
@@ -27,6 +36,9 @@ def sample(
         keys=np.array(keys, np.uint64).view(np.uint32).reshape(-1, 2),
     )
     ids = kernels.sample(logits, draws)
+    if given:
+        where, known = (kernels.upload(np.array(list(part))) for part in (given, given.values()))
+        ids[where] = known.to(ids.dtype).where(ids[where] != NO_TOKEN, NO_TOKEN)
     num_tops = {row: s.logprobs for row, (s, _) in enumerate(rows) if s.logprobs is not None}
     # On a CPU each row is scored alone, so that torch sums it and breaks its ties in the same way
     # whatever else is in the batch. On a GPU that would be several launches for each row.
@@ -34,7 +46,7 @@ def sample(
     scores = []
     for group in groups:
         chosen = kernels.upload(np.array(group))
-        scores += _score(logits[chosen], ids[chosen], max(num_tops[row] for row in group))
+        scores += _score(raw[chosen], ids[chosen], max(num_tops[row] for row in group))
     ids, *scores = kernels.download([ids, *scores])
 
     tokens = [Token(token) for token in ids.tolist()]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,13 +15,16 @@ from baton.core.events import Drain
 from baton.errors import SetupError
 from baton.server.driver import Driver
 from baton.server.generation_routes import GenerationRoutes
-from baton.server.http import openai_errors, require_keys
+from baton.server.http import BodyReader, is_worth_logging, openai_errors, require_keys
+from baton.server.metrics import Metrics
+from baton.server.model_routes import ModelRoutes
 from baton.server.operator_routes import OperatorRoutes
 from baton.server.router_shell import RouterShell
 from baton.server.state_routes import StateRoutes
 from baton.settings import Settings
 
 _LAST_REPLIES_S = 1.0
+_MIN_PENDING_BODIES = 1024
 
 
 @asynccontextmanager
@@ -31,8 +35,13 @@ async def front_end(
     guarded = OperatorRoutes(shell).routes
     keys = require_keys(settings, {route.handler for route in guarded}, on_loopback=on_loopback)
     app = web.Application(middlewares=[openai_errors, keys], client_max_size=MAX_BODY_BYTES + 1)
-    app.add_routes(GenerationRoutes(shell, model, settings).routes)
-    app.add_routes([*StateRoutes(shell).routes, *guarded])
+    # A burst that the workers could run at once must not be refused for a short queue's sake.
+    reader = BodyReader(max(settings.max_queued_requests, _MIN_PENDING_BODIES))
+    metrics = Metrics(shell, model.name)
+    app.add_routes(GenerationRoutes(shell, model, reader, metrics, settings).routes)
+    app.add_routes(ModelRoutes(shell.router, model, reader).routes)
+    app.add_routes([*StateRoutes(shell).routes, web.get("/metrics", metrics.scrape), *guarded])
+    logging.getLogger("aiohttp.server").addFilter(is_worth_logging)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S
     )

@@ -1,10 +1,7 @@
-"""/v1/chat/completions, /v1/completions and /v1/models."""
+"""/v1/chat/completions and /v1/completions."""
 
 import asyncio
-import logging
-import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -13,19 +10,22 @@ from aiohttp import web
 from baton.api.body import parse_body
 from baton.api.choice import Delta
 from baton.api.errors import ApiError
+from baton.api.order import Order
 from baton.api.replies import Reply
 from baton.api.schemas import ChatBody, CompletionBody
-from baton.api.served import Order, ServedModel
+from baton.api.served import ServedModel
 from baton.core import outcomes
-from baton.core.events import StreamEnded
-from baton.core.messages import Outcome, Reason
-from baton.server.http import json_response, read_body
-from baton.server.router_shell import Inbox, RouterShell
+from baton.core.messages import Reason
+from baton.server.exchange import Exchange
+from baton.server.http import BodyReader
+from baton.server.legs import Legs
+from baton.server.metrics import Metrics
+from baton.server.router_shell import RouterShell
 from baton.settings import Settings
-
-log = logging.getLogger(__name__)
+from baton.transport.listener import format_url
 
 _LAST_WRITE_S = 5.0
+_MAX_CLIENT_ID = 256
 _EVENT_STREAM = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -34,30 +34,27 @@ _EVENT_STREAM = {
 
 
 class GenerationRoutes:
-    def __init__(self, shell: RouterShell, model: ServedModel, settings: Settings) -> None:
+    def __init__(
+        self,
+        shell: RouterShell,
+        model: ServedModel,
+        reader: BodyReader,
+        metrics: Metrics,
+        settings: Settings,
+    ) -> None:
         self._shell = shell
         self._model = model
-        self._settings = settings
-        self._threads = ThreadPoolExecutor(4, "prepare")
-        self._num_preparing = 0
+        self._reader = reader
+        self._metrics = metrics
+        self._timeout_s = settings.request_timeout
+        self._legs = Legs(shell.router, settings.cluster_secret)
 
     @property
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/chat/completions", self.chat),
             web.post("/v1/completions", self.completion),
-            web.get("/v1/models", self.models),
         ]
-
-    async def models(self, request: web.Request) -> web.Response:
-        card = {
-            "id": self._model.name,
-            "object": "model",
-            "created": self._model.created,
-            "owned_by": "baton",
-            "max_model_len": self._shell.router.streams.max_model_len,
-        }
-        return json_response({"object": "list", "data": [card]})
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, ChatBody)
@@ -68,110 +65,83 @@ class GenerationRoutes:
     async def _generate(
         self, request: web.Request, kind: type[ChatBody] | type[CompletionBody]
     ) -> web.StreamResponse:
-        order = await self._prepare(request, kind)
-        reply, began, ending = Reply(order, self._model.tokenizer), time.monotonic(), "cancelled"
-        try:
-            with self._shell.open(order.generations) as inbox:
-                deltas = self._deltas(inbox, reply)
-                if order.body.stream:
-                    response, ending = await self._stream(request, order, reply, deltas)
-                else:
-                    response, ending = await _whole(order, reply, deltas), _finish_reasons(reply)
-            return response
-        except ApiError as error:
-            ending = error.code or "error"
-            raise
-        finally:
-            usage = reply.usage()
-            log.info(
-                f"{order.id} {ending}: {usage['prompt_tokens']} tokens in, "
-                f"{usage['completion_tokens']} out, {time.monotonic() - began:.2f} s"
-            )
-
-    async def _prepare(
-        self, request: web.Request, kind: type[ChatBody] | type[CompletionBody]
-    ) -> Order:
-        if self._num_preparing >= _max_preparing(self._settings):
-            raise ApiError.from_outcome(outcomes.queue_full(_max_preparing(self._settings)))
         client_id = request.headers.get("X-Request-Id")
-        client_id = client_id and client_id.encode(errors="replace").decode()
+        if client_id and not (len(client_id) <= _MAX_CLIENT_ID and client_id.isprintable()):
+            raise ApiError(400, f"X-Request-Id may have {_MAX_CLIENT_ID} printable characters.")
 
         def prepare(raw: bytes) -> Order:
             body: Any = parse_body(raw, kind)
             return self._model.prepare(body, client_id)
 
-        self._num_preparing += 1
-        try:
-            raw = await read_body(request)
-            return await asyncio.get_running_loop().run_in_executor(self._threads, prepare, raw)
-        finally:
-            self._num_preparing -= 1
-
-    async def _deltas(self, inbox: Inbox, reply: Reply) -> AsyncIterator[Delta]:
-        unfinished = dict(zip(inbox.streams, reply.choices, strict=True))
-        while unfinished:
-            update = await inbox.updates.get()
-            if (choice := unfinished.get(update.stream)) is None:
-                continue  # It came before the stop string was seen.
-            choice.num_cached = update.num_cached
-            outcome = update.outcome if isinstance(update, StreamEnded) else None
-            delta = choice.push(update.tokens, outcome)
-            if delta.finish_reason:
-                del unfinished[update.stream]
-                self._shell.close(update.stream, Outcome(Reason.STOP))
-            yield delta
-
-    async def _stream(
-        self, request: web.Request, order: Order, reply: Reply, deltas: AsyncIterator[Delta]
-    ) -> tuple[web.StreamResponse, str]:
+        order = self._legs.adapt(await self._reader.read(request, prepare))
+        exchange = Exchange(order, Reply(order, self._model.tokenizer), self._shell, self._metrics)
+        headers = {"X-Request-Id": client_id or order.id}
+        response = web.StreamResponse(headers=headers)
         # A client that never reads would hold this task and its socket for ever.
-        deadline = asyncio.get_running_loop().time() + self._settings.request_timeout
-        first = _unless_aborted(await anext(deltas))  # Until then, a failure is a status code.
-        response = web.StreamResponse(headers=_EVENT_STREAM | _id_header(order))
         try:
-            async with asyncio.timeout_at(deadline + _LAST_WRITE_S):
-                await response.prepare(request)
-                await response.write(_events(*reply.opening_chunks(), reply.chunk(first)))
-                try:
-                    async for delta in deltas:
-                        await response.write(_events(reply.chunk(delta)))
-                    last, ending = reply.closing_chunks(), _finish_reasons(reply)
-                except ApiError as error:
-                    last, ending = [error.body], error.code or "error"
-                await response.write_eof(_events(*last) + b"data: [DONE]\n\n")
+            async with asyncio.timeout(self._timeout_s + _LAST_WRITE_S):
+                with exchange.open() as deltas:
+                    send = self._stream if order.body.stream else self._whole
+                    await send(request, response, exchange, deltas)
         except (TimeoutError, ConnectionError):
-            ending = "cancelled"
             if request.transport:
                 request.transport.abort()
-        return response, ending
+        return response
+
+    async def _whole(
+        self,
+        request: web.Request,
+        response: web.StreamResponse,
+        exchange: Exchange,
+        deltas: AsyncIterator[Delta],
+    ) -> None:
+        reply = exchange.reply
+        wholes = [Delta(choice.index) for choice in reply.choices]
+        async for delta in deltas:
+            wholes[delta.index].extend(_unless_aborted(delta))
+        num_cached = reply.usage()["prompt_tokens_details"]["cached_tokens"]
+        extras = self._legs.extras(exchange.order, lambda: _own_url(request), num_cached)
+
+        def encode() -> bytes:
+            return msgspec.json.encode(reply.whole(wholes) | extras)
+
+        has_logprobs = exchange.order.generations[0].sampling.logprobs is not None
+        body = await asyncio.to_thread(encode) if has_logprobs else encode()  # They can be many.
+        response.content_type, response.content_length = "application/json", len(body)
+        await response.prepare(request)
+        await response.write_eof(body)
+
+    async def _stream(
+        self,
+        request: web.Request,
+        response: web.StreamResponse,
+        exchange: Exchange,
+        deltas: AsyncIterator[Delta],
+    ) -> None:
+        reply = exchange.reply
+        first = _unless_aborted(await anext(deltas))  # Until then, a failure is a status code.
+        response.headers.update(_EVENT_STREAM)
+        await response.prepare(request)
+        await response.write(_events(*reply.opening_chunks(), reply.chunk(first)))
+        try:
+            async for delta in deltas:
+                await response.write(_events(reply.chunk(delta)))
+            last = reply.closing_chunks()
+        except ApiError as error:
+            last = [error.body]
+        await response.write_eof(_events(*last) + b"data: [DONE]\n\n")
 
 
-async def _whole(order: Order, reply: Reply, deltas: AsyncIterator[Delta]) -> web.Response:
-    wholes = [Delta(choice.index) for choice in reply.choices]
-    async for delta in deltas:
-        wholes[delta.index].extend(_unless_aborted(delta))
-    response = json_response(reply.whole(wholes))
-    response.headers.update(_id_header(order))
-    return response
-
-
-def _max_preparing(settings: Settings) -> int:
-    """A burst that the workers could run at once must not be refused for a short queue's sake."""
-    return max(settings.max_queued_requests, 1024)
+def _own_url(request: web.Request) -> str:
+    """The address at which the router has reached us. Unlike a header, no client can forge it."""
+    assert request.transport is not None
+    return format_url(*request.transport.get_extra_info("sockname")[:2])
 
 
 def _unless_aborted(delta: Delta) -> Delta:
     if delta.finish_reason == Reason.ABORT:
         raise ApiError.from_outcome(outcomes.ABORTED)
     return delta
-
-
-def _finish_reasons(reply: Reply) -> str:
-    return ",".join(sorted({str(choice.finish_reason) for choice in reply.choices}))
-
-
-def _id_header(order: Order) -> dict[str, str]:
-    return {"X-Request-Id": order.generations[0].labels.client_id or order.id}
 
 
 def _events(*payloads: Any) -> bytes:

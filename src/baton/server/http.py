@@ -3,7 +3,9 @@
 import asyncio
 import hmac
 import logging
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -12,10 +14,12 @@ from aiohttp.typedefs import Handler, Middleware
 
 from baton.api.body import MAX_BODY_BYTES
 from baton.api.errors import ApiError
+from baton.core import outcomes
 from baton.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _BODY_TIMEOUT_S = 60
 _OPEN_PATHS = ("/health", "/metrics")
 
@@ -38,6 +42,30 @@ async def read_body(request: web.Request) -> bytes:
         raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from error
     except (web.RequestPayloadError, HttpProcessingError) as error:
         raise ApiError(400, "The body's encoding is broken.") from error
+
+
+class BodyReader:
+    """Reads bodies and works on them off the event loop, for a bounded number of requests."""
+
+    def __init__(self, max_pending: int) -> None:
+        self._threads = ThreadPoolExecutor(4, "prepare")
+        self._max_pending = max_pending
+        self._num_pending = 0
+
+    async def read(self, request: web.Request, work: Callable[[bytes], _T]) -> _T:
+        if self._num_pending >= self._max_pending:
+            raise ApiError.from_outcome(outcomes.queue_full(self._max_pending))
+        self._num_pending += 1
+        try:
+            raw = await read_body(request)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, raw)
+        finally:
+            self._num_pending -= 1
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """Malformed HTTP gets its 400 without a traceback; some routers probe with HTTP/2."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 @web.middleware

@@ -1,8 +1,7 @@
 """Lets HTTP handlers wait on a router: for a stream's tokens, and for workers' replies."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import count
 
 from baton.core.events import (
@@ -12,6 +11,7 @@ from baton.core.events import (
     Effect,
     OpenStream,
     Operate,
+    PromptScored,
     StreamEnded,
     Unresponsive,
     WorkerRemoved,
@@ -24,7 +24,6 @@ from baton.settings import Settings
 MAX_UNREAD = 1024
 """How many steps' tokens may wait, for each choice, behind a client's full socket."""
 
-_CLIENT_LEFT = Outcome(Reason.CANCELLED, "The client left.")
 _CLIENT_STALLED = Outcome(Reason.CANCELLED, "The client stopped reading its stream.")
 
 
@@ -33,7 +32,8 @@ class Inbox:
 
     def __init__(self, streams: list[int]) -> None:
         self.streams = streams
-        self.updates: asyncio.Queue[Deliver | StreamEnded] = asyncio.Queue()
+        self.updates: asyncio.Queue[PromptScored | Deliver | StreamEnded] = asyncio.Queue()
+        self.endings: dict[int, StreamEnded] = {}  # read or not
 
 
 class RouterShell:
@@ -45,18 +45,13 @@ class RouterShell:
         self._inboxes: dict[int, Inbox] = {}  # by stream
         self._answers: dict[int, asyncio.Future[Answered]] = {}
 
-    @contextmanager
-    def open(self, generations: list[Generation]) -> Iterator[Inbox]:
-        """However the block is left, the streams are closed on all workers."""
+    def open(self, generations: list[Generation]) -> Inbox:
         inbox = Inbox([next(self._ids) for _ in generations])
-        try:
-            for stream, generation in zip(inbox.streams, generations, strict=True):
-                self._inboxes[stream] = inbox
-                self.driver.feed(OpenStream(stream, generation))
-            yield inbox
-        finally:
-            for stream in inbox.streams:
-                self.close(stream, _CLIENT_LEFT)
+        for stream, generation in zip(inbox.streams, generations, strict=True):
+            self._inboxes[stream] = inbox
+            first = stream - generation.sampling.choice
+            self.driver.feed(OpenStream(stream, generation, first if first != stream else None))
+        return inbox
 
     def close(self, stream: int, outcome: Outcome) -> None:
         if stream in self._inboxes:
@@ -71,13 +66,15 @@ class RouterShell:
 
     def _perform(self, effect: Effect) -> None:
         match effect:
-            case Deliver():
+            case PromptScored() | Deliver():
                 inbox = self._inboxes[effect.stream]
                 inbox.updates.put_nowait(effect)
                 if inbox.updates.qsize() > MAX_UNREAD * len(inbox.streams):
                     asyncio.get_running_loop().call_soon(self.close, effect.stream, _CLIENT_STALLED)
             case StreamEnded():
-                self._inboxes.pop(effect.stream).updates.put_nowait(effect)
+                inbox = self._inboxes.pop(effect.stream)
+                inbox.updates.put_nowait(effect)
+                inbox.endings[effect.stream] = effect
             case Answered():
                 self._answers.pop(effect.id).set_result(effect)
             case Unresponsive() | WorkerRemoved():

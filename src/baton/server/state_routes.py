@@ -26,7 +26,7 @@ class StateRoutes:
 
     async def state(self, request: web.Request) -> web.Response:
         detail = request.query.get("detail", "0").lower() not in ("0", "false")
-        replies = (await self._shell.operate(Inspect(detail))).replies
+        replies = (await self._shell.operate(Inspect(detail=detail))).replies
         router = self._shell.router
         workers = []
         for worker in router.operated:

@@ -40,6 +40,7 @@ async def open_worker(
     runner, fingerprint = await loop.run_in_executor(
         step_thread, load_runner, settings, checkpoint, on_progress
     )
+    runner.steering.vocabulary = model.tokenizer.grammar_vocabulary
     if problem := check_seats(runner.limits, runner.seat_buffers):
         raise SetupError(problem)
     fingerprint |= model.fingerprint

@@ -51,6 +51,12 @@ class Settings(BaseModel):
     chat_template: str | None = _setting(
         "Model", None, "A Jinja file to use in place of the model's chat template."
     )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = _setting(
+        "Model", "auto", "How the model writes tool calls; auto tells from its chat template."
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] = _setting(
+        "Model", "auto", "All but none give a leading <think> block as reasoning content."
+    )
 
     device: Annotated[str, AfterValidator(_check_device)] = _setting(
         "Compute", "auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one."

@@ -11,8 +11,8 @@ from baton.core.router import Router
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.world import Violation
 
-# Tables that are sized by the topology, or by the kinds of thing that are counted.
-_LASTING = {"counts", "in_phase", "workers", "_workers", "_newest_ids"}
+# Tables that are sized by the topology, by the limits, or by the kinds of thing that are counted.
+_LASTING = {"counts", "in_phase", "workers", "_workers", "_newest_ids", "_cached_by_room"}
 _LASTING_DEADLINES = {"beat", "silence", "redial"}
 
 
@@ -42,7 +42,8 @@ def find_leftovers(machine: Engine | Router) -> Iterator[str]:
     parts: list[object]
     if isinstance(machine, Engine):
         ledger = machine.ledger
-        parts = [machine, ledger, ledger.table, machine.scheduler, machine.receiver, machine.sender]
+        parts = [machine, ledger, ledger.table, machine.scheduler, machine.scheduler.admission]
+        parts += [machine.receiver, machine.sender]
         if ledger.pool.held or ledger.pool.allocations:
             yield f"{len(ledger.pool.held)} blocks and {len(ledger.pool.allocations)} seats"
     else:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from baton.core.events import CloseStream, Deliver, Effect, OpenStream, StreamEnded
+from baton.core.events import CloseStream, Deliver, Effect, OpenStream, PromptScored, StreamEnded
 from baton.core.messages import Abort, Generation, Outcome, Reason
 from baton.core.router import Router
 from baton.core.streams import MAX_LOSSES, MAX_STRIKES
-from baton.sim.device import expected_output
+from baton.sim.device import expected_output, expected_scores
 from baton.sim.process import Process
 from baton.sim.scenario import POISON, Scenario
 from baton.sim.world import Violation, World
@@ -29,6 +29,7 @@ class Client:
     num_cached: int = 0
     ended_at: float = 0.0
     has_left: bool = False
+    is_scored: bool = False
 
     @property
     def name(self) -> str:
@@ -51,7 +52,7 @@ class Clients:
     def unfinished(self) -> list[Client]:
         return [client for client in self.all.values() if client.outcome is None]
 
-    def open(self, gateway: Process, generation: Generation) -> Client:
+    def open(self, gateway: Process, generation: Generation, sibling: int | None = None) -> Client:
         assert isinstance(gateway.machine, Router)
         stream = next(self._streams)
         now = self._world.now
@@ -59,7 +60,7 @@ class Clients:
         self.all[stream] = self.by_name[client.name] = client
         self.num_open += 1
         self.progressed_at = self._world.now
-        gateway.feed(OpenStream(stream, generation))
+        gateway.feed(OpenStream(stream, generation, sibling))
         if client.room is not None and _need(generation) > client.room and not client.outcome:
             raise Violation(f"{client.name} can never fit, and was not refused at the door")
         return client
@@ -72,7 +73,12 @@ class Clients:
 
     def observe(self, gateway: Process, event: object, effects: list[Effect]) -> None:
         for effect in effects:
-            if isinstance(effect, Deliver | StreamEnded):
+            if isinstance(effect, PromptScored):
+                client = self.all[effect.stream]
+                client.is_scored = True
+                if client.output or effect.tokens != expected_scores(client.generation.prompt):
+                    raise Violation(f"{client.name} got wrong or late scores for its prompt")
+            elif isinstance(effect, Deliver | StreamEnded):
                 client = self.all[effect.stream]
                 for fault in self._receive(client, effect):
                     raise Violation(f"{client.name} {fault}")
@@ -94,6 +100,9 @@ class Clients:
             client.fed_at = self._world.now
         if client.output != (expected := expected_output(client.generation, len(client.output))):
             yield f"got the wrong tokens: {client.output}, not {expected}"
+        is_done = isinstance(effect, StreamEnded) and effect.outcome.reason is Reason.LENGTH
+        if (effect.tokens or is_done) and client.is_scored != client.generation.scores_prompt:
+            yield "got no scores for its prompt, or scores that it did not ask for"
         if effect.num_cached > (num_shared := self._count_shared(client)):
             yield f"is said to have {effect.num_cached} tokens cached, but shares {num_shared}"
         if isinstance(effect, StreamEnded):

@@ -33,6 +33,8 @@ class Device:
             for token in s.tokens:
                 _extend(kv, token)
             self.write(s.blocks, s.start, kv[s.start :])
+            for offset, token in enumerate(s.scored, s.start + 1):
+                tokens.append(_score(self.read(s.blocks, 0, offset), token))
             if s.sampling is not None:
                 tokens.append(Token(_draw(self.read(s.blocks, 0, s.end), s.sampling)))
         return tokens
@@ -61,6 +63,17 @@ def expected_output(generation: Generation, max_tokens: int) -> list[int]:
         output.append(_draw(kv, generation.sampling))
         _extend(kv, output[-1])
     return output
+
+
+def expected_scores(prompt: list[int]) -> tuple[Token, ...]:
+    kv: list[int] = []
+    for token in prompt:
+        _extend(kv, token)
+    return tuple(_score(kv[:index], prompt[index]) for index in range(1, len(prompt)))
+
+
+def _score(kv: list[int], token: int) -> Token:
+    return Token(token, -float(hash((*kv, token)) % 1000))
 
 
 def _extend(kv: list[int], token: int) -> None:

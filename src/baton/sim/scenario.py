@@ -33,6 +33,7 @@ class Arrival:
     at_s: float
     generation: Generation
     gateway: int = 0
+    num_choices: int = 1
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,12 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
             priority=rng.choice([0, 0, 0, -1, 1]),
             salt=rng.choice(["", "", "", "tenant"]),
             sampling=Sampling(temperature=1, seed=rng.randint(0, 2)),
+            scores_prompt=rng.random() < 0.1,
+            room=rng.choice([None, None, f"room {rng.randrange(4)}"]),
         )
         at_s = rng.choice(bursts) + rng.choice([0, rng.uniform(0, 0.1)])
-        arrivals.append(Arrival(min(at_s, duration_s), generation, rng.randrange(num_gateways)))
+        gateway, num_choices = rng.randrange(num_gateways), rng.choice([1] * 7 + [3])
+        arrivals.append(Arrival(min(at_s, duration_s), generation, gateway, num_choices))
     return arrivals
 
 

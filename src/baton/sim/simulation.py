@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from baton.core.messages import Continue, Reason
 from baton.sim.checks import find_leftovers
 from baton.sim.cluster import Cluster
@@ -67,7 +69,13 @@ class Simulation:
         gateway = self.cluster.gateways[arrival.gateway]
 
         def send() -> None:
-            self.clients.open(gateway, arrival.generation)
+            generation = arrival.generation
+            first = self.clients.open(gateway, generation)
+            for choice in range(1, arrival.num_choices):
+                labels = replace(generation.labels, response_id=f"{first.name}.{choice}")
+                sampling = replace(generation.sampling, choice=choice)
+                sibling = replace(generation, labels=labels, sampling=sampling)
+                self.clients.open(gateway, sibling, first.stream)
 
         gateway.run(send)
 

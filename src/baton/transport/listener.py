@@ -55,7 +55,7 @@ def url_of(sock: socket.socket) -> str:
     host, port = sock.getsockname()[:2]
     if ipaddress.ip_address(host).is_unspecified:
         host = socket.gethostname()
-    return _format_url(host, port)
+    return format_url(host, port)
 
 
 def parse_url(text: str) -> str:
@@ -64,13 +64,13 @@ def parse_url(text: str) -> str:
         url = urlsplit(text if "//" in text else f"http://{text}")
         host, port = url.hostname, url.port
         if url.scheme == "http" and host and host.encode("idna") and not url.path.strip("/"):
-            return _format_url(host, port or 80)
+            return format_url(host, port or 80)
     except ValueError:
         pass
     raise ValueError(f"{text!r} is not an address like http://HOST:PORT.")
 
 
-def _format_url(host: str, port: int) -> str:
+def format_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 

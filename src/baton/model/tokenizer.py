@@ -2,14 +2,14 @@
 
 import json
 import re
-from pathlib import Path
+import threading
 from typing import Any
 
 import xxhash
+from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from baton.api.errors import ApiError
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 
@@ -18,12 +18,12 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, template_file: str | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+            self.pretrained: Any = AutoTokenizer.from_pretrained(
                 checkpoint.folder, trust_remote_code=False
             )
-            self._backend = self._tokenizer.backend_tokenizer
+            self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # The Rust library raises plain Exceptions.
             cause = str(error).strip().partition("\n")[0]
             raise SetupError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}") from error
@@ -32,39 +32,49 @@ class Tokenizer:
         spec = json.loads(self._backend.to_str())
         if len(spec["model"]["vocab"]) <= len(spec["added_tokens"]):
             raise SetupError(f"{checkpoint.name} has no tokenizer files.")
-        if template_file:
-            self._tokenizer.chat_template = _read_template(template_file)
+        self.vocab_size = vocab_size  # the model's, which may differ from the tokenizer's
         self._added = {token["id"]: token["content"] for token in spec["added_tokens"]}
         self._is_byte_level = '"ByteLevel"' in json.dumps(spec["decoder"])
         self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(t["id"] for t in spec["added_tokens"] if t["special"])
-        self.eos_id: int | None = self._tokenizer.eos_token_id
+        eos_ids = {*_read_eos(checkpoint), self.pretrained.eos_token_id} - {None}
+        self.eos_ids = frozenset(id for id in eos_ids if 0 <= id < vocab_size)
         vocabulary = sorted(self._backend.get_vocab().items())
+        self.longest_token = max(len(token) for token, _ in vocabulary)  # in characters, at most
+        self._grammar_vocabulary: LLTokenizer | None = None
+        self._lock = threading.Lock()
         self.digest = xxhash.xxh3_64_hexdigest(json.dumps(vocabulary).encode())
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this lets other threads run.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
-        has_two_bos = add_special_tokens and ids[:2] == [self._tokenizer.bos_token_id] * 2
+        has_two_bos = add_special_tokens and ids[:2] == [self.pretrained.bos_token_id] * 2
         return ids[1:] if has_two_bos else ids
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
-        if not self._tokenizer.chat_template:
-            raise ApiError(
-                400,
-                "This model has no chat template. Use /v1/completions, or start Baton with "
-                "--chat-template FILE.",
-                param="messages",
-            )
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def ids_of(self, tokens: tuple[str, ...]) -> set[int]:
+        """Of those strings that are one token."""
+        return {id for token in tokens if (id := self._backend.token_to_id(token)) is not None}
+
+    def grammar_vocabulary(self) -> LLTokenizer:
+        """Built on first use: it takes a large part of a second, and most servers never need it."""
+        with self._lock:
+            if self._grammar_vocabulary is None:
+                size = max(self.vocab_size, self._backend.get_vocab_size())
+                eos = sorted(self.eos_ids) or None
+                self._grammar_vocabulary = LLTokenizer(self._backend.to_str(), size, eos)
+            return self._grammar_vocabulary
+
+    def spell(self, id: int) -> str:
+        """Part of a character is spelled as OpenAI does, so that no two tokens look alike."""
+        data = self.bytes_of(id)
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            problem = f"The chat template refused the messages: {error}"
-            raise ApiError(400, problem, param="messages") from error
-        return text
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def bytes_of(self, id: int) -> bytes:
         """What a token adds to the text, which may be part of a character."""
@@ -87,11 +97,7 @@ class Tokenizer:
         return str(decoder.decode(["a", symbols])[1:] if decoder else f" {symbols}").encode()
 
 
-def _read_template(file: str) -> str:
-    try:
-        template = Path(file).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise SetupError(f"Cannot read --chat-template {file}: {error}.") from error
-    if not template.strip():
-        raise SetupError(f"--chat-template {file} is empty.")
-    return template
+def _read_eos(checkpoint: Checkpoint) -> list[Any]:
+    eos = checkpoint.read_json("generation_config.json").get("eos_token_id")
+    eos = checkpoint.read_json("config.json").get("eos_token_id") if eos is None else eos
+    return eos if isinstance(eos, list) else [eos]

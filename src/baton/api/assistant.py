@@ -1,0 +1,152 @@
+"""Splits an assistant's text into reasoning, content and tool calls, as it streams."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from baton.api.text import start_of_partial
+from baton.api.tool_formats import ToolFormat, is_inside_string, read_calls
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Markup:
+    """What to look for in the replies to one request."""
+
+    may_think: bool = False
+    is_thinking: bool = False  # the prompt has opened the thought already
+    tool_format: ToolFormat | None = None
+    tool_names: frozenset[str] = frozenset()
+    many_calls: bool = True
+    id_length: int | None = None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        markers = (THINK, END_THINK) if self.may_think else ()
+        if f := self.tool_format:
+            return (*markers, *f.openers, *f.special_tokens, *filter(None, [f.closer]))
+        return markers
+
+
+class AssistantParser:
+    """The parts are the same however the text is cut. A call is given out whole, once it ends."""
+
+    def __init__(self, markup: Markup) -> None:
+        self.num_calls = 0
+        self._markup = markup
+        self._format = markup.tool_format or ToolFormat(())
+        self._state = self._thought if markup.is_thinking else self._start
+        self._text = ""  # not yet given out
+        self._opener = ""  # of the call that is being read
+        self._num_scanned = 0  # of that call's text
+        self._trims = False  # White space after a marker belongs to the marker.
+
+    def push(self, text: str, *, final: bool = False) -> Parts:
+        parts = Parts()
+        self._text += text
+        while self._state(parts, final):
+            pass
+        return parts
+
+    # Each state takes what it can from the text, and returns True if another state follows.
+
+    def _start(self, parts: Parts, final: bool) -> bool:
+        text = self._text.lstrip()
+        if self._markup.may_think and text.startswith(THINK):
+            self._text, self._state, self._trims = text[len(THINK) :], self._thought, True
+        elif self._markup.may_think and THINK.startswith(text) and not final:
+            return False
+        else:
+            self._state = self._lead
+        return True
+
+    def _thought(self, parts: Parts, final: bool) -> bool:
+        if (end := self._text.find(END_THINK)) < 0:
+            parts.reasoning += self._take_safe((END_THINK,), final)
+            return False
+        parts.reasoning += self._take(end).rstrip()
+        self._text, self._state, self._trims = self._text[len(END_THINK) :], self._lead, True
+        return True
+
+    def _lead(self, parts: Parts, final: bool) -> bool:
+        first = self._text.lstrip()[:1]
+        if self._format.may_lead and not (first or final):
+            return False
+        self._state = self._call if first and first in self._format.may_lead else self._content
+        return True
+
+    def _content(self, parts: Parts, final: bool) -> bool:
+        found = [(self._text.find(opener), opener) for opener in self._format.openers]
+        if not (found := [place for place in found if place[0] >= 0]):
+            parts.content += self._take_safe(self._format.openers, final)
+            return False
+        start, self._opener = min(found)
+        parts.content += self._take(start).rstrip()
+        self._text, self._state = self._text[len(self._opener) :], self._call
+        return True
+
+    def _call(self, parts: Parts, final: bool) -> bool:
+        end, closer = self._find_end()
+        if end is None and not final:
+            return False
+        body, self._text = self._text[:end], "" if end is None else self._text[end + len(closer) :]
+        calls = read_calls(body)
+        if not self._opener:  # Unmarked JSON is a call only if it names a tool.
+            calls = [call for call in calls if call[0] in self._markup.tool_names]
+        if not calls:
+            self._text, text = self._opener + body + closer, self._text
+            parts.content += self._take(len(self._text))
+            self._text = text
+        for name, arguments in calls:
+            if self._markup.many_calls or not self.num_calls:
+                parts.calls.append(ToolCall(self.num_calls, self._new_id(), name, arguments))
+                self.num_calls += 1
+        self._state, self._num_scanned, self._trims = self._content, 0, bool(calls)
+        return True
+
+    def _find_end(self) -> tuple[int | None, str]:
+        """Where the call ends, and its closer if it has one. An argument may quote a marker."""
+        markers = [*self._format.openers, *filter(None, [self._format.closer])]
+        while markers:
+            found = [(self._text.find(marker, self._num_scanned), marker) for marker in markers]
+            index, marker = min((place for place in found if place[0] >= 0), default=(-1, ""))
+            if index < 0:
+                self._num_scanned = max(self._num_scanned, len(self._text) - max(map(len, markers)))
+                break
+            if not is_inside_string(self._text[:index]):
+                return index, marker if marker == self._format.closer else ""
+            self._num_scanned = index + 1
+        return None, ""
+
+    def _take(self, end: int) -> str:
+        text, self._text = self._text[:end], self._text[end:]
+        if self._trims:
+            text = text.lstrip()
+            self._trims = not text
+        return text
+
+    def _take_safe(self, markers: tuple[str, ...], final: bool) -> str:
+        """All but what may yet become a marker, or the white space before one."""
+        if final or not markers:
+            return self._take(len(self._text))
+        end = min(start_of_partial(self._text, marker) for marker in markers)
+        return self._take(len(self._text[:end].rstrip()))
+
+    def _new_id(self) -> str:
+        length = self._markup.id_length
+        return secrets.token_hex(12)[:length] if length else f"call_{secrets.token_hex(12)}"

@@ -1,0 +1,88 @@
+"""Turns a request's constraints into one llguidance grammar, and proves that it can be used."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from baton.api.errors import ApiError
+from baton.api.messages import Conversation
+from baton.api.schemas import GenerationBody
+
+MAX_GRAMMAR_BYTES = 256 << 10
+
+# With free white space, a model that is unsure writes line breaks until it runs out of tokens.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_OBJECT = {"type": "object"}
+
+
+def find_constraint(body: GenerationBody) -> tuple[str, str] | None:
+    """The field that constrains the output, and its grammar in Lark's syntax."""
+    found = []
+    wanted, structured = body.response_format, body.structured_outputs
+    if isinstance(body, Conversation) and body.tool_choice.mode == "required":
+        found.append(("tools", _calls(body)))
+    elif wanted.type == "json_object":
+        found.append(("response_format", f"start: {_json(_ANY_OBJECT)}"))
+    elif wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise ApiError(400, "response_format: json_schema is missing.", param="response_format")
+        found.append(("response_format", f"start: {_json(wanted.json_schema.definition)}"))
+    grammars = [structured.grammar]
+    if structured.json_schema is not None:
+        grammars.append(f"start: {_json(_read_schema(structured.json_schema))}")
+    if structured.json_object:
+        grammars.append(f"start: {_json(_ANY_OBJECT)}")
+    if structured.regex is not None:
+        grammars.append(LLMatcher.grammar_from_regex(structured.regex))
+    if structured.choice:
+        grammars.append(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, structured.choice))}")
+    found += [("structured_outputs", grammar) for grammar in grammars if grammar is not None]
+    if len(found) > 1:
+        raise ApiError(400, "Give only one constraint on the output.", param=found[-1][0])
+    return found[0] if found else None
+
+
+def check_grammar(param: str, grammar: str, vocabulary: LLTokenizer) -> None:
+    if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+        problem = f"{param}: the schema takes {size:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}."
+        raise ApiError(400, problem, param=param)
+    # llguidance reports errors in its state, and some only once it needs the first mask.
+    matcher = LLMatcher(vocabulary, grammar, log_level=0)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        reason = matcher.get_error().strip().partition("\n")[0][:300]
+        raise ApiError(400, f"{param}: this cannot be enforced: {reason}", param=param)
+
+
+def _calls(conversation: Conversation) -> str:
+    """Each tool's schema stands alone, so that its references still resolve."""
+    options, rules = [], []
+    for index, tool in enumerate(conversation.offered_tools):
+        head = f'{{"name": {json.dumps(tool.function.name, ensure_ascii=False)}, "arguments": '
+        options.append(f'{_literal(head)} arguments_{index} "}}"')
+        schema = _ANY_OBJECT | tool.function.parameters
+        if "properties" in schema:  # Arguments that the tool did not declare are of no use to it.
+            schema = {"additionalProperties": False} | schema
+        rules.append(f"arguments_{index}: {_json(schema)}")
+    more = '(", " call)*' if conversation.allows_many_calls else ""
+    return "\n".join([f'start: "[" call {more} "]"', f"call: {' | '.join(options)}", *rules])
+
+
+def _read_schema(schema: Any) -> dict[str, Any]:
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+    except (ValueError, RecursionError):
+        schema = None
+    if not isinstance(schema, dict):
+        problem = "structured_outputs: json should be a JSON schema."
+        raise ApiError(400, problem, param="structured_outputs")
+    return schema
+
+
+def _json(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

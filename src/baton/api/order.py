@@ -1,0 +1,18 @@
+"""A request that is valid and tokenized."""
+
+from dataclasses import dataclass
+
+from baton.api.assistant import Markup
+from baton.api.schemas import ChatBody, CompletionBody
+from baton.core.messages import Generation
+
+
+@dataclass(frozen=True)
+class Order:
+    id: str
+    created: int
+    model: str
+    body: ChatBody | CompletionBody
+    generations: list[Generation]  # one for each choice, prompt by prompt
+    markup: Markup | None = None  # for chats
+    num_cached: int | None = None  # where a router's prefill leg has counted them

@@ -1,0 +1,143 @@
+"""Decides which requests get memory, and whether they fetch their KV or compute it."""
+
+import math
+from collections import OrderedDict
+
+from baton.core.events import Log
+from baton.core.ledger import Ledger
+from baton.core.messages import Started
+from baton.core.receiver import Receiver
+from baton.core.request import Phase, Request
+
+_BACKPRESSURE_LOG_INTERVAL_S = 2.0
+
+
+class Admission:
+    def __init__(self, ledger: Ledger, receiver: Receiver) -> None:
+        self._ledger = ledger
+        self._receiver = receiver
+        self._context = ledger.context
+        self._limits = ledger.limits
+        self._table = ledger.table
+        self._pool = ledger.pool
+        self._running = ledger.table.in_phase[Phase.RUNNING]
+        self._waiting = ledger.table.in_phase[Phase.WAITING]
+        self._backpressure_logged_at = -math.inf
+        self._cached_by_room: OrderedDict[str, int] = OrderedDict()  # the newest few
+
+    def admit(self) -> None:
+        ready = self._table.in_phase[Phase.READY]
+        while ready and len(self._running) < self._limits.max_running:
+            self._run(ready[0])  # It holds memory, so it goes before all that wait.
+        for request in [r for r in self._table.in_phase[Phase.FOLLOWING] if _is_released(r)]:
+            request.leader = None
+            self._table.move(request, Phase.WAITING)
+        while self._waiting:
+            has_load_slot = len(self._table.loads) < self._limits.max_inflight_loads
+            queue = self._waiting if has_load_slot else self._table.waiting_local
+            if not queue or not self._try_admit(queue[0]):
+                self._log_backpressure()
+                return
+
+    def _try_admit(self, request: Request) -> bool:
+        """Reserve a seat, the prompt's blocks and room to advance: all of it or nothing.
+
+        False if the request stays at the head of the queue.
+        """
+        limits, length = self._limits, len(request.tokens)
+        can_run = self._has_room_to_run(request)
+        if not (can_run or (request.may_hand_off and request.peers)):
+            return False
+        num_reusable = length if request.is_fetch else length - 1  # Sampling needs a row.
+        if request.scores is not None:
+            num_reusable = 0
+        hashes = self._ledger.hashes_of(request)[: num_reusable // limits.block_size]
+        prefix = self._pool.match(hashes)
+        if self._follow(request, hashes, len(prefix)):
+            return True
+        start = len(prefix) * limits.block_size
+        peers = request.peers if request.may_hand_off else ()
+        peer = self._receiver.choose_peer(request, start, peers)
+        if not (can_run or peer):
+            return False
+        request.allocation = self._pool.allocate(
+            prefix,
+            limits.blocks_for(min(length + 1, request.max_length)),
+            num_spare=sum(not holder.is_fetch for holder in self._table.holders),
+        )
+        if request.allocation is None:
+            return False
+        self._context.deadlines.clear(("queue", request))
+        request.num_scheduled = request.num_computed = start
+        if peer:
+            self._table.move(request, Phase.RECEIVING)
+            self._receiver.open(request, peer, peers)
+            return True
+        request.cap_cached(start)
+        self._join_room(request)
+        if start == length:
+            self._table.move(request, Phase.SENDING)
+        else:
+            self._run(request)
+        return True
+
+    def _follow(self, request: Request, hashes: list[bytes], num_cached_blocks: int) -> bool:
+        """Step aside if the next block is on its way for another request, no less urgent."""
+        block_size, index = self._limits.block_size, num_cached_blocks
+        if index == len(hashes):
+            return False
+        for other in self._table.holders:
+            if other.priority > request.priority:
+                break
+            is_on_its_way = other.num_computed < (index + 1) * block_size
+            if is_on_its_way and other.hashes[index : index + 1] == hashes[index : index + 1]:
+                num_shared = sum(a == b for a, b in zip(hashes, other.hashes, strict=False))
+                request.leader = (other, num_shared * block_size)
+                self._table.move(request, Phase.FOLLOWING)
+                return True
+        return False
+
+    def _join_room(self, request: Request) -> None:
+        """The second leg of a request finds what the first computed, and that is no cache hit."""
+        if request.room is not None:
+            request.cap_cached(self._cached_by_room.setdefault(request.room, request.num_cached))
+            if (
+                len(self._cached_by_room)
+                > self._limits.max_queued_requests + self._limits.num_seats
+            ):
+                self._cached_by_room.popitem(last=False)
+
+    def _has_room_to_run(self, request: Request) -> bool:
+        """Memory is not reserved for a request that the next step could not reach."""
+        if len(self._running) >= self._limits.max_running:
+            return False
+        ahead = sum(r.num_unscheduled for r in self._running if r.rank < request.rank)
+        return ahead < self._limits.max_num_batched_tokens
+
+    def _run(self, request: Request) -> None:
+        self._table.move(request, Phase.RUNNING)
+        if not (request.is_fetch or request.has_started):
+            request.has_started = True
+            started = Started(request.id, request.num_cached, request.handoff_s)
+            self._context.send(request.link, started)
+
+    def _log_backpressure(self) -> None:
+        now, limits = self._context.now, self._limits
+        if now - self._backpressure_logged_at < _BACKPRESSURE_LOG_INTERVAL_S:
+            return
+        if now - self._waiting[0].born_at < _BACKPRESSURE_LOG_INTERVAL_S:
+            return  # A short wait is how batching works.
+        self._backpressure_logged_at = now
+        text = (
+            f"Backpressure: {len(self._waiting)} waiting, "
+            f"{len(self._running)}/{limits.max_running} running, "
+            f"{len(self._table.loads)}/{limits.max_inflight_loads} loads, "
+            f"{len(self._pool.held)}/{limits.num_blocks} blocks held."
+        )
+        self._context.emit(Log(text))
+
+
+def _is_released(request: Request) -> bool:
+    assert request.leader is not None
+    leader, end = request.leader
+    return leader.allocation is None or leader.num_computed >= end

@@ -1,0 +1,97 @@
+"""One request's streams, turned into the deltas of its reply, its metrics and its log line."""
+
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+
+from baton.api.choice import Delta
+from baton.api.order import Order
+from baton.api.replies import Reply
+from baton.core.events import Deliver, PromptScored, StreamEnded
+from baton.core.messages import Outcome, Reason
+from baton.core.step import Token
+from baton.server.metrics import Metrics
+from baton.server.router_shell import Inbox, RouterShell
+
+log = logging.getLogger(__name__)
+
+
+class Exchange:
+    def __init__(self, order: Order, reply: Reply, shell: RouterShell, metrics: Metrics) -> None:
+        self.order = order
+        self.reply = reply
+        self._shell = shell
+        self._metrics = metrics
+        self._scores: dict[int, tuple[Token, ...]] = {}  # by prompt
+        self._fed_at = [time.monotonic()] * len(reply.choices)
+
+    @contextmanager
+    def open(self) -> Iterator[AsyncIterator[Delta]]:
+        """However the block is left, the request ends on all workers and is accounted for."""
+        inbox = self._shell.open(self.order.generations)
+        try:
+            yield self._deltas(inbox)
+        finally:
+            for stream in inbox.streams:
+                self._shell.close(stream, Outcome(Reason.CANCELLED, "The client left."))
+            self._account([inbox.endings[s] for s in inbox.streams if s in inbox.endings])
+
+    async def _deltas(self, inbox: Inbox) -> AsyncIterator[Delta]:
+        unfinished = dict(zip(inbox.streams, self.reply.choices, strict=True))
+        early: list[Deliver | StreamEnded] = []  # from choices that await their prompt's scores
+        due: deque[Deliver | StreamEnded] = deque()
+        while unfinished:
+            update = due.popleft() if due else await inbox.updates.get()
+            if (choice := unfinished.get(update.stream)) is None:
+                continue  # It came before the stop string was seen.
+            prompt = choice.index // self.order.body.n
+            scorer = self.reply.choices[prompt * self.order.body.n]
+            if isinstance(update, PromptScored):
+                self._scores[prompt] = update.tokens
+            elif (
+                scorer.generation.scores_prompt
+                and choice is not scorer
+                and not (prompt in self._scores or scorer.finish_reason)
+            ):
+                early.append(update)
+                continue
+            else:
+                yield self._push(choice.index, update, self._scores.get(prompt))
+                if choice.finish_reason:
+                    del unfinished[update.stream]
+            if choice is scorer:
+                due.extendleft(reversed(early))
+                early.clear()
+
+    def _push(
+        self, index: int, update: Deliver | StreamEnded, scores: tuple[Token, ...] | None
+    ) -> Delta:
+        choice, now = self.reply.choices[index], time.monotonic()
+        is_first, choice.num_cached = not choice.num_tokens, update.num_cached
+        outcome = update.outcome if isinstance(update, StreamEnded) else None
+        delta = choice.push(update.tokens, outcome, scores)
+        if delta.tokens:
+            gap_s, self._fed_at[index] = now - self._fed_at[index], now
+            self._metrics.count_tokens(len(delta.tokens), gap_s, is_first=is_first)
+        if delta.finish_reason:
+            self._shell.close(update.stream, Outcome(Reason.STOP))
+        return delta
+
+    def _account(self, endings: list[StreamEnded]) -> None:
+        for choice, ended in zip(self.reply.choices, endings, strict=False):
+            self._metrics.count_ending(choice.generation, ended, choice.num_tokens)
+        if not endings:
+            return  # The router has crashed.
+        usage, client_id = self.reply.usage(), self.order.generations[0].labels.client_id
+        t = max((ended.timing for ended in endings), key=lambda timing: timing.total_s)
+        log.info(
+            f"{self.order.id}{f' client_id={json.dumps(client_id)}' if client_id else ''} "
+            f"outcome={','.join(sorted({ended.outcome.reason for ended in endings}))} "
+            f"prompt={usage['prompt_tokens']} "
+            f"cached={usage['prompt_tokens_details']['cached_tokens']} "
+            f"output={usage['completion_tokens']} queue={t.queue_s:.3f}s "
+            f"handoff={t.handoff_s:.3f}s prefill={t.prefill_s:.3f}s decode={t.decode_s:.3f}s"
+        )

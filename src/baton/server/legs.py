@@ -1,0 +1,125 @@
+"""Requests from routers that call a prefill worker and a decode worker themselves.
+
+The prefill leg only warms that worker's prefix cache. The decode leg names that worker as its
+peer, and does the usual handoff. Nothing is pinned between the legs, so nothing can leak there.
+"""
+
+import dataclasses
+import hmac
+import logging
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from baton.api.order import Order
+from baton.core.router import Router
+from baton.core.step import Sampling
+
+log = logging.getLogger(__name__)
+
+
+class Ticket(Struct, frozen=True, array_like=True):
+    url: str
+    num_cached: int
+
+
+class Legs:
+    """For a worker's own front end. A gateway is the router, and ignores these fields."""
+
+    def __init__(self, router: Router, secret: str | None) -> None:
+        self._router = router
+        self._secret = secret
+        self._has_warned = False
+
+    def adapt(self, order: Order) -> Order:
+        body = order.body
+        if self._router.home is None:
+            return order
+        room = _first(body.bootstrap_room)
+        room = str(room) if isinstance(room, int) and room.bit_length() <= 64 else None
+        is_prefill = self._router.workers[self._router.home].role == "prefill"
+        if body.kv_transfer_params.do_remote_decode or (room and is_prefill):
+            return _prefill_leg(order, room)
+        if ticket := self._read_ticket(order):
+            order = _with_peer(order, ticket.url, None)
+            return dataclasses.replace(order, num_cached=ticket.num_cached)
+        if room:
+            return _with_peer(
+                order, self._find_given(body.bootstrap_host, body.bootstrap_port), room
+            )
+        return order
+
+    def extras(self, order: Order, url: Callable[[], str], num_cached: int) -> dict[str, Any]:
+        """What the reply to a prefill leg adds, for the router to pass on."""
+        if self._router.home is None or not order.body.kv_transfer_params.do_remote_decode:
+            return {}
+        content = msgspec.json.encode(Ticket(url(), num_cached)).decode()
+        params = {"do_remote_prefill": True, "do_remote_decode": False}
+        return {"kv_transfer_params": params | {"baton_ticket": self._sign(content) + content}}
+
+    def _sign(self, content: str) -> str:
+        key = (self._secret or "").encode()
+        return hmac.digest(key, b"ticket" + content.encode(), "sha256").hex()
+
+    def _read_ticket(self, order: Order) -> Ticket | None:
+        """Without a secret anyone can sign, so a ticket may then only name a given peer."""
+        if not (text := order.body.kv_transfer_params.baton_ticket):
+            return None
+        signature, content = text[:64], text[64:]
+        try:
+            if hmac.compare_digest(signature.encode(), self._sign(content).encode()):
+                ticket = msgspec.json.decode(content, type=Ticket)
+                if self._secret or ticket.url in self._given:
+                    return ticket
+        except msgspec.DecodeError:
+            pass
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A request's ticket for a prefill worker was ignored. Give all workers the same "
+                "--cluster-secret, or name the prefill workers with --prefill."
+            )
+        return None
+
+    @property
+    def _given(self) -> list[str]:
+        return [url for url in self._router.workers if url != self._router.home]
+
+    def _find_given(self, host: Any, port: Any) -> str | None:
+        """None leaves the choice among the given peers to our own router."""
+        on_host = [url for url in self._given if urlsplit(url).hostname == _first(host)]
+        if len(on_host) > 1:
+            on_host = [url for url in on_host if urlsplit(url).port == _first(port)]
+        return on_host[0] if on_host else None
+
+
+def _prefill_leg(order: Order, room: str | None) -> Order:
+    """One token for each prompt, whatever the decode leg is asked for."""
+    generations = [
+        replace(
+            generation,
+            max_tokens=min(1, 1 if generation.max_tokens is None else generation.max_tokens),
+            sampling=Sampling(),
+            scores_prompt=False,
+            room=room and f"{room}.{index}",
+        )
+        for index, generation in enumerate(order.generations[:: order.body.n])
+    ]
+    body = order.body.model_copy(update={"n": 1, "echo": False})
+    return dataclasses.replace(order, body=body, generations=generations)
+
+
+def _with_peer(order: Order, peer: str | None, room: str | None) -> Order:
+    generations = [
+        replace(generation, peer=peer, room=room and f"{room}.{index // order.body.n}")
+        for index, generation in enumerate(order.generations)
+    ]
+    return dataclasses.replace(order, generations=generations)
+
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value

@@ -1,0 +1,150 @@
+"""/metrics, under vLLM's names wherever vLLM has one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from baton.core.events import StreamEnded
+from baton.core.messages import Generation, Inspect, Reason
+from baton.server.router_shell import RouterShell
+
+_SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5]
+_SECONDS += [7.5, 10, 20, 40, 80, 160, 640, 2560]
+_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+
+_COUNTERS = {
+    "vllm:prompt_tokens": "Prompt tokens of the requests that ran.",
+    "vllm:generation_tokens": "Tokens generated.",
+    "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix caches.",
+    "vllm:prefix_cache_hits": "Prompt tokens that no worker had to compute.",
+    "baton:deadlines": "Choices that ended because a deadline passed.",
+}
+_HISTOGRAMS = {
+    "vllm:time_to_first_token_seconds": "From arrival to the first token.",
+    "vllm:inter_token_latency_seconds": "Between two tokens of a choice.",
+    "vllm:request_time_per_output_token_seconds": "A choice's mean time between tokens.",
+    "vllm:e2e_request_latency_seconds": "From arrival to the last token.",
+    "vllm:request_queue_time_seconds": "Waiting for memory or for a place among the running.",
+    "vllm:request_prefill_time_seconds": "Computing the prompt, the handoff included.",
+    "vllm:request_decode_time_seconds": "From the first token to the last.",
+    "vllm:request_inference_time_seconds": "Prefill and decode together.",
+    "baton:request_handoff_time_seconds": "Waiting for KV from prefill workers.",
+    "vllm:request_prompt_tokens": "The length of a prompt.",
+    "vllm:request_generation_tokens": "The length of an output.",
+}
+
+
+class Metrics:
+    """Requests are counted where their client is. Workers are asked at each scrape."""
+
+    def __init__(self, shell: RouterShell, model_name: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._shell = shell
+        self._name = model_name
+        self._registry = CollectorRegistry()
+        self._states: dict[str, dict[str, Any] | None] = {}  # by URL, during a scrape
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, ["model_name", *labels], registry=self._registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            buckets = _SECONDS if name.endswith("seconds") else _TOKENS
+            return Histogram(name, text, ["model_name"], buckets=buckets, registry=self._registry)
+
+        self._counters = {n: counter(n, t).labels(model_name) for n, t in _COUNTERS.items()}
+        self._histograms = {n: histogram(n, t).labels(model_name) for n, t in _HISTOGRAMS.items()}
+        success = counter("vllm:request_success", "Choices that finished.", "finished_reason")
+        aborts = counter("baton:aborts", "Choices that were ended early, and by whom.", "by")
+        failures = counter("baton:request_failures", "Choices that were not served.", "reason")
+        self._endings = {
+            Reason.STOP: [success.labels(model_name, "stop")],
+            Reason.LENGTH: [success.labels(model_name, "length")],
+            Reason.ABORT: [
+                success.labels(model_name, "abort"),
+                aborts.labels(model_name, "operator"),
+            ],
+            Reason.CANCELLED: [aborts.labels(model_name, "client")],
+        }
+        for reason in set(Reason) - set(self._endings):
+            self._endings[reason] = [failures.labels(model_name, reason.value)]
+        self._endings[Reason.DEADLINE].append(self._counters["baton:deadlines"])
+        self._registry.register(self)
+
+    def count_tokens(self, num_tokens: int, gap_s: float, *, is_first: bool) -> None:
+        self._counters["vllm:generation_tokens"].inc(num_tokens)
+        name = "time_to_first_token" if is_first else "inter_token_latency"
+        self._histograms[f"vllm:{name}_seconds"].observe(gap_s)
+
+    def count_ending(self, generation: Generation, ended: StreamEnded, num_tokens: int) -> None:
+        for counter in self._endings[ended.outcome.reason]:
+            counter.inc()
+        has_finished = ended.outcome.reason in (Reason.STOP, Reason.LENGTH)
+        if (num_tokens or has_finished) and generation.sampling.choice == 0:
+            self._counters["vllm:prompt_tokens"].inc(len(generation.prompt))
+            self._counters["vllm:prefix_cache_queries"].inc(len(generation.prompt))
+            self._counters["vllm:prefix_cache_hits"].inc(ended.num_cached)
+        if not has_finished:
+            return
+        t = ended.timing
+        prefill_s = t.handoff_s + t.prefill_s
+        observed = {
+            "vllm:e2e_request_latency_seconds": t.total_s,
+            "vllm:request_queue_time_seconds": t.queue_s,
+            "vllm:request_prefill_time_seconds": prefill_s,
+            "vllm:request_decode_time_seconds": t.decode_s,
+            "vllm:request_inference_time_seconds": prefill_s + t.decode_s,
+            "baton:request_handoff_time_seconds": t.handoff_s,
+            "vllm:request_prompt_tokens": len(generation.prompt),
+            "vllm:request_generation_tokens": num_tokens,
+        }
+        if num_tokens > 1:
+            observed["vllm:request_time_per_output_token_seconds"] = t.decode_s / (num_tokens - 1)
+        for name, value in observed.items():
+            self._histograms[name].observe(value)
+
+    async def scrape(self, request: web.Request) -> web.Response:
+        replies = (await self._shell.operate(Inspect(audit=False))).replies
+        self._states = {url: reply.state if reply else None for url, reply in replies.items()}
+        body = generate_latest(self._registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+
+        def add(name: str, text: str, value: float, **labels: object) -> None:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = families.setdefault(name, kind(name, text, labels=["model_name", *labels]))
+            family.add_metric([self._name, *map(str, labels.values())], value)
+
+        streams = self._shell.router.streams
+        add("baton:resumes_total", "Streams that moved to another worker.", streams.num_resumes)
+        add("baton:streams_unplaced", "Streams that wait for a worker.", len(streams.unplaced))
+        for worker in self._shell.router.operated:
+            state, limits, of = self._states.get(worker.url), worker.limits, {"engine": worker.id}
+            add("baton:worker_up", "1 if the worker answers.", bool(state), **of, role=worker.role)
+            if not (state and limits):
+                continue
+            requests, blocks, handoffs = state["requests"], state["blocks"], state["handoffs"]
+            num_waiting = sum(requests.values()) - requests["running"] - requests["sending"]
+            usage = blocks["held"] / blocks["total"]
+            add("vllm:num_requests_running", "Requests in steps.", requests["running"], **of)
+            add("vllm:num_requests_waiting", "Requests not yet running.", num_waiting, **of)
+            add("vllm:kv_cache_usage_perc", "The held fraction of the KV pool.", usage, **of)
+            add("vllm:num_preemptions_total", "Preemptions.", state["preemptions"], **of)
+            pool = {"block_size": limits.block_size, "num_gpu_blocks": limits.num_blocks}
+            add(
+                "vllm:cache_config_info",
+                "The KV pool.",
+                1,
+                **of,
+                **pool,
+                enable_prefix_caching=True,
+            )
+            add("baton:handoffs_open", "Loads in flight.", handoffs["open"], **of)
+            for result in ("completed", "failed", "cancelled"):
+                add("baton:handoffs_total", "Handoffs.", handoffs[result], **of, result=result)
+        return iter(families.values())

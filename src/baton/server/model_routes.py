@@ -1,0 +1,75 @@
+"""/v1/models, /tokenize and /detokenize."""
+
+from typing import Any
+
+from aiohttp import web
+
+from baton.api.body import parse_body
+from baton.api.errors import ApiError
+from baton.api.messages import Conversation
+from baton.api.schemas import DetokenizeBody, TokenizeBody
+from baton.api.served import ServedModel
+from baton.core.router import Router
+from baton.server.http import BodyReader, json_response
+
+
+class ModelRoutes:
+    def __init__(self, router: Router, model: ServedModel, reader: BodyReader) -> None:
+        self._streams = router.streams
+        self._model = model
+        self._reader = reader
+
+    @property
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/v1/models", self.list_models),
+            web.get("/v1/models/{name:.+}", self.get_model),
+            web.post("/tokenize", self.tokenize),
+            web.post("/detokenize", self.detokenize),
+        ]
+
+    async def list_models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def get_model(self, request: web.Request) -> web.Response:
+        self._model.check_name(request.match_info["name"])
+        return json_response(self._card())
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        answer = await self._reader.read(request, self._tokenize)
+        return json_response(answer | {"max_model_len": self._streams.max_model_len})
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        return json_response(await self._reader.read(request, self._detokenize))
+
+    def _card(self) -> dict[str, Any]:
+        return {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._model.created,
+            "owned_by": "baton",
+            "max_model_len": self._streams.max_model_len,
+        }
+
+    def _tokenize(self, raw: bytes) -> dict[str, Any]:
+        body, model = parse_body(raw, TokenizeBody), self._model
+        model.check_name(body.model)
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError(400, "Give either prompt or messages.", param="prompt")
+        if body.prompt is not None:
+            tokens = model.encode(body.prompt, "prompt", body.add_special_tokens is not False)
+        else:
+            text = model.template.render(parse_body(raw, Conversation))
+            tokens = model.encode(text, "messages", bool(body.add_special_tokens))
+        strings = model.tokenizer.pretrained.convert_ids_to_tokens
+        return {
+            "count": len(tokens),
+            "tokens": tokens,
+            "token_strs": strings(tokens) if body.return_token_strs else None,
+        }
+
+    def _detokenize(self, raw: bytes) -> dict[str, Any]:
+        body = parse_body(raw, DetokenizeBody)
+        self._model.check_name(body.model)
+        self._model.check_ids(body.tokens, "tokens")
+        return {"prompt": self._model.tokenizer.decode(body.tokens)}
