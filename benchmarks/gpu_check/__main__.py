@@ -7,7 +7,7 @@ import sys
 import time
 
 # Speed comes first: kernels that another part has compiled would hide a gap in the warm-up.
-PARTS = ("speed", "kernels", "handoff")
+PARTS = ("speed", "kernels", "steps", "handoff")
 
 
 def main() -> int:

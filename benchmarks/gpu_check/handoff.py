@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -28,6 +29,8 @@ from tests.tiny import VOCAB_SIZE, write_checkpoint
 _TIMEOUT_S = 180
 _TOLERANCE = 1e-3  # Of log-probabilities, in float32 on both sides.
 _CLIENT = build_opener(ProxyHandler({}))  # No proxy leads to this machine's loopback.
+_PATTERN = "[0-9]{2,60}"
+_STEERED = {"structured_outputs": {"regex": _PATTERN}, "frequency_penalty": 1, "ignore_eos": False}
 _TAKE_HALF_THE_CARD = """
 import sys, torch
 taken = torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")
@@ -55,6 +58,8 @@ def _check_server(model: Path, device: torch.device) -> str:
         # Several at once, so that copies run beside other requests' steps.
         choices = list(clients.map(partial(_complete, url, max_tokens), prompts))
         workers = _call(f"{url}/state")["workers"]
+        steered = _complete(url, max_tokens, prompts[0], **_STEERED)
+        echoed = _complete(url, 1, prompts[-1], echo=True) if on_gpu else None
 
     assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
     for worker in workers:
@@ -73,6 +78,13 @@ def _check_server(model: Path, device: torch.device) -> str:
             logits = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
         for token, logprob, row in zip(tokens, logprobs, logits.log_softmax(dim=-1), strict=True):
             errors += [abs(logprob - row[token].item()), abs(logprob - row.max().item())]
+    assert re.fullmatch(_PATTERN, steered["text"]), steered
+    if echoed:  # It takes the interpreter too long.
+        ids = torch.tensor(prompts[-1])
+        with torch.no_grad():
+            rows = oracle(ids[None]).logits[0, :-1].log_softmax(dim=-1)
+        scores = torch.tensor(echoed["logprobs"]["token_logprobs"][1:-1])
+        errors += (scores - rows.gather(1, ids[1:, None])[:, 0]).abs().tolist()
     assert all(error < _TOLERANCE for error in errors), f"errors of up to {max(errors)}"
     return f"{len(prompts)} within {max(errors):.0e}; pools of {pools[0]:,} and {pools[1]:,} tokens"
 
@@ -125,9 +137,9 @@ def _is_healthy(url: str) -> bool:
     return True
 
 
-def _complete(url: str, max_tokens: int, prompt: list[int]) -> Any:
+def _complete(url: str, max_tokens: int, prompt: list[int], **changes: Any) -> Any:
     options = {"temperature": 0, "logprobs": 1, "ignore_eos": True, "return_token_ids": True}
-    body = {"prompt": prompt, "max_tokens": max_tokens} | options
+    body = {"prompt": prompt, "max_tokens": max_tokens} | options | changes
     return _call(f"{url}/v1/completions", json.dumps(body).encode())["choices"][0]
 
 

@@ -183,7 +183,7 @@ def _paged(case: Paged) -> Check:
 CHECKS: dict[str, Check] = {
     "attention: one token": _paged(Paged([(0, 1)], (4, 2, 16))),
     "attention: chunks and decodes around block edges": _paged(
-        Paged([(15, 1), (16, 1), (0, 16), (16, 17), (31, 2), (63, 1), (64, 1)], (4, 2, 64))
+        Paged([(15, 1), (16, 1), (0, 16), (0, 32), (16, 17), (31, 2), (63, 1), (64, 1)], (4, 2, 64))
     ),
     "attention: a chunk of two tiles after a long prefix": _paged(
         Paged([(150, 131)], (3, 1, 24), block_size=5, qk_norm=True)
@@ -191,23 +191,29 @@ CHECKS: dict[str, Check] = {
     "attention: long decodes in parts, in a padded graph": _paged(
         Paged([(700, 1), (2, 1), (383, 1)], (2, 1, 96), block_size=1)
     ),
+    "attention: decodes with drafts, in parts, in a padded graph": _paged(
+        Paged([(511, 5), (0, 2)], (5, 1, 16))
+    ),
+    "attention: drafts across the edges of a window's parts": _paged(
+        Paged([(190, 16), (382, 3)], (2, 1, 16), window=66)
+    ),
     "attention: a window shorter than a tile": _paged(
-        Paged([(600, 1), (0, 40), (100, 9), (12, 1), (13, 1)], (2, 2, 24), window=13)
+        Paged([(600, 1), (0, 40), (100, 19), (200, 9), (12, 1), (13, 1)], (2, 2, 24), window=13)
     ),
     "attention: a window of several tiles": _paged(
         Paged([(900, 1), (400, 30), (190, 20)], (2, 1, 64), block_size=48, window=200)
     ),
     "attention: more heads in a group than in a tile": _paged(
-        Paged([(200, 1), (3, 5)], (20, 1, 16), dtype=F16, kv_dtype=F16)
+        Paged([(200, 1), (3, 5), (3, 17)], (20, 1, 16), dtype=F16, kv_dtype=F16)
     ),
     "attention: bfloat16, beyond element 2**32": _paged(
-        Paged([(300, 1), (70, 9)], (4, 1, 128), dtype=BF16, kv_dtype=BF16, far=True)
+        Paged([(300, 2), (70, 19)], (4, 1, 128), dtype=BF16, kv_dtype=BF16, far=True)
     ),
     "attention: float32 over a float16 cache": _paged(
-        Paged([(130, 1), (20, 7)], (2, 2, 256), block_size=256, kv_dtype=F16)
+        Paged([(130, 1), (20, 17)], (2, 2, 256), block_size=256, kv_dtype=F16)
     ),
     "attention: bfloat16 over a float32 cache": _paged(
-        Paged([(130, 1), (20, 7)], (2, 1, 128), qk_norm=True, dtype=BF16)
+        Paged([(130, 1), (20, 17)], (2, 1, 128), qk_norm=True, dtype=BF16)
     ),
     "layers: float32": partial(check_layers, 50, 1100, F32),
     "layers: float16": partial(check_layers, 576, 104, F16),
@@ -216,11 +222,11 @@ CHECKS: dict[str, Check] = {
     "sampling: 9,001 tokens": partial(check_sampling, 9001, 1),
 }
 
-_MIXED = [(5000, 1), (0, 1500), (3000, 700), *((37 * i, 1) for i in range(60))]
+_MIXED = [(5000, 1), (0, 1500), (3000, 700), *((37 * i, 1 + i % 7) for i in range(60))]
 _LARGE_CHECKS: dict[str, Check] = {
     "attention: Llama 8B, mixed": _paged(Paged(_MIXED, (32, 8, 128), dtype=BF16, kv_dtype=BF16)),
     "attention: Llama 8B, 100,000 tokens": _paged(
-        Paged([(100_000, 1), (9, 1), (20_000, 1)], (32, 8, 128), dtype=BF16, kv_dtype=BF16)
+        Paged([(100_000, 1), (9, 1), (20_000, 6)], (32, 8, 128), dtype=BF16, kv_dtype=BF16)
     ),
     "attention: seven heads in a group, window 1,024": _paged(
         Paged(_MIXED, (14, 2, 64), window=1024, qk_norm=True, dtype=F16, kv_dtype=F16)
@@ -234,6 +240,6 @@ def run(device: torch.device, report: Report) -> None:
     if device.type == "cuda":
         checks = CHECKS | _LARGE_CHECKS
     else:  # The tests run them all in the interpreter.
-        checks = {name: CHECKS[name] for name in list(CHECKS)[::7]}
+        checks = {name: CHECKS[name] for name in list(CHECKS)[::8]}
     for name, check in checks.items():
         report.check(name, check, device)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.core.step import Sampling, Slice, Step
+from baton.core.step import History, Sampling, Slice, Step
 from baton.runner.gpu_memory import DRIVER_BYTES
 from baton.runner.load import start_runner
 from baton.runner.runner import Runner
@@ -29,6 +29,15 @@ from benchmarks.gpu_check.workload import (
 
 _GREEDY = Sampling()
 _NUM_COMPARED = 4
+_NUM_DRAFTS = 4
+_OPTIONS = {
+    "Greedy": _GREEDY,
+    "Temperature 1, top-p 0.9": Sampling(temperature=1.0, top_p=0.9),
+    "Temperature 1, top-k 50": Sampling(temperature=1.0, top_k=50),
+    "5 logprobs": Sampling(logprobs=5),
+    "Repetition and frequency penalties": Sampling(repetition_penalty=1.1, frequency_penalty=0.5),
+    "A grammar": Sampling(grammar=traffic.DIGITS),
+}
 
 # Both sides round to bfloat16 in each layer. Unrelated logits would differ by about 5.
 _LOGPROB_TOLERANCE = 0.5
@@ -57,6 +66,7 @@ def run(device: torch.device, report: Report) -> None:
     elapsed = time.monotonic() - began
     print(f"Started in {elapsed:.0f} s with a pool of {runner.limits.pool_tokens:,} tokens.")
     _print_tables(work, _time(runner, work), theirs, ceilings)
+    _print_options(runner, work)
 
     report.check("log-probabilities are transformers'", _check_logprobs, runner, text, expected)
     if on_gpu:
@@ -126,6 +136,36 @@ def _print_tables(work: Workload, ours: Timings, theirs: Timings, ceilings: Ceil
         "\nTargets on an H100: prefill at 50% of peak FLOP/s, decode at 70% of bandwidth at batch "
         "1,\nand batched decode at 3x transformers.\n"
     )
+
+
+def _print_options(runner: Runner, work: Workload) -> None:
+    """One decode, repeated with each option set for all its sequences."""
+    context, sizes = max(work.contexts), work.batch_sizes
+    count = runner.limits.blocks_for(context + 1 + _NUM_DRAFTS)
+    texts = work.prompts(max(sizes), context + 1).tolist()
+    tables = [tuple(range(seat * count, (seat + 1) * count)) for seat in range(len(texts))]
+    for seat, text in enumerate(texts):
+        runner.run(Step(0, [Slice(seat, tables[seat], 0, text, None)]))
+    traffic.allow_grammars(runner)
+
+    def row(name: str, sampling: Sampling, drafts: list[int]) -> None:
+        slices = []
+        for seat, text in enumerate(texts):
+            history = History(text, len(text) if sampling.grammar else context // 2, frozenset())
+            tokens = text[-1:] + drafts
+            slices.append(
+                Slice(seat, tables[seat], context, tokens, sampling, history, tuple(drafts))
+            )
+        steps = [Step(0, slices[:size]) for size in sizes]
+        times = [median_seconds(partial(runner.run, step), work.num_prefills) for step in steps]
+        print(f"| {name} |" + "".join(f" {seconds * 1e3:.2f} |" for seconds in times))
+
+    print(f"| Decode after {context:,} tokens, ms |" + "".join(f" Batch {n} |" for n in sizes))
+    print("|---" * (1 + len(sizes)) + "|")
+    for name, sampling in _OPTIONS.items():
+        row(name, sampling, [])
+    row(f"{1 + _NUM_DRAFTS} scored rows in each sequence", _GREEDY, [0] * _NUM_DRAFTS)
+    print(flush=True)
 
 
 def _check_logprobs(runner: Runner, text: list[int], expected: Tensor) -> str:

@@ -7,10 +7,21 @@ from contextlib import contextmanager
 
 import torch
 import triton  # type: ignore[import-untyped]  # It has no type information.
+from llguidance import LLMatcher, LLTokenizer
 
-from baton.core.step import Sampling, Slice, Step
+from baton.core.step import History, Sampling, Slice, Step
 from baton.runner.runner import Runner
+from tests.tiny import EOS, build_tokenizer
 
+DIGITS = LLMatcher.grammar_from_regex("[0-9]+x")
+STEERED = [
+    Sampling(temperature=1.0, grammar=DIGITS, min_tokens=9, logprobs=2, logit_bias=((20, 1.0),)),
+    Sampling(logit_bias=((EOS, 100.0), (40, 50.0)), min_tokens=2),
+    # The bias would repeat one token for ever, and each penalty takes it back.
+    Sampling(logit_bias=((8, 20.0), (9, 20.0)), repetition_penalty=30.0, logprobs=0),
+    Sampling(logit_bias=((40, 20.0),), presence_penalty=20.0, frequency_penalty=20.0),
+    Sampling(temperature=2.0, min_p=0.7),
+]
 _SAMPLINGS = [
     None,
     Sampling(),
@@ -18,7 +29,15 @@ _SAMPLINGS = [
     Sampling(temperature=1.0, seed=-1),
     Sampling(temperature=0.6, top_p=0.9, logprobs=5),
     Sampling(temperature=0.7, top_k=20, top_p=0.8),
+    *STEERED,
 ]
+
+
+def allow_grammars(runner: Runner) -> None:
+    """The tokens are single bytes. Those beyond them are never allowed."""
+    tokenizer = build_tokenizer().backend_tokenizer.to_str()
+    vocabulary = LLTokenizer(tokenizer, runner.decoder.config.vocab_size, EOS)
+    runner.steering.vocabulary = lambda: vocabulary
 
 
 def random_steps(runner: Runner, count: int) -> Iterator[Step]:
@@ -28,6 +47,7 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
     """
     limits, rng = runner.limits, random.Random(0)
     blocks = tuple(range(limits.max_blocks_per_seat))
+    allow_grammars(runner)
 
     def size(most: int) -> int:
         return min(most, rng.choice([1, 2, 16, rng.randint(1, 40), rng.randint(1, most)]))
@@ -35,6 +55,7 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
     for index in range(count):
         num_sequences = size(limits.max_running)
         spare = (limits.max_num_batched_tokens - num_sequences) * (index % 2)
+        num_to_score = (limits.max_logit_rows - num_sequences) * (index % 3 == 0)
         slices = []
         for seat in range(num_sequences):
             num_tokens = size(min(spare + 1, limits.max_model_len))
@@ -42,7 +63,11 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
             start = size(limits.max_model_len - num_tokens + 1) - 1
             tokens = rng.choices(range(runner.decoder.config.vocab_size), k=num_tokens)
             sampling = None if index % 5 == 4 else rng.choice(_SAMPLINGS)
-            slices.append(Slice(seat, blocks, start, tokens, sampling))
+            num_prompt_tokens = 2 if sampling and sampling.grammar else 1
+            history = History([5, 6], num_prompt_tokens, frozenset({EOS}))
+            scored = tuple(tokens[1:]) if num_tokens <= num_to_score else ()
+            num_to_score -= len(scored)
+            slices.append(Slice(seat, blocks, start, tokens, sampling, history, scored, num_top=5))
         yield Step(index, slices)
 
 

@@ -18,15 +18,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.core.limits import Limits
-from baton.core.step import Sampling, Slice, Step
 from baton.errors import SetupError
 from baton.kernels import cuda, select_kernels
 from baton.kernels.cuda.card import Card
-from baton.model.checkpoint import Checkpoint
 from baton.model.decoder import Decoder
-from baton.runner.load import load_runner
 from baton.runner.runner import Runner
-from baton.settings import Settings
 from benchmarks.gpu_check import traffic
 from benchmarks.gpu_check.kernels import CHECKS
 from benchmarks.gpu_check.workload import TINY
@@ -70,40 +66,6 @@ def test_a_tiny_model_matches_transformers(interpret, tmp_path, family):
     model = write_checkpoint(tmp_path, family, dtype=torch.float32)
     prompt = random.Random(1).choices(range(VOCAB_SIZE), k=35)
     assert_matches_transformers(model, prompt, interpret(generate, model, "cuda", prompt, 4, 17))
-
-
-def run_mixed_steps(model, kernels):
-    """Chunks, chunks beside a decode, then three decodes, which a graph pads to four."""
-    settings = Settings(
-        model=str(model), device="cpu", kernels=kernels, kv_cache_dtype="float32", num_kv_blocks=4
-    )
-    runner, _ = load_runner(settings, Checkpoint.find(str(model)))
-    for half in vars(runner.pool.cache).values():
-        half.fill_(torch.nan)
-    drawn = Sampling(temperature=1.0, top_k=50, top_p=0.9, seed=3, logprobs=2)
-    steps = [
-        [Slice(0, (0,), 0, [5, 6, 7], drawn), Slice(1, (3,), 0, [8, 9], None)],
-        [Slice(2, (1,), 0, [4, 4], None)],
-        [Slice(1, (3,), 2, [10, 11], Sampling(logprobs=0)), Slice(0, (0,), 3, [12], drawn)],
-        [
-            Slice(0, (0,), 4, [13], None),
-            Slice(2, (1,), 2, [14], drawn),
-            Slice(1, (3,), 4, [15], drawn),
-        ],
-    ]
-    tokens = [token for slices in steps for token in runner.run(Step(0, slices))]
-    return tokens, runner.pool.cache.keys.numpy(), runner.pool.cache.values.numpy()
-
-
-def test_mixed_and_padded_steps_match_the_reference_in_tokens_and_in_the_whole_pool(
-    interpret, tmp_path
-):
-    model = write_checkpoint(tmp_path, "llama-biased-tied", dtype=torch.float32)
-    tokens, *pool = interpret(run_mixed_steps, model, "cuda")
-    expected, *expected_pool = interpret(run_mixed_steps, model, "reference")
-    assert [token.id for token in tokens] == [token.id for token in expected]
-    assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in expected], abs=1e-4)
-    torch.testing.assert_close(pool, expected_pool, rtol=0, atol=1e-4, equal_nan=True)
 
 
 def test_the_interpreter_is_needed_on_a_cpu_and_refused_on_a_gpu(interpret, compiler):

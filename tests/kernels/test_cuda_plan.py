@@ -13,7 +13,9 @@ H100 = Card(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
 BLOCK_SIZE = 1024
 
 cached = st.integers(0, 300) | st.integers(0, 130_000)
-slices = st.lists(st.tuples(cached, st.just(1) | st.integers(1, 400)), min_size=1, max_size=150)
+slices = st.lists(
+    st.tuples(cached, st.integers(1, 5) | st.integers(1, 400)), min_size=1, max_size=150
+)
 
 
 def list_work(slices, num_kv_heads):
@@ -33,8 +35,9 @@ def list_work(slices, num_kv_heads):
 @given(slices, st.sampled_from([1, 8, 40]))
 def test_a_graph_has_room_for_any_contexts(slices, num_kv_heads):
     lists, cache = list_work(slices, num_kv_heads)
-    num_chunks = sum(num_new > 1 for _, num_new in slices)
-    room = plan.room_for(len(lists.tokens), len(slices), num_chunks, cache, H100)
+    decodes = [num_new for _, num_new in slices if num_new <= plan.DECODE_ROWS]
+    num_chunks = len(slices) - len(decodes)
+    room = plan.room_for(len(lists.tokens), sum(decodes) + num_chunks, num_chunks, cache, H100)
     assert all(need <= size for need, size in zip(plan.exact_sizes(lists), room, strict=True))
 
 

@@ -16,12 +16,20 @@ from torch import Tensor
 
 from baton.kernels.cuda.card import Card
 from baton.kernels.cuda.language import await_inputs, ceil_div, dot, padded, span
-from baton.kernels.cuda.plan import MAX_PARTS, MERGE_FIELDS, TILE_ROWS, WORK_FIELDS, CudaPlan
+from baton.kernels.cuda.plan import (
+    MAX_PARTS,
+    MERGE_FIELDS,
+    PART_ROWS,
+    TILE_ROWS,
+    WORK_FIELDS,
+    CudaPlan,
+)
 from baton.kernels.interface import Attention
 
 _WORK_FIELDS = tl.constexpr(WORK_FIELDS)
 _MERGE_FIELDS = tl.constexpr(MERGE_FIELDS)
 _MAX_PARTS = tl.constexpr(MAX_PARTS)
+_PART_ROWS = tl.constexpr(PART_ROWS)
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a query that has seen no key yet gives no NaN.
 
 
@@ -37,7 +45,7 @@ def attend(qkv: Tensor, attention: Attention, layer: int, plan: CudaPlan, card: 
         if partials is None:
             tiling, max_rows = card.chunk_tiling(tile_dim, itemsize), TILE_ROWS
         else:
-            tiling, max_rows = card.decode_tiling(tile_dim, itemsize), 1
+            tiling, max_rows = card.decode_tiling(tile_dim, itemsize), PART_ROWS
         num_shares = ceil_div(max_rows * num_heads // attention.num_kv_heads, tiling.queries)
         _attend[(len(work) // WORK_FIELDS * num_shares * attention.num_kv_heads,)](
             qkv,
@@ -67,8 +75,8 @@ def attend(qkv: Tensor, attention: Attention, layer: int, plan: CudaPlan, card: 
     if len(plan.tiles):
         launch(plan.tiles, None, None)
     if num_parts := len(plan.parts) // WORK_FIELDS:
-        partials = qkv.new_empty((num_parts, num_heads, head_dim), dtype=torch.float32)
-        log_totals = partials.new_empty((num_parts, num_heads))
+        log_totals = qkv.new_empty((num_parts * PART_ROWS, num_heads), dtype=torch.float32)
+        partials = log_totals.new_empty((*log_totals.shape, head_dim))
         launch(plan.parts, partials, log_totals)
         # An empty grid launches nothing, but it does compile the kernel.
         _merge[(len(plan.merges) // MERGE_FIELDS, num_heads)](
@@ -173,12 +181,12 @@ def _attend(
                 scores = tl.where(visible, scores, -float("inf"))
             mixed, peak, total = _fold(mixed, peak, total, scores, v, scale)
 
-    total = tl.maximum(total, 1e-30)  # A window can leave a part with no keys.
+    total = tl.maximum(total, 1e-30)  # A part may hold no key that a query sees.
     mixed /= total[:, None]
     target = (row * num_heads + head) * head_dim
     tl.store(out + target[:, None] + dim, mixed, inside & (num_parts == 1))
     if partials is not None:
-        target = index.to(tl.int64) * num_heads + head
+        target = (index.to(tl.int64) * _PART_ROWS + offset) * num_heads + head
         tl.store(partials + target[:, None] * head_dim + dim, mixed, inside & (num_parts > 1))
         tl.store(log_totals + target, peak + tl.log2(total), is_real)
 
@@ -214,11 +222,11 @@ def _merge(
     """Each program averages the parts of one query, weighted by their softmax totals."""
     await_inputs(overlap)
     item, head = merges + tl.program_id(0) * _MERGE_FIELDS, tl.program_id(1)
-    row, first_part, num_parts = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    row, first, num_parts = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     if num_parts == 0:
         return
     part, dim = tl.arange(0, _MAX_PARTS), tl.arange(0, tile_dim)
-    source = (first_part + part).to(tl.int64) * num_heads + head
+    source = (first + part * _PART_ROWS).to(tl.int64) * num_heads + head
     log_total = tl.load(log_totals + source, part < num_parts, _NO_SCORE)
     inside = (part < num_parts)[:, None] & (dim < head_dim)[None, :]
     mixed = tl.load(partials + source[:, None] * head_dim + dim[None, :], inside, 0.0)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.card import Card
 from baton.kernels.cuda.plan import (
+    DECODE_ROWS,
     CudaPlan,
     Sizes,
     exact_sizes,
@@ -45,7 +46,8 @@ class Graphs:
     ) -> None:
         self._forward, self._cache, self._frequencies = forward, cache, frequencies
         self._card = card
-        decodes = {min(rows, largest.num_sequences) for rows in _DECODE_BUCKETS}
+        most_decoded = min(largest.num_sequences * DECODE_ROWS, largest.num_rows)
+        decodes = {min(rows, most_decoded) for rows in _DECODE_BUCKETS}
         mixed = {min(rows, largest.num_rows) for rows in _MIXED_BUCKETS}
         self._rooms = sorted(
             {room_for(rows, rows, 0, cache, card) for rows in decodes}

@@ -16,17 +16,22 @@ from baton.kernels.cuda.language import ceil_div
 from baton.kernels.interface import Batch, Cache
 
 Ints = NDArray[np.int32]
-_Rows = tuple[int, int, int, int]  # A whole sequence's, as the first four of the fields of work.
+_Rows = tuple[int, int, int, int]  # The first four of the fields of work.
 
-TILE_ROWS = 128  # A chunk is cut into tiles of this many rows.
-MAX_PARTS = 64  # A decode's context is cut into at most this many parts,
+DECODE_ROWS = 16  # A sequence with more rows in a step is a chunk. A decode may bring drafts.
+TILE_ROWS = 128  # A chunk is cut into tiles of this many rows,
+PART_ROWS = 4  # and a decode into groups of this many, which read the cache together.
+MAX_PARTS = 64  # A group's context is cut into at most this many parts,
 _MIN_PART_TOKENS = 64  # none of them shorter than this.
 
 WORK_FIELDS = 6
 """A tile or a part: first row, rows, first position, start in `tables`, part, number of parts."""
 
 MERGE_FIELDS = 3
-"""A decode in several parts: its row, the index of its first part, the number of its parts."""
+"""A row in several parts: the row, its first partial result, the number of its parts.
+
+Each part has room for `PART_ROWS` partial results.
+"""
 
 _ALIGNMENT = 4  # Triton compiles a second kernel for a pointer that is not a multiple of 16 bytes.
 
@@ -81,8 +86,9 @@ def list_work(batch: Batch, cache: Cache, card: Card) -> Lists:
     row_starts, width = batch.row_starts.tolist(), batch.block_tables.shape[1]
     for i, length in enumerate(batch.lengths.tolist()):
         row, num_rows = row_starts[i], row_starts[i + 1] - row_starts[i]
-        (decodes if num_rows == 1 else chunks).append((row, num_rows, length - num_rows, i * width))
-    parts, merges = _cut_decodes(decodes, _num_spare(cache, card))
+        rows = (row, num_rows, length - num_rows, i * width)
+        (decodes if num_rows <= DECODE_ROWS else chunks).append(rows)
+    parts, merges = _cut_contexts(_cut_rows(decodes, PART_ROWS), _num_spare(cache, card))
     return Lists(
         tokens=batch.tokens,
         positions=positions,
@@ -99,18 +105,21 @@ def exact_sizes(lists: Lists) -> Sizes:
     return Sizes(*(array.size for array in lists[:-1]))
 
 
-def room_for(num_rows: int, num_sequences: int, num_chunks: int, cache: Cache, card: Card) -> Sizes:
-    """Room for any step within these counts, however long its contexts."""
-    num_sequences, num_spare = min(num_sequences, num_rows), _num_spare(cache, card)
+def room_for(num_rows: int, num_sampled: int, num_chunks: int, cache: Cache, card: Card) -> Sizes:
+    """Room for any step within these counts, however long its contexts.
+
+    `num_sampled` bounds both the rows that want logits and the rows of decodes.
+    """
+    num_sampled, num_spare = min(num_sampled, num_rows), _num_spare(cache, card)
     num_tiles = num_chunks + num_rows // TILE_ROWS if num_chunks else 0
     return Sizes(
         tokens=num_rows,
         positions=num_rows,
         homes=num_rows,
-        logit_rows=num_sequences,
+        logit_rows=num_sampled,
         tiles=num_tiles * WORK_FIELDS,
-        parts=min(num_sequences + num_spare, num_sequences * MAX_PARTS) * WORK_FIELDS,
-        merges=min(num_sequences, num_spare // 2) * MERGE_FIELDS,
+        parts=min(num_sampled + num_spare, num_sampled * MAX_PARTS) * WORK_FIELDS,
+        merges=min(num_sampled, num_spare // 2 * PART_ROWS) * MERGE_FIELDS,
     )
 
 
@@ -145,31 +154,36 @@ def _num_spare(cache: Cache, card: Card) -> int:
     return ceil_div(card.num_decode_programs, cache.keys.shape[3])
 
 
-def _cut_chunks(chunks: list[_Rows]) -> Ints:
-    tiles = [
-        (row + done, min(TILE_ROWS, num_rows - done), position + done, table, 0, 1)
-        for row, num_rows, position, table in chunks
-        for done in range(0, num_rows, TILE_ROWS)
+def _cut_rows(sequences: list[_Rows], most: int) -> list[_Rows]:
+    return [
+        (row + done, min(most, num_rows - done), position + done, table)
+        for row, num_rows, position, table in sequences
+        for done in range(0, num_rows, most)
     ]
+
+
+def _cut_chunks(chunks: list[_Rows]) -> Ints:
+    tiles = [(*rows, 0, 1) for rows in _cut_rows(chunks, TILE_ROWS)]
     # Late positions have most to read. Starting them first lets the short tiles fill the gaps.
     return np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32)
 
 
-def _cut_decodes(decodes: list[_Rows], num_spare: int) -> tuple[Ints, Ints]:
+def _cut_contexts(groups: list[_Rows], num_spare: int) -> tuple[Ints, Ints]:
     """Cut contexts into parts of like length, so that a long one does not hold up the step.
 
     Rounding down keeps the parts of all the contexts that are cut to `num_spare`.
     """
-    num_tokens = sum(position for _, _, position, _ in decodes)
+    num_tokens = sum(position for _, _, position, _ in groups)
     part_tokens = max(_MIN_PART_TOKENS, ceil_div(num_tokens, num_spare))
     parts: list[int] = []
     merges: list[int] = []
-    for row, _, position, table in decodes:
+    for row, num_rows, position, table in groups:
         if position < 2 * part_tokens:
-            parts += (row, 1, position, table, 0, 1)
+            parts += (row, num_rows, position, table, 0, 1)
             continue
         num_parts = min(position // part_tokens, MAX_PARTS)
-        merges += (row, len(parts) // WORK_FIELDS, num_parts)
+        for offset in range(num_rows):
+            merges += (row + offset, len(parts) // WORK_FIELDS * PART_ROWS + offset, num_parts)
         for part in range(num_parts):
-            parts += (row, 1, position, table, part, num_parts)
+            parts += (row, num_rows, position, table, part, num_parts)
     return np.array(parts, np.int32), np.array(merges, np.int32)
