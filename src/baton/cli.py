@@ -3,13 +3,15 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
+from baton.bench.options import Options, repeat_list_flags
 from baton.errors import SetupError
 from baton.launch.console import start_logging
 from baton.launch.process import print_error, run_process
@@ -43,14 +45,25 @@ class RoleName(StrEnum):
     DECODE = "decode"
 
 
+class _CommandWithLists(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, repeat_list_flags(args))
+
+
 def _with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Give a command a flag for each setting outside the named groups, as its **flags."""
 
     def decorate(command: Command) -> Command:
         own = list(inspect.signature(command).parameters.values())[:-1]
         names = [name for name in Settings.model_fields if group_of(name) not in (None, *without)]
-        parameters = [*own, *map(_parameter, names)]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return _with_parameters([*own, *map(_parameter, names)])(command)
+
+    return decorate
+
+
+def _with_parameters(parameters: Collection[inspect.Parameter]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        command.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in parameters}
         return command
 
@@ -151,6 +164,15 @@ def status(
 
     if not print_status(_parse_urls([url])[0], api_key):
         raise typer.Exit(1)
+
+
+@app.command(cls=_CommandWithLists)
+@_with_parameters(inspect.signature(Options).parameters.values())
+def bench(**flags: Any) -> None:
+    """Load any OpenAI-compatible server, and report its throughput and latencies."""
+    from baton.bench.command import run_bench
+
+    raise typer.Exit(run_bench(Options(**flags)))
 
 
 @app.command()

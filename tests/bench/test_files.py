@@ -1,0 +1,139 @@
+"""Traces and prompts, as people save them."""
+
+import json
+
+import pytest
+
+from baton.bench.prompts import Prompt, read_prompts
+from baton.bench.traces import Arrival, Shape, read_trace
+from baton.errors import SetupError
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
+AZURE = f"{HEADER}\n2024-03-14 23:59:58.5000000,1200,7\n2024-03-15 00:00:01.0000000,40,300\n"
+ARRIVALS = [Arrival(0, Shape(1200), 7), Arrival(2.5, Shape(40), 300)]
+MOONCAKE = (
+    '{"timestamp": 1000, "input_length": 1100, "output_length": 20, "hash_ids": [0, 1, 2]}\n'
+    '{"timestamp": 3000, "input_length": 1030, "output_length": 4, "hash_ids": [0, 1, 3]}\n'
+)
+SAVINGS = {
+    "clean": lambda text: text.encode(),
+    "byte order mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "dashes": lambda text: text.replace("_", "-").encode(),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="file.txt"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.mark.parametrize("saved", SAVINGS.values(), ids=SAVINGS)
+def test_every_way_of_saving_gives_the_same_requests(save, saved):
+    assert read_trace(save(saved(AZURE))) == ARRIVALS
+    assert read_trace(save(saved(MOONCAKE))) == [
+        Arrival(0, Shape(1100, ((0, 512), (1, 512), (2, 76))), 20),
+        Arrival(2, Shape(1030, ((0, 512), (1, 512), (3, 6))), 4),
+    ]
+    prompts = '{"prompt": "Café?", "output_tokens": 9}\n{"Question": "Why?"}\n'
+    assert read_prompts(save(saved(prompts))) == [Prompt("Café?", 9), Prompt("Why?")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        AZURE.lower(),
+        AZURE.replace("ContextTokens", "context-tokens"),
+        AZURE.replace(",", ";"),
+        AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+        AZURE.replace(",", "\t"),
+        AZURE.replace("1200", '"1,200"'),
+        f"A day of traffic\n,,\n{AZURE},,\n",
+        AZURE.replace("2024-03-15", f"{HEADER}\n2024-03-15"),
+    ],
+)
+def test_a_spreadsheets_export_gives_the_same_requests(save, content):
+    assert read_trace(save(content)) == ARRIVALS
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("2024-03-14T23:59:58.5Z", "2024-03-15T01:00:01+01:00"),
+        ("3/14/2024 11:59:58.5 PM", "3/15/2024 12:00:01 AM"),
+        ("30/04/2024 23:59:58.5", "01/05/2024 00:00:01"),
+        ("01.02.2024 23:59:58.5", "02.02.2024 00:00:01"),
+        ("2024/03/01 23:59:58.5", "2024/03/02 00:00:01"),
+        ("14 Mar 2024 23:59:58.5", "15 Mar 2024 00:00:01"),
+    ],
+)
+def test_dates_are_read_in_other_spellings(save, first, second):
+    assert read_trace(save(f"{HEADER}\n{first},1200,7\n{second},40,300\n")) == ARRIVALS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        (HEADER, "has no requests"),
+        ("a,b\n1,2\n", "line 1: expected JSON Lines, or a CSV header"),
+        (b"\x1f\x8b\x08\x00", "is not text"),
+        (AZURE.replace(",40,", ",-40,"), "line 3: ContextTokens is '-40'"),
+        (AZURE.replace(",300", ""), "line 3: it has no GeneratedTokens"),
+        (AZURE.replace("1200", "1,200"), "line 2: it has 4 cells"),
+        (AZURE.replace("2024-03-15 00:00:01.0000000", "soon"), "line 3: the timestamp 'soon'"),
+        (f"{HEADER}\n59:58.5,1,1\n", "line 2: the timestamp '59:58.5' is not a date"),
+        (f"{HEADER}\n1/2/2024 9:00,1,1\n1/3/2024 9:00,1,1\n", "line 3: 1/3/2024 could have its"),
+        (f"{HEADER}\n45000.5,1,1\n", "line 2: the timestamp 45000.5 has no unit"),
+        (MOONCAKE.replace("1000", '"n/a"'), "line 1: the timestamp 'n/a' is not a number"),
+        (MOONCAKE + "\n{oops\n", "line 4: not JSON"),
+        (MOONCAKE.replace("1030", "100"), "line 2: 3 hash_ids of 512 tokens are too many"),
+        (MOONCAKE.replace("[0, 1, 3]", "7"), "line 2: hash_ids is 7"),
+    ],
+)
+def test_a_bad_trace_is_refused_with_its_line_and_cause(save, content, message):
+    with pytest.raises(SetupError, match=message):
+        read_trace(save(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"prompt": "a"}\n{"answer": "b"}\n', "line 2: it has no prompt"),
+        ('{"prompt": 5}\n', "line 1: the prompt is neither text nor"),
+        ('{"prompt": "é"}\n'.encode("latin-1"), "line 1: it is not UTF-8"),
+        ('{"prompt": "\\ud83d"}\n', "line 1: the prompt holds half of a character"),
+        ('[\n{"prompt": "a"}\n]\n', "line 1: a JSON array starts here"),
+        ('"a"\n', "line 1: expected JSON Lines"),
+    ],
+)
+def test_bad_prompts_are_refused_with_their_line_and_cause(save, content, message):
+    with pytest.raises(SetupError, match=message):
+        read_prompts(save(content))
+
+
+def test_messages_are_read_in_any_letter_case(save):
+    path = save(json.dumps({"MESSAGES": [{"Role": "User", "Content": "Hi"}]}))
+    assert read_prompts(path) == [Prompt([{"role": "user", "content": "Hi"}])]
+
+
+def test_a_trace_is_played_in_order_of_time_and_cut_at_the_limit(save):
+    path = save("".join(reversed(MOONCAKE.splitlines(keepends=True))) + "{oops")
+    assert [(a.at_s, a.output_len) for a in read_trace(path, limit=2)] == [(0, 20), (2, 4)]
+
+
+def test_scaling_keeps_the_shared_part_of_prompts(save):
+    arrivals = read_trace(save(MOONCAKE), time_scale=3, length_scale=0.25)
+    assert [(a.at_s, a.output_len) for a in arrivals] == [(0, 5), (6, 1)]
+    one, two = (a.prompt.tokens(range(10**9), "salt", str(a.at_s)) for a in arrivals)
+    assert (len(one), len(two)) == (275, 258)
+    assert one[:256] == two[:256]
+    assert one[256] != two[256]
