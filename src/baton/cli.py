@@ -6,18 +6,16 @@ import sys
 from collections.abc import Callable, Collection
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, get_args, get_origin
 
 import typer
 from typer.core import TyperCommand
 
 from baton.bench.options import Options, repeat_list_flags
 from baton.errors import SetupError
-from baton.launch.console import start_logging
-from baton.launch.process import print_error, run_process
-from baton.settings.definition import Settings, group_of
-from baton.settings.sources import Configuration, load_configuration
-from baton.transport.listener import parse_url
+
+if TYPE_CHECKING:
+    from baton.settings.sources import Configuration
 
 app = typer.Typer(
     help="An OpenAI-compatible LLM server that runs prefill and decode on separate workers.",
@@ -39,6 +37,8 @@ DecodeUrls = Annotated[
 ]
 Command = Callable[..., None]
 
+_add_settings: dict[str, Callable[[], None]] = {}  # by command
+
 
 class RoleName(StrEnum):
     PREFILL = "prefill"
@@ -51,12 +51,22 @@ class _CommandWithLists(TyperCommand):
 
 
 def _with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Give a command a flag for each setting outside the named groups, as its **flags."""
+    """Give a command a flag for each setting outside the named groups, as its **flags.
+
+    Only the command that was chosen gets them, since their definition is slow to import.
+    """
 
     def decorate(command: Command) -> Command:
         own = list(inspect.signature(command).parameters.values())[:-1]
-        names = [name for name in Settings.model_fields if group_of(name) not in (None, *without)]
-        return _with_parameters([*own, *map(_parameter, names)])(command)
+
+        def add() -> None:
+            from baton.settings.definition import Settings, group_of
+
+            names = [n for n in Settings.model_fields if group_of(n) not in (None, *without)]
+            _with_parameters([*own, *map(_parameter, names)])(command)
+
+        _add_settings[command.__name__] = add
+        return _with_parameters(own)(command)
 
     return decorate
 
@@ -72,6 +82,8 @@ def _with_parameters(parameters: Collection[inspect.Parameter]) -> Callable[[Com
 
 def _parameter(name: str) -> inspect.Parameter:
     """Flags stay text, so that one definition checks them along with variables and YAML."""
+    from baton.settings.definition import Settings, group_of
+
     field = Settings.model_fields[name]
     is_switch = field.annotation is bool
     notes = [field.description or ""]
@@ -92,13 +104,18 @@ def _parameter(name: str) -> inspect.Parameter:
 
 def _configure(
     process: str, flags: dict[str, Any], overrides: list[str] | None, file: Path | None
-) -> Configuration:
+) -> "Configuration":
+    from baton.launch.console import start_logging
+    from baton.settings.sources import load_configuration
+
     start_logging(process)
     given = {name: str(value) for name, value in flags.items() if value not in (None, False)}
     return load_configuration(given, overrides or [], file, os.environ)
 
 
 def _parse_urls(texts: list[str] | None) -> list[str]:
+    from baton.transport.listener import parse_url
+
     try:
         return list(dict.fromkeys(map(parse_url, texts or [])))
     except ValueError as error:
@@ -112,6 +129,7 @@ def serve(
 ) -> None:
     """Run a gateway and its workers, and restart workers that die."""
     configuration = _configure("gateway", flags | {"model": model}, overrides, config)
+    from baton.launch.process import run_process
     from baton.launch.serve import serve
 
     run_process(serve(configuration))
@@ -129,6 +147,7 @@ def worker(
 ) -> None:
     """Run one worker."""
     configuration = _configure(role, flags | {"model": model}, overrides, config)
+    from baton.launch.process import run_process
     from baton.launch.standalone import run_worker
 
     run_process(run_worker(configuration.by_role[role.value], role.value, _parse_urls(prefill)))
@@ -145,6 +164,7 @@ def gateway(
 ) -> None:
     """Run a gateway for workers that are started elsewhere."""
     configuration = _configure("gateway", flags | {"model": model}, None, config)
+    from baton.launch.process import run_process
     from baton.launch.standalone import run_gateway
 
     prefill, decode = _parse_urls(prefill), _parse_urls(decode)
@@ -189,13 +209,20 @@ def simulate(
         raise typer.Exit(1)
 
 
+def _fail(problem: str, status: int) -> NoReturn:
+    from baton.launch.process import print_error
+
+    print_error(problem)
+    sys.exit(status)
+
+
 def main() -> None:
     usage_error: Any = typer.BadParameter.__base__  # It has no public name in every release.
+    for name in _add_settings.keys() & sys.argv[1:]:
+        _add_settings[name]()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="baton", standalone_mode=False))
     except SetupError as error:
-        print_error(str(error))
-        sys.exit(1)
+        _fail(str(error), 1)
     except usage_error as error:
-        print_error(error.format_message())
-        sys.exit(2)
+        _fail(error.format_message(), 2)

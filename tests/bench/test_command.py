@@ -128,7 +128,7 @@ async def test_results_never_replace_the_dataset(mock, tmp_path):
 def test_help_imports_nothing_slow():
     code = "import sys, baton.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"aiohttp", "matplotlib", "numpy", "torch", "transformers"}.isdisjoint(modules)
+    assert {"asyncio", "matplotlib", "numpy", "pydantic", "torch", "yaml"}.isdisjoint(modules)
 
 
 async def test_a_real_server_plays_a_trace_and_finds_its_shared_prefix(tiny_model, tmp_path):
