@@ -23,9 +23,17 @@ LIMITS = Limits(
 TIMEOUTS = Timeouts(queue_s=LONG_S, request_s=LONG_S, peer_s=4, step_s=60, shutdown_s=LONG_S)
 
 
-def worker(name, *, step_s=0.02, copy_s=0.002, **limits):
+def worker(name, *, step_s=0.02, row_s=0.0, copy_s=0.002, hit_rate=0.7, **limits):
     role = name.partition("-")[0]
-    return WorkerSpec(name, role, replace(LIMITS, **limits), step_s=step_s, copy_s=copy_s)
+    return WorkerSpec(
+        name,
+        role,
+        replace(LIMITS, **limits),
+        step_s=step_s,
+        row_s=row_s,
+        copy_s=copy_s,
+        hit_rate=hit_rate,
+    )
 
 
 def prompt(length, stem=0):

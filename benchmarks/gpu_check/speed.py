@@ -109,7 +109,7 @@ def _time_decode(runner: Runner, slices: list[Slice], work: Workload) -> float:
 
 def _advance(runner: Runner, slices: list[Slice]) -> list[Slice]:
     pairs = zip(slices, runner.run(Step(0, slices)), strict=True)
-    return [Slice(s.seat, s.blocks, s.end, [token.id], s.sampling) for s, token in pairs]
+    return [Slice(s.seat, s.blocks, s.end, [r.tokens[0].id], s.sampling) for s, r in pairs]
 
 
 def _print_tables(work: Workload, ours: Timings, theirs: Timings, ceilings: Ceilings) -> None:
@@ -154,7 +154,7 @@ def _print_options(runner: Runner, work: Workload) -> None:
             history = History(text, len(text) if sampling.grammar else context // 2, frozenset())
             tokens = text[-1:] + drafts
             slices.append(
-                Slice(seat, tables[seat], context, tokens, sampling, history, tuple(drafts))
+                Slice(seat, tables[seat], context, tokens, sampling, history, 0, tuple(drafts))
             )
         steps = [Step(0, slices[:size]) for size in sizes]
         times = [median_seconds(partial(runner.run, step), work.num_prefills) for step in steps]
@@ -173,10 +173,10 @@ def _check_logprobs(runner: Runner, text: list[int], expected: Tensor) -> str:
     blocks = tuple(range(runner.limits.blocks_for(len(text))))
     start, errors = 0, []
     for end, row in enumerate(expected, len(text) - len(expected) + 1):
-        (token,) = runner.run(
+        (result,) = runner.run(
             Step(0, [Slice(0, blocks, start, text[start:end], Sampling(logprobs=5))])
         )
-        errors += [abs(logprob - row[id_].item()) for id_, logprob in token.top_logprobs]
+        errors += [abs(logprob - row[id_].item()) for id_, logprob in result.tokens[0].top_logprobs]
         start = end
     assert all(error < _LOGPROB_TOLERANCE for error in errors), errors
     return f"within {max(errors):.3f}"

@@ -116,7 +116,8 @@ class Twins:
 
     def _compare(self, slices: list[Slice]) -> tuple[list[Token], float]:
         runners = (self._ours, self._reference)
-        tokens, expected = (runner.run(Step(0, slices)) for runner in runners)
+        results = (runner.run(Step(0, slices)) for runner in runners)
+        tokens, expected = ([t for r in each for t in r.scores + r.tokens] for each in results)
         assert [token.id for token in tokens] == [token.id for token in expected]
         errors = [abs(a - b) for a, b in zip(_logprobs(tokens), _logprobs(expected), strict=True)]
         assert all(error < _TOLERANCE for error in errors), f"errors of up to {max(errors)}"

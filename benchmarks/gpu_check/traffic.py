@@ -67,7 +67,9 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
             history = History([5, 6], num_prompt_tokens, frozenset({EOS}))
             scored = tuple(tokens[1:]) if num_tokens <= num_to_score else ()
             num_to_score -= len(scored)
-            slices.append(Slice(seat, blocks, start, tokens, sampling, history, scored, num_top=5))
+            slices.append(
+                Slice(seat, blocks, start, tokens, sampling, history, 0, scored, num_top=5)
+            )
         yield Step(index, slices)
 
 

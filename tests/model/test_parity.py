@@ -26,7 +26,8 @@ def generate(model, kernels, prompt, num_tokens, chunk):
     while len(sampled) < num_tokens:
         end = min(done + chunk, len(tokens))
         sampling = Sampling(logprobs=5) if end == len(tokens) else None
-        for token in runner.run(Step(0, [Slice(0, blocks, done, tokens[done:end], sampling)])):
+        (result,) = runner.run(Step(0, [Slice(0, blocks, done, tokens[done:end], sampling)]))
+        for token in result.tokens:
             sampled.append(token)
             tokens.append(token.id)
         done = end

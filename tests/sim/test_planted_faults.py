@@ -6,6 +6,7 @@ import pytest
 
 from baton.core import engine, limits
 from baton.core.admission import Admission
+from baton.core.batching import Batcher
 from baton.core.blocks import OWNER, BlockPool
 from baton.core.context import Context
 from baton.core.engine import Engine
@@ -233,3 +234,37 @@ def test_a_preempted_request_that_takes_its_own_blocks_for_cache_hits_is_caught(
         request.num_cached = num_tokens
 
     assert_caught("tokens cached, but shares")
+
+
+def test_keeping_the_rows_of_missed_drafts_is_caught(plant):
+    plant(Scheduler, "_count_drafts")(lambda *arguments: None)
+    assert_caught("rows, but . are in steps")
+
+
+def test_caching_the_kv_of_a_missed_draft_shows_as_wrong_tokens(plant, without_audit):
+    @plant(Scheduler, "_append")
+    def _(append, scheduler, request, tokens):
+        append(scheduler, request, tokens)
+        if request.allocation and scheduler._limits.max_drafts:
+            end = min(
+                len(request.tokens), len(request.allocation.blocks) * scheduler._limits.block_size
+            )
+            scheduler._ledger.mark_computed(request, end)
+
+    assert_caught("got the wrong tokens")
+
+
+def test_a_draft_without_a_block_is_caught(plant, without_audit):
+    @plant(Batcher, "_reserve")
+    def _(reserve, batcher, request, num_drafts):
+        return max(0, min(num_drafts, request.max_length - 2 - request.num_scheduled))
+
+    assert_caught("more rows than its blocks hold")
+
+
+def test_reclaiming_a_handoff_without_telling_prefill_is_caught(plant):
+    @plant(Receiver, "_close")
+    def _(close, receiver, handoff, result):
+        close(receiver, handoff, "completed" if result == "reclaimed" else result)
+
+    assert_caught(r"prefill-\d still works for")

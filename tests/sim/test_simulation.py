@@ -27,7 +27,8 @@ def test_400_seeds_keep_every_promise_and_reach_every_ending():
         "deadline",
         "error",
     ]
-    for name in [*(f"ended with {e}" for e in endings), "preemptions", "handoffs completed"]:
+    happenings = ["preemptions", "handoffs completed", "handoffs reclaimed", "drafts accepted"]
+    for name in [*(f"ended with {e}" for e in endings), *happenings]:
         assert counts[name] >= 10, name
 
 
@@ -51,6 +52,13 @@ SHORT_SCENARIOS = {
         worker("prefill-0", num_blocks=4),
     ],
     "local": [worker("decode-0", num_blocks=7, steps_in_flight=2)],
+    "speculating": [
+        worker("decode-0", num_blocks=7, steps_in_flight=3, lookahead=True, max_drafts=2)
+    ],
+    "paced": [
+        worker("decode-0", steps_in_flight=2, lookahead=True, target_step_s=0.1),
+        worker("prefill-0"),
+    ],
 }
 
 

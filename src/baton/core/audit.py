@@ -19,6 +19,7 @@ def audit(ledger: Ledger, receiver: Receiver, links: Links) -> list[str]:
         *_holds(ledger, requests),
         *_blocks(ledger),
         *_waits(ledger, receiver, links, requests),
+        *_rows(ledger),
         *(f"{_name(r)} {fault}" for r in requests for fault in _progress(ledger, r)),
     ]
 
@@ -54,6 +55,8 @@ def _views(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
     for name, view in views.items():
         if view != expected[id(view)]:
             yield f"the {name} view lists {len(view)} requests; {len(expected[id(view)])} belong"
+    if table.work != (work := sum(request.work for request in requests)):
+        yield f"the table counts {table.work} tokens of work; its requests have {work}"
 
 
 def _caps(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
@@ -61,7 +64,7 @@ def _caps(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
     phases = Counter(request.phase for request in requests)
     num_loads = phases[Phase.RECEIVING] + phases[Phase.READY]
     num_loads += sum(r.is_fetch and r.phase in (Phase.RUNNING, Phase.SENDING) for r in requests)
-    step_sizes = [sum(len(s.tokens) for s in step.slices) for step, _ in ledger.steps]
+    step_sizes = [sum(s.max_rows for s in step.slices) for step, _ in ledger.steps]
     for name, count, cap in (
         ("running requests", phases[Phase.RUNNING], limits.max_num_seqs),
         ("loads in flight", num_loads, limits.max_inflight_loads),
@@ -135,11 +138,23 @@ def _waits(
             yield f"{_name(owner)} is admitted and still has a queue deadline"
 
 
+def _rows(ledger: Ledger) -> Iterator[str]:
+    """What is scheduled and not computed is in a step, so rows of missed drafts come back."""
+    in_flight: Counter[Request] = Counter()
+    for step, parts in ledger.steps:
+        for s, work in zip(step.slices, parts, strict=True):
+            in_flight[work.request] += s.max_rows * work.is_current
+    for request in ledger.table.in_phase[Phase.RUNNING]:
+        if (due := request.num_scheduled - request.num_computed) != in_flight[request]:
+            yield f"{_name(request)} awaits {due} rows, but {in_flight[request]} are in steps"
+
+
 def _progress(ledger: Ledger, request: Request) -> Iterator[str]:
     allocation, block_size = request.allocation, ledger.limits.block_size
     if (allocation is None) != (request.phase in (Phase.WAITING, Phase.FOLLOWING)):
         yield "has memory" if allocation else "has no memory"
-    if not request.num_computed <= request.num_scheduled <= len(request.tokens):
+    known, most = len(request.tokens), max(len(request.tokens), request.max_length - 1)
+    if request.num_computed > known or not request.num_computed <= request.num_scheduled <= most:
         yield f"has {request.num_computed} tokens computed and {request.num_scheduled} scheduled"
     if allocation is None:
         return

@@ -79,7 +79,7 @@ class Engine:
                 if self.links.heard(event):
                     self._receive(event.link, event.message, event.payload)
             case StepDone():
-                self.scheduler.end_step(event.tokens)
+                self.scheduler.end_step(event.results, event.duration_s)
             case CopyDone():
                 self._end_copy(event.id)
             case Tick():
@@ -216,13 +216,16 @@ class Engine:
     # Peers
 
     def _heartbeat(self, link: str) -> Heartbeat:
+        owned = self._table.on_link(link) if link in self._newest_ids else []
+        fetches, load = [request for request in owned if request.is_fetch], self._table.work
         return Heartbeat(
             role=self.role,
             status=self.status,
-            load=sum(request.work for request in self._table),
+            load=load,
+            load_of_others=load - sum(fetch.work for fetch in fetches),
             num_steps=self.ledger.num_steps,
             busy=bool(self.ledger.steps),
-            handoffs=tuple(r.id for r in self._table.on_link(link) if r.is_fetch),
+            handoffs=tuple(fetch.id for fetch in fetches),
             newest_id=self._newest_ids.get(link, 0),
         )
 

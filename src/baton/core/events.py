@@ -9,7 +9,7 @@ from collections.abc import Sized
 from msgspec import Struct
 
 from baton.core.messages import Chunk, Command, Generation, Hello, Message, Outcome, Reply, Role
-from baton.core.step import Step, Token
+from baton.core.step import Result, Step, Token
 
 
 class _Record(Struct, frozen=True):
@@ -49,7 +49,8 @@ class Drain(_Record, frozen=True):
 
 
 class StepDone(_Record, frozen=True):
-    tokens: list[Token]
+    results: list[Result]  # one for each slice
+    duration_s: float  # without its wait behind earlier steps
 
 
 class CopyDone(_Record, frozen=True):

@@ -1,18 +1,19 @@
 """A worker's requests and memory, and the steps and copies in flight that hold that memory."""
 
 from collections import Counter, deque
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from baton.core.blocks import Allocation, BlockPool, extend_hashes
 from baton.core.context import Context
+from baton.core.costs import StepCosts
 from baton.core.events import Exit, Launch
 from baton.core.limits import Limits, Timeouts
 from baton.core.request import Request, RequestTable
 from baton.core.step import Slice, Step
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(Struct, frozen=True):
     """One request's part in a step or a copy, which covers its tokens up to `end`."""
 
     request: Request
@@ -23,6 +24,12 @@ class Work:
     def is_current(self) -> bool:
         """False if the request has ended or been preempted since. The result is then dropped."""
         return self.request.allocation is self.allocation
+
+
+def _hold(request: Request, end: int, name: str) -> Work:
+    assert request.allocation is not None
+    request.allocation.holds.add(name)
+    return Work(request, request.allocation, end)
 
 
 class Ledger:
@@ -36,12 +43,13 @@ class Ledger:
         self.writes: dict[int, Work] = {}  # by copy id
         self.sends: dict[int, Work] = {}
         self.num_steps = 0
+        self.costs = StepCosts()
         self.counts: Counter[str] = Counter()
 
     def launch_step(self, requests: list[Request], slices: list[Slice]) -> None:
         step = Step(self.context.mint_id(), slices)
         name = f"step {step.id}"
-        parts = [self._hold(r, s.end, name) for r, s in zip(requests, slices, strict=True)]
+        parts = [_hold(request, request.num_scheduled, name) for request in requests]
         self.steps.append((step, parts))
         self.context.emit(Launch(step))
         if len(self.steps) == 1:
@@ -51,14 +59,14 @@ class Ledger:
         step, parts = self.steps.popleft()
         name = f"step {step.id}"
         for work in parts:
-            self._settle(work, name, wrote=True)
+            self.pool.drop_hold(work.allocation, name)
         self.num_steps += 1
         self._watch("step", len(self.steps))
         return step, parts
 
     def begin_copy(self, request: Request, end: int, *, writes: bool) -> tuple[int, Allocation]:
         id = self.context.mint_id()
-        work = (self.writes if writes else self.sends)[id] = self._hold(request, end, f"copy {id}")
+        work = (self.writes if writes else self.sends)[id] = _hold(request, end, f"copy {id}")
         if len(self.writes) + len(self.sends) == 1:
             self._watch("copy", 1)
         return id, work.allocation
@@ -66,26 +74,23 @@ class Ledger:
     def end_copy(self, id: int) -> Work:
         wrote = id in self.writes
         work = (self.writes if wrote else self.sends).pop(id)
-        self._settle(work, f"copy {id}", wrote=wrote)
+        if wrote and work.is_current:
+            self.mark_computed(work.request, work.end)
+        self.pool.drop_hold(work.allocation, f"copy {id}")
         self._watch("copy", len(self.writes) + len(self.sends))
         return work
+
+    def mark_computed(self, request: Request, end: int) -> None:
+        """Its KV is written up to `end`, so the prefix cache may have the blocks that are full."""
+        assert request.allocation is not None
+        request.num_computed = end
+        num_full = end // self.limits.block_size
+        if num_full > request.allocation.num_published:
+            self.pool.publish(request.allocation, self.hashes_of(request), num_full)
 
     def hashes_of(self, request: Request) -> list[bytes]:
         extend_hashes(request.hashes, request.tokens, self.limits.block_size, request.salt)
         return request.hashes
-
-    def _hold(self, request: Request, end: int, name: str) -> Work:
-        assert request.allocation is not None
-        request.allocation.holds.add(name)
-        return Work(request, request.allocation, end)
-
-    def _settle(self, work: Work, name: str, *, wrote: bool) -> None:
-        if wrote and work.is_current:
-            work.request.num_computed = work.end
-            num_full = work.end // self.limits.block_size
-            if num_full > work.allocation.num_published:
-                self.pool.publish(work.allocation, self.hashes_of(work.request), num_full)
-        self.pool.drop_hold(work.allocation, name)
 
     def _watch(self, kind: str, num_in_flight: int) -> None:
         """Restart the clock on steps or on copies. Those behind the first are queued, not stuck.

@@ -17,6 +17,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_queued_requests: int
     min_remote_tokens: int
     steps_in_flight: int = 1
+    lookahead: bool = False  # a step may be planned on tokens that an earlier one has yet to sample
+    max_drafts: int = 0  # for each request in a step
+    target_step_s: float | None = None
 
     @property
     def num_seats(self) -> int:

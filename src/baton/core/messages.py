@@ -210,6 +210,7 @@ class Heartbeat(_Message, frozen=True, kw_only=True):
     role: Role | None = None  # None from a gateway
     status: Status = "serving"
     load: int = 0  # the work that remains, in tokens
+    load_of_others: int = 0  # of that, what is not a fetch on this link
     num_steps: int = 0
     busy: bool = False  # a step is in flight
     handoffs: tuple[int, ...] = ()  # the fetches on this link that are still known,

@@ -19,6 +19,7 @@ class Handoff:
     peer: str
     untried: tuple[str, ...]
     opened_at: float
+    has_begun: bool = False  # some KV has come
 
 
 class Receiver:
@@ -69,6 +70,7 @@ class Receiver:
         # Prefill's count holds: what only decode had cached, prefill computed all the same.
         request.cap_cached(chunk.num_cached)
         request.num_scheduled = chunk.end
+        handoff.has_begun = True
         id, allocation = self._ledger.begin_copy(request, chunk.end, writes=True)
         self._context.emit(WriteKV(id, allocation.blocks, chunk, payload))
         if chunk.end == _end(request):
@@ -104,6 +106,26 @@ class Receiver:
             self.open(request, peer, handoff.untried)
         else:
             self.settle(request)
+
+    def reclaim(self, slack: float) -> bool:
+        """Take back the last handoff in line, if this worker would be done with it first.
+
+        `slack` is the share of its time that it has for prompts. Workers count as equally fast.
+        """
+        # The first leg of a third-party router's request is computed there whatever we do.
+        unbegun = [h for h in self.handoffs.values() if not (h.has_begun or h.request.room)]
+        if not unbegun:
+            return False
+        last = max(unbegun, key=lambda handoff: handoff.request.rank)
+        ours = sum(h.request.num_unscheduled for h in self._handoffs_with(last.peer))
+        beat = self._links.by_name[last.peer].heartbeat
+        running = self._ledger.table.in_phase[Phase.RUNNING]
+        here = sum(len(r.tokens) - r.num_computed for r in (*running, last.request))
+        if (ours + (beat.load_of_others if beat else 0)) * slack <= here:
+            return False
+        self._close(last, "reclaimed")
+        self.settle(last.request)
+        return True
 
     def cancel(self, request: Request) -> None:
         if handoff := self.handoff_of(request):

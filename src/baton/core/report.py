@@ -9,6 +9,8 @@ from baton.core.messages import Inspect
 from baton.core.receiver import Receiver
 from baton.core.request import Request
 
+_HANDOFF_ENDS = ("completed", "failed", "cancelled", "reclaimed")
+
 
 def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -> dict[str, Any]:
     table, pool, limits = ledger.table, ledger.pool, ledger.limits
@@ -23,9 +25,11 @@ def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -
         },
         "handoffs": {
             "open": len(table.loads),
-            **{r: ledger.counts[f"handoffs {r}"] for r in ("completed", "failed", "cancelled")},
+            **{r: ledger.counts[f"handoffs {r}"] for r in _HANDOFF_ENDS},
         },
+        "drafts": {name: ledger.counts[f"drafts {name}"] for name in ("run", "accepted")},
         "steps": ledger.num_steps,
+        "step_costs": ledger.costs.rates._asdict(),
         "preemptions": ledger.counts["preemptions"],
         "max_model_len": limits.max_model_len,
         "peers": {

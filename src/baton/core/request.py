@@ -12,6 +12,8 @@ from baton.core.messages import Labels
 from baton.core.step import History, Sampling, Token
 
 _WORK_HORIZON = 256
+_HIT_WEIGHT = 0.25
+_HOPE, _HOPE_WEIGHT = 0.9, 0.01
 
 
 class Phase(StrEnum):
@@ -46,6 +48,7 @@ class Request:
 
     Two counts chase len(tokens). `num_scheduled` tokens have KV or a step or write on its way,
     and `num_computed` have it written. Chunks, cache hits and received KV all just advance them.
+    Follow-ons and drafts take `num_scheduled` past the known tokens; a miss takes it back.
     """
 
     link: str
@@ -71,11 +74,21 @@ class Request:
     has_started: bool = False
     handoff_s: float = 0.0
     scores: list[Token] | None = None  # so far, while the prompt's logprobs are owed
+    hit_rate: float = 0.8  # the chance that a draft is right, if those before it were
     leader: tuple["Request", int] | None = None  # whom it follows, and up to which token
 
     def cap_cached(self, num_tokens: int) -> None:
         """The count only falls: after a preemption, a request's own blocks are no cache hit."""
         self.num_cached = min(self.num_cached, num_tokens)
+
+    def rate_drafts(self, num_drafted: int, num_hit: int) -> None:
+        """While none are tried the rate creeps up, so that they are tried again."""
+        if not num_drafted:
+            self.hit_rate += _HOPE_WEIGHT * (_HOPE - self.hit_rate)
+            return
+        self.hit_rate = 1 - (1 - self.hit_rate) * (1 - _HIT_WEIGHT) ** num_hit
+        if num_hit < num_drafted:
+            self.hit_rate *= 1 - _HIT_WEIGHT
 
     @property
     def is_fetch(self) -> bool:
@@ -91,7 +104,15 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        return len(self.tokens) - self.num_scheduled
+        return max(0, len(self.tokens) - self.num_scheduled)
+
+    @property
+    def has_prompt_left(self) -> bool:
+        return len(self.tokens) - self.num_scheduled > 1
+
+    @property
+    def is_streaming(self) -> bool:
+        return not (self.is_fetch or self.has_prompt_left)
 
     @property
     def work(self) -> int:
@@ -114,6 +135,7 @@ class RequestTable:
         self.waiting_local: list[Request] = []  # those that can pass a shortage of load slots
         self.holders: list[Request] = []
         self.loads: list[Request] = []  # those that count against max_inflight_loads
+        self._queued_work = 0
 
     def __iter__(self) -> Iterator[Request]:
         """A snapshot, so that a loop may finish what it visits."""
@@ -125,6 +147,11 @@ class RequestTable:
     @property
     def num_queued(self) -> int:
         return len(self.in_phase[Phase.WAITING]) + len(self.in_phase[Phase.FOLLOWING])
+
+    @property
+    def work(self) -> int:
+        """Of all requests, without a walk through the queue."""
+        return self._queued_work + sum(request.work for request in self.holders)
 
     def find(self, link: str, id: int) -> Request | None:
         return self.by_link.get(link, {}).get(id)
@@ -140,6 +167,7 @@ class RequestTable:
         assert phase in TRANSITIONS[request.phase], f"{request.phase} cannot become {phase}"
         for view in self.views_of(request):
             del view[bisect_left(view, request.rank, key=by_rank)]
+        self._queued_work -= _queued_work(request)
         request.phase = phase
         if phase is not Phase.FINISHED:
             self._enter(request)
@@ -161,3 +189,10 @@ class RequestTable:
     def _enter(self, request: Request) -> None:
         for view in self.views_of(request):
             insort(view, request, key=by_rank)
+        self._queued_work += _queued_work(request)
+
+
+def _queued_work(request: Request) -> int:
+    if request.phase not in (Phase.WAITING, Phase.FOLLOWING):
+        return 0
+    return remaining_work(len(request.tokens), request.max_length - len(request.tokens))

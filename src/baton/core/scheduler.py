@@ -1,12 +1,16 @@
-"""Plans steps, preempts, and ends requests."""
+"""Launches steps and takes their results, preempts, and ends requests."""
+
+from msgspec.structs import replace
 
 from baton.core.admission import Admission
+from baton.core.batching import Batcher
 from baton.core.blocks import OWNER
+from baton.core.costs import terms_of
 from baton.core.ledger import Ledger
 from baton.core.messages import Finished, Outcome, Output, Reason, Scored
 from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
-from baton.core.step import FAILURES, Slice, Token
+from baton.core.step import FAILURES, Result, Slice, Token
 
 _HANDOFF_RESULTS = {
     Reason.STOP: "completed",
@@ -24,25 +28,27 @@ class Scheduler:
         self._table = ledger.table
         self._pool = ledger.pool
         self._running = ledger.table.in_phase[Phase.RUNNING]
+        self._batcher = Batcher(ledger)
         self.admission = Admission(ledger, receiver)
 
     def advance(self) -> None:
         """Do all that has become possible. Every event ends here, so no wake-up can be missed."""
-        self.admission.admit()
+        self._admit()
         while len(self._ledger.steps) < self._limits.steps_in_flight:
             preempted = self._grow_running()
-            if not (self._launch_step() or preempted):
+            requests, slices = self._batcher.plan()
+            if slices:
+                self._ledger.launch_step(requests, slices)
+            elif not preempted:
                 return
-            self.admission.admit()
+            self._admit()
 
-    def end_step(self, tokens: list[Token]) -> None:
+    def end_step(self, results: list[Result], duration_s: float) -> None:
         step, parts = self._ledger.end_step()
-        results = iter(tokens)
-        for slice_, work in zip(step.slices, parts, strict=True):
-            scores = [next(results) for _ in slice_.scored]
-            token = next(results) if slice_.sampling else None
+        self._ledger.costs.observe(terms_of(step.slices, results), duration_s)
+        for s, work, result in zip(step.slices, parts, results, strict=True):
             if work.is_current:
-                self._take_results(work.request, scores, token)
+                self._take_result(work.request, s, result)
 
     def finish(self, request: Request, outcome: Outcome, tokens: tuple[Token, ...] = ()) -> None:
         """The one ending. Memory follows once no step or copy holds it."""
@@ -69,11 +75,12 @@ class Scheduler:
             request.allocation = None
             request.num_scheduled = request.num_computed = 0
             request.scores = request.scores and []
+            request.history = request.history and replace(request.history)
 
     def _grow_running(self) -> bool:
         """Find a block for each new token that needs one. True if that preempted a request."""
         preempted = False
-        for request in [r for r in self._running if not self._has_blocks(r)]:
+        for request in [r for r in self._running if self._lacks_block(r)]:
             while request.allocation and not self._pool.grow(request.allocation):
                 if self._pool.has_returning:
                     return preempted  # One shortage must not take victim after victim.
@@ -81,63 +88,62 @@ class Scheduler:
                 preempted = True
         return preempted
 
-    def _has_blocks(self, request: Request) -> bool:
+    def _lacks_block(self, request: Request) -> bool:
         assert request.allocation is not None
-        return len(request.tokens) <= len(request.allocation.blocks) * self._limits.block_size
+        return len(request.tokens) > len(request.allocation.blocks) * self._limits.block_size
 
-    def _launch_step(self) -> bool:
-        requests = [r for r in self._running if r.num_unscheduled and self._has_blocks(r)]
-        # Each gets one token, so that streams never wait for prompts; the rest goes by rank.
-        spare = self._limits.max_num_batched_tokens - len(requests)
-        spare_scores = self._limits.max_logit_rows - len(requests)
-        slices = []
-        for request in requests:
-            extra = min(request.num_unscheduled - 1, spare)
-            if request.scores is not None:
-                extra = min(extra, spare_scores)
-                spare_scores -= extra
-            spare -= extra
-            slices.append(_schedule(request, 1 + extra))
-        if slices:
-            self._ledger.launch_step(requests, slices)
-        return bool(slices)
+    def _admit(self) -> None:
+        self.admission.admit()
+        while self._has_time_for_a_prompt() and self._receiver.reclaim(self._batcher.slack()):
+            self.admission.admit()
 
-    def _take_results(self, request: Request, scores: list[Token], token: Token | None) -> None:
-        for result in (*scores, token) if token else scores:
-            if result.id in FAILURES:
-                self.finish(request, Outcome(Reason.ERROR, FAILURES[result.id]))
+    def _has_time_for_a_prompt(self) -> bool:
+        return (
+            self._limits.target_step_s is not None
+            and bool(self._receiver.handoffs)
+            and len(self._running) < self._limits.max_running
+            and not any(request.has_prompt_left for request in self._running)
+        )
+
+    def _take_result(self, request: Request, s: Slice, result: Result) -> None:
+        tokens = result.tokens
+        for token in (*result.scores, *tokens[-1:]) if result.scores else tokens[-1:]:
+            if token.id in FAILURES:
+                self.finish(request, Outcome(Reason.ERROR, FAILURES[token.id]), tokens[:-1])
                 return
-        is_computed = request.num_computed == len(request.tokens)
         if request.scores is not None:
-            request.scores += scores
-            if is_computed:
+            request.scores += result.scores
+            if s.end == len(request.tokens):
                 self._context.send(request.link, Scored(request.id, tuple(request.scores)))
                 request.scores = None
-        if token:
-            self._append(request, token)
-        elif is_computed and request.is_fetch:
+        if self._limits.max_drafts and tokens:
+            self._count_drafts(request, s, result)
+        if tokens:
+            self._append(request, tokens)
+            return
+        self._ledger.mark_computed(request, s.end)
+        if s.end < len(request.tokens):
+            return
+        if request.is_fetch:
             self._table.move(request, Phase.SENDING)
-        elif is_computed:
+        else:
             self.finish(request, Outcome(Reason.LENGTH))  # It wanted scores alone.
 
-    def _append(self, request: Request, token: Token) -> None:
+    def _count_drafts(self, request: Request, s: Slice, result: Result) -> None:
+        num_hit = len(result.tokens) - 1
+        request.num_scheduled -= s.num_drafts - num_hit
+        request.rate_drafts(result.num_drafted, num_hit)
+        self._ledger.counts["drafts run"] += result.num_drafted
+        self._ledger.counts["drafts accepted"] += num_hit
+
+    def _append(self, request: Request, tokens: tuple[Token, ...]) -> None:
         assert request.history is not None
-        request.tokens.append(token.id)
-        if token.id in request.history.stop_ids:
-            self.finish(request, Outcome(Reason.STOP), (token,))
+        for token in tokens:
+            request.tokens.append(token.id)
+        self._ledger.mark_computed(request, len(request.tokens) - 1)
+        if tokens[-1].id in request.history.stop_ids:
+            self.finish(request, Outcome(Reason.STOP), tokens)
         elif len(request.tokens) == request.max_length:
-            self.finish(request, Outcome(Reason.LENGTH), (token,))
+            self.finish(request, Outcome(Reason.LENGTH), tokens)
         else:
-            self._context.send(request.link, Output(request.id, (token,)))
-
-
-def _schedule(request: Request, num_tokens: int) -> Slice:
-    assert request.allocation is not None
-    seat, blocks, tokens = request.allocation.seat, request.allocation.blocks, request.tokens
-    start = request.num_scheduled
-    end = request.num_scheduled = start + num_tokens
-    sampling = request.sampling if len(tokens) == end < request.max_length else None
-    if request.scores is None or request.sampling is None:
-        return Slice(seat, blocks, start, tokens[start:end], sampling, request.history)
-    scored, num_top = tuple(tokens[start + 1 : end + 1]), request.sampling.logprobs or 0
-    return Slice(seat, blocks, start, tokens[start:end], sampling, request.history, scored, num_top)
+            self._context.send(request.link, Output(request.id, tokens))

@@ -22,7 +22,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class History(Struct, frozen=True):
-    """What penalties and grammars depend on. A runner can rebuild its state from this alone."""
+    """What penalties, grammars and drafts depend on. A runner rebuilds its state from this alone.
+
+    Each admission of a request has its own, by which the runner knows a seat's new occupant.
+    """
 
     tokens: list[int]  # the request's own list, which only ever grows
     num_prompt_tokens: int
@@ -30,7 +33,11 @@ class History(Struct, frozen=True):
 
 
 class Slice(Struct, frozen=True):
-    """One request's share of a step: compute the KV of `tokens`, which begin at `start`."""
+    """One request's share of a step: compute the KV of `tokens`, which begin at `start`.
+
+    Without tokens it is a follow-on: it takes the last token that the runner sampled for the seat.
+    That lies at `start`, or earlier by as many drafts as have missed since this was planned.
+    """
 
     seat: int
     blocks: tuple[int, ...]
@@ -38,17 +45,20 @@ class Slice(Struct, frozen=True):
     tokens: list[int]
     sampling: Sampling | None  # set where the token after these is wanted
     history: History | None = None
+    num_drafts: int = 0  # how many guesses the runner may append, and check in the same pass
     scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted, from start + 1 on
     num_top: int = 0  # and how many alternatives to each
 
     @property
     def end(self) -> int:
-        return self.start + len(self.tokens)
+        return self.start + (len(self.tokens) or 1)
+
+    @property
+    def max_rows(self) -> int:
+        return (len(self.tokens) or 1) + self.num_drafts
 
 
 class Step(Struct, frozen=True):
-    """Its result is, slice by slice, the scored tokens and then the sampled one."""
-
     id: int
     slices: list[Slice]
 
@@ -59,6 +69,14 @@ class Token(Struct, frozen=True, array_like=True):
     id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class Result(Struct, frozen=True):
+    """What came of a slice. A follow-on is empty if its sequence had ended."""
+
+    tokens: tuple[Token, ...] = ()  # the drafts that hit, and one more; a stop or failure is last
+    num_drafted: int = 0
+    scores: tuple[Token, ...] = ()
 
 
 NO_TOKEN = -1

@@ -23,13 +23,18 @@ _FRAGMENTATION = 1.25  # Steps of odd sizes use the allocator's cache less well 
 _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
 
 
-def measure_peak(decoder: Decoder[Any, Any], limits: Limits, kv_dtype: torch.dtype) -> int:
+def measure_peak(
+    decoder: Decoder[Any, Any],
+    limits: Limits,
+    kv_dtype: torch.dtype,
+    draft_decoder: Decoder[Any, Any] | None = None,
+) -> int:
     """The most that this process will hold without a pool, from a warm-up on a single block."""
     device = decoder.kernels.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     at_rest = torch.cuda.memory_reserved(device)
-    Runner(decoder, limits, kv_dtype, num_blocks=1).warm_up()
+    Runner(decoder, limits, kv_dtype, num_blocks=1, draft_decoder=draft_decoder).warm_up()
     for_steps = torch.cuda.max_memory_reserved(device) - at_rest
     gc.collect()
     torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -42,7 +43,8 @@ def load_runner(
     config = read_config(checkpoint)
     device = find_device(settings.device)
     weights = Weights(checkpoint.weight_files(), on_progress)
-    runner = start_runner(settings, config, weights, device)
+    draft = _find_draft(settings.speculative_model, checkpoint)
+    runner = start_runner(settings, config, weights, device, draft)
     fingerprint = {
         "weights": weights.close(),
         "positions": config.positions,
@@ -55,7 +57,11 @@ def load_runner(
 
 
 def start_runner(
-    settings: Settings, config: ModelConfig, weights: WeightSource, device: torch.device
+    settings: Settings,
+    config: ModelConfig,
+    weights: WeightSource,
+    device: torch.device,
+    draft: tuple[ModelConfig, WeightSource] | None = None,
 ) -> Runner:
     on_cpu = device.type == "cpu"
     dtype = _weight_dtype(settings, weights, device)
@@ -63,13 +69,17 @@ def start_runner(
     with explain_out_of_memory(device):
         kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
-        weight_bytes = weights.num_parameters * held_dtype.itemsize
-        limits = fit_limits(settings, config, device, kv_dtype, weight_bytes)
+        num_parameters = weights.num_parameters + (draft[1].num_parameters if draft else 0)
+        weight_bytes = num_parameters * held_dtype.itemsize
+        fit = partial(fit_limits, settings, config, device, kv_dtype, weight_bytes)
+        draft_config = draft[0] if draft else None
+        limits = fit(0, draft_config)
         decoder = Decoder(config, kernels, weights.take, dtype)
+        draft_decoder = Decoder(draft[0], kernels, draft[1].take, dtype) if draft else None
         if not on_cpu:
-            working_bytes = measure_peak(decoder, limits, kv_dtype) - weight_bytes
-            limits = fit_limits(settings, config, device, kv_dtype, weight_bytes, working_bytes)
-        runner = Runner(decoder, limits, kv_dtype)
+            peak_bytes = measure_peak(decoder, limits, kv_dtype, draft_decoder)
+            limits = fit(peak_bytes - weight_bytes, draft_config)
+        runner = Runner(decoder, limits, kv_dtype, draft_decoder=draft_decoder)
         if not on_cpu:
             runner.warm_up()
     if settings.max_model_len is None and limits.max_model_len < config.max_positions:
@@ -88,6 +98,16 @@ def find_device(name: str) -> torch.device:
     if index >= num_gpus:
         raise SetupError(f"There is no device {name}: torch sees {num_gpus} GPUs.")
     return torch.device("cuda", index)
+
+
+def _find_draft(name: str | None, target: Checkpoint) -> tuple[ModelConfig, Weights] | None:
+    if name is None:
+        return None
+    draft = Checkpoint.find(name)
+    ours, theirs = (c.read_json("tokenizer.json").get("model", {}) for c in (target, draft))
+    if ours and theirs and ours.get("vocab") != theirs.get("vocab"):
+        raise SetupError(f"{name} cannot draft for {target.name}: their vocabularies differ.")
+    return read_config(draft), Weights(draft.weight_files(), lambda fraction: None)
 
 
 def _weight_dtype(settings: Settings, weights: WeightSource, device: torch.device) -> torch.dtype:

@@ -46,6 +46,7 @@ def fit_limits(
     kv_dtype: torch.dtype,
     weight_bytes: int,
     working_bytes: int = 0,
+    draft: ModelConfig | None = None,
 ) -> Limits:
     """`working_bytes` is what the worker needs beside its weights and its pool."""
     on_cpu = device.type == "cpu"
@@ -54,8 +55,8 @@ def fit_limits(
             f"max_model_len ({settings.max_model_len:,}) exceeds the model's "
             f"{config.max_positions:,} positions."
         )
-    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * kv_dtype.itemsize
-    block_bytes = token_bytes * settings.block_size
+    token_size = sum(2 * c.num_layers * c.num_kv_heads * c.head_dim for c in (config, draft) if c)
+    block_bytes = token_size * kv_dtype.itemsize * settings.block_size
     budget = memory_budget(settings, device)
     spare = budget - weight_bytes - working_bytes
     default_bytes = min(spare // 2, _MAX_DEFAULT_CPU_POOL) if on_cpu else spare
@@ -84,6 +85,10 @@ def fit_limits(
         max_inflight_loads=settings.max_inflight_loads,
         max_queued_requests=settings.max_queued_requests,
         min_remote_tokens=settings.min_remote_tokens,
+        steps_in_flight=2,  # One runs, and the next is ready the moment that it ends.
+        lookahead=True,
+        max_drafts=settings.max_drafts,
+        target_step_s=settings.target_itl_ms and settings.target_itl_ms / 1000,
     )
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.core.step import History, Sampling, Slice
+from baton.core.step import Sampling
 from baton.kernels.interface import Kernels
+from baton.runner.sequence import Sequence
 
 
 def is_steered(sampling: Sampling) -> bool:
@@ -30,26 +32,53 @@ def is_steered(sampling: Sampling) -> bool:
 
 @dataclass
 class _State:
-    """Saves reading a history again at each step. After a preemption or a resume it is rebuilt."""
+    """Saves reading a sequence again at each step."""
 
-    history: History
-    num_read: int
     matcher: LLMatcher | None
     seen: set[int]  # in the prompt or the output
     counts: Counter[int] = field(default_factory=Counter)  # in the output
+    num_generated: int = 0
+
+    def read(self, tokens: list[int]) -> None:
+        self.num_generated += len(tokens)
+        self.seen.update(tokens)
+        self.counts.update(tokens)
+        if self.matcher:
+            self.matcher.consume_tokens(tokens)
+
+    def fork(self) -> "_State":
+        matcher = self.matcher and self.matcher.deep_copy()
+        return _State(matcher, self.seen.copy(), self.counts.copy(), self.num_generated)
 
 
 class Steering:
-    def __init__(self, kernels: Kernels[Any, Any], num_seats: int) -> None:
-        self.states: list[_State | None] = [None] * num_seats
+    def __init__(self, kernels: Kernels[Any, Any]) -> None:
         self.vocabulary: Callable[[], LLTokenizer] | None = None  # Grammars need it.
         self._kernels = kernels
+        self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()
 
-    def apply(self, logits: Tensor, s: Slice) -> bool:
-        """Edit one row in place. False if its grammar has failed."""
-        assert s.sampling is not None
-        sampling, state, upload = s.sampling, self._catch_up(s), self._kernels.upload
-        allowed = _allowed(state, sampling, len(logits))
+    def apply(self, logits: Tensor, sequence: Sequence, drafts: list[int]) -> list[int]:
+        """Edit the first row in place, and one more after each draft. Returns those that failed."""
+        state = self._catch_up(sequence)
+        failed = [] if self._edit(logits[0], state, sequence) else [0]
+        if drafts:
+            state = state.fork()
+        for row, draft in enumerate(drafts, 1):
+            state.read([draft])
+            if not self._edit(logits[row], state, sequence):
+                failed.append(row)
+        return failed
+
+    def count_allowed(self, sequence: Sequence, drafts: list[int]) -> int:
+        """How many of the drafts the sequence's grammar could take."""
+        matcher = self._catch_up(sequence).matcher
+        assert matcher is not None
+        return matcher.deep_copy().validate_tokens(drafts)  # An error must stay in the copy.
+
+    def _edit(self, logits: Tensor, state: _State, sequence: Sequence) -> bool:
+        """False if the grammar has failed."""
+        sampling, upload = sequence.sampling, self._kernels.upload
+        allowed = _allowed(state, sequence, len(logits))
         if state.matcher and state.matcher.is_error():
             return False
         if allowed is not None:
@@ -70,33 +99,28 @@ class Steering:
             logits.masked_fill_(logits < floor, -math.inf)
         return True
 
-    def _catch_up(self, s: Slice) -> _State:
-        assert s.history is not None and s.sampling is not None
-        history, state = s.history, self.states[s.seat]
-        if state is None or state.history is not history:
+    def _catch_up(self, sequence: Sequence) -> _State:
+        num_prompt_tokens, state = sequence.history.num_prompt_tokens, self._states.get(sequence)
+        if state is None:
             matcher = None
-            if s.sampling.grammar:
+            if grammar := sequence.sampling.grammar:
                 assert self.vocabulary is not None
-                matcher = LLMatcher(self.vocabulary(), s.sampling.grammar, log_level=0)
-            prompt = history.tokens[: history.num_prompt_tokens]
-            state = self.states[s.seat] = _State(history, len(prompt), matcher, set(prompt))
-        if new := history.tokens[state.num_read : s.end]:
-            state.num_read = s.end
-            state.seen.update(new)
-            state.counts.update(new)
-            if state.matcher:
-                state.matcher.consume_tokens(new)
+                matcher = LLMatcher(self.vocabulary(), grammar, log_level=0)
+            seen = set(sequence.tokens[:num_prompt_tokens])
+            state = self._states[sequence] = _State(matcher, seen)
+        if new := sequence.tokens[num_prompt_tokens + state.num_generated :]:
+            state.read(new)
         return state
 
 
-def _allowed(state: _State, sampling: Sampling, vocab_size: int) -> NDArray[np.bool_] | None:
+def _allowed(state: _State, sequence: Sequence, vocab_size: int) -> NDArray[np.bool_] | None:
     allowed = None
     if state.matcher:
         bits = np.frombuffer(state.matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
-    if state.num_read - state.history.num_prompt_tokens < sampling.min_tokens:
+    if state.num_generated < sequence.sampling.min_tokens:
         longer = np.ones(vocab_size, np.bool_) if allowed is None else allowed.copy()
-        longer[list(state.history.stop_ids)] = False
+        longer[list(sequence.history.stop_ids)] = False
         if longer.any():  # A grammar that is complete wins over min_tokens.
             return longer
     return allowed

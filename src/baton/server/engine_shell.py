@@ -1,6 +1,7 @@
 """Carries out an engine's steps and copies, each kind on a thread of its own."""
 
 import asyncio
+import time
 from collections.abc import Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
@@ -40,7 +41,9 @@ class EngineShell:
         done: StepDone | CopyDone
         try:
             if isinstance(effect, Launch):
-                done = StepDone(self._runner.run(effect.step))
+                began_at = time.monotonic()
+                results = self._runner.run(effect.step)
+                done = StepDone(results, time.monotonic() - began_at)
             else:
                 assert isinstance(effect.payload, memoryview)
                 chunk, done = effect.chunk, CopyDone(effect.id)

@@ -33,6 +33,9 @@ async def open_worker(
 ) -> AsyncIterator[list[Driver]]:
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
+    if role == "prefill":  # It never samples. After a switch of role it drafts by n-grams.
+        drafting = {"speculative_model": None, "speculative_tokens": settings.max_drafts}
+        settings = settings.model_copy(update=drafting)
     loop, url = asyncio.get_running_loop(), url_of(sock)
     step_thread = ThreadPoolExecutor(1, "step")
     checkpoint = Checkpoint.find(settings.model, settings.revision)

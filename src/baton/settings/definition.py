@@ -116,7 +116,23 @@ class Settings(BaseModel):
         "Deadlines", 30, "Seconds that requests get to finish after SIGTERM."
     )
 
+    target_itl_ms: Annotated[float, Field(gt=0, le=1e9)] | None = _setting(
+        "Speed", None, "Size steps so that streams get a token this often; spare time does prompts."
+    )
+    speculative_tokens: Annotated[int, Field(ge=0, le=15)] | None = _setting(
+        "Speed", None, "The most draft tokens for a request in a step; 4 with a draft model."
+    )
+    speculative_model: Annotated[str, Field(min_length=1)] | None = _setting(
+        "Speed", None, "A smaller model that drafts; without one, drafts come from n-gram lookup."
+    )
+
     check_invariants: bool = _setting("Checking", False, "Recount everything after every event.")
+
+    @property
+    def max_drafts(self) -> int:
+        if self.speculative_tokens is None:
+            return 4 if self.speculative_model else 0
+        return self.speculative_tokens
 
     @property
     def timeouts(self) -> Timeouts:

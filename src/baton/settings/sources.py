@@ -19,7 +19,7 @@ FILE_VERSION = "1"
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 _PREFIX = "BATON_"
-_GROUPS_BY_ROLE = ("Compute", "Capacity", "Deadlines", "Checking")
+_GROUPS_BY_ROLE = ("Compute", "Capacity", "Deadlines", "Speed", "Checking")
 _SECRETS = ("api_key", "admin_key", "cluster_secret")
 
 

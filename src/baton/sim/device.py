@@ -6,7 +6,7 @@ its sequence reads back. Python's hashes of integers are the same in every run.
 
 from baton.core.limits import Limits
 from baton.core.messages import Generation
-from baton.core.step import Sampling, Step, Token
+from baton.core.step import History, Result, Sampling, Slice, Step, Token
 from baton.sim.scenario import VOCAB_SIZE
 from baton.sim.world import Violation
 
@@ -14,30 +14,61 @@ _GARBAGE = -7
 
 
 class Device:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, hit_rate: float) -> None:
+        self.hit_rate = hit_rate
         self._block_size = limits.block_size
         self._memory = [[_GARBAGE] * limits.block_size for _ in range(limits.num_blocks)]
         self._num_seats = limits.num_seats
+        self._sampled: dict[int, tuple[History | None, int, int]] = {}  # whose, where and which
 
     @property
     def seat_buffers(self) -> dict[str, int]:
         return {"block tables": self._num_seats}
 
-    def run(self, step: Step) -> list[Token]:
+    def run(self, step: Step) -> list[Result]:
         seats = [s.seat for s in step.slices]
         if len(set(seats)) < len(seats) or max(seats) >= self._num_seats:
             raise Violation(f"a step uses seats {seats}, of {self._num_seats}")
-        tokens = []
-        for s in step.slices:
-            kv = self.read(s.blocks, 0, s.start)
-            for token in s.tokens:
-                _extend(kv, token)
-            self.write(s.blocks, s.start, kv[s.start :])
-            for offset, token in enumerate(s.scored, s.start + 1):
-                tokens.append(_score(self.read(s.blocks, 0, offset), token))
-            if s.sampling is not None:
-                tokens.append(Token(_draw(self.read(s.blocks, 0, s.end), s.sampling)))
-        return tokens
+        return [self._run_slice(s) for s in step.slices]
+
+    def _run_slice(self, s: Slice) -> Result:
+        start, tokens = s.start, s.tokens
+        if not tokens:
+            history, start, last = self._sampled[s.seat]
+            if history is not s.history:
+                raise Violation(f"a follow-on in seat {s.seat} goes on from another's token")
+            if s.history and last in s.history.stop_ids:
+                return Result()
+            tokens = [last]
+        kv = self.read(s.blocks, 0, start)
+        for token in tokens:
+            _extend(kv, token)
+        end, drafts = len(kv), self._draft(s, kv)
+        if len(kv) > len(s.blocks) * self._block_size:
+            raise Violation(f"seat {s.seat} has more rows than its blocks hold")
+        self.write(s.blocks, start, kv[start:])
+        scores = [_score(self.read(s.blocks, 0, at), t) for at, t in enumerate(s.scored, start + 1)]
+        if s.sampling is None:
+            return Result(scores=tuple(scores))
+        sampled = [_draw(self.read(s.blocks, 0, end), s.sampling)]
+        for draft in drafts:
+            if draft != sampled[-1]:
+                break
+            sampled.append(_draw(self.read(s.blocks, 0, end + len(sampled)), s.sampling))
+        self._sampled[s.seat] = (s.history, end + len(sampled) - 1, sampled[-1])
+        return Result(tuple(map(Token, sampled)), len(drafts), tuple(scores))
+
+    def _draft(self, s: Slice, kv: list[int]) -> list[int]:
+        """Guesses, right as often as `hit_rate` says. Their KV goes on `kv`, right or wrong."""
+        drafts: list[int] = []
+        while s.sampling and s.history and len(drafts) < s.num_drafts:
+            misses = hash((kv[-1], len(drafts))) % 100 >= 100 * self.hit_rate
+            draft = (_draw(kv, s.sampling) + misses) % VOCAB_SIZE
+            if draft in s.history.stop_ids:
+                break
+            drafts.append(draft)
+            _extend(kv, draft)
+        return drafts
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> list[int]:
         size = self._block_size

@@ -147,7 +147,7 @@ class WorkerProcess(Process):
         self.engine = Engine(role, spec.limits, timeouts, self._bytes_per_token)
         super().__init__(self.engine, hello, world, network)
         self.spec = spec
-        self.device = Device(spec.limits)
+        self.device = Device(spec.limits, spec.hit_rate)
         self.in_flight: list[Launch | SendKV | WriteKV] = []
         self.is_stuck = False
         self.num_chunks_to_lose = 0
@@ -160,7 +160,9 @@ class WorkerProcess(Process):
         world = self._world
         if isinstance(effect, Launch):
             start = max(self._steps_end_at, world.now)
-            when = self._steps_end_at = start + world.jitter(self.spec.step_s)
+            num_rows = sum(s.max_rows for s in effect.step.slices)
+            duration_s = world.jitter(self.spec.step_s) + num_rows * self.spec.row_s
+            when = self._steps_end_at = start + duration_s
         elif isinstance(effect, SendKV | WriteKV):
             start = max(self._copies_end_at, world.now)
             when = self._copies_end_at = start + world.jitter(self.spec.copy_s)
@@ -168,9 +170,9 @@ class WorkerProcess(Process):
             super()._carry_out(effect)
             return
         self.in_flight.append(effect)
-        world.at(when, lambda: self.run(lambda: self._complete(effect)))
+        world.at(when, lambda: self.run(lambda: self._complete(effect, when - start)))
 
-    def _complete(self, effect: Launch | SendKV | WriteKV) -> None:
+    def _complete(self, effect: Launch | SendKV | WriteKV, duration_s: float) -> None:
         if self.is_stuck and isinstance(effect, Launch):
             return
         self.in_flight.remove(effect)
@@ -179,7 +181,7 @@ class WorkerProcess(Process):
                 self.on_poison()
                 self.kill()
             case Launch():
-                self.feed(StepDone(self.device.run(effect.step)))
+                self.feed(StepDone(self.device.run(effect.step), duration_s))
             case WriteKV():
                 assert isinstance(effect.payload, Payload)
                 self.device.write(effect.blocks, effect.chunk.start, effect.payload.kv)

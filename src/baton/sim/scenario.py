@@ -25,7 +25,9 @@ class WorkerSpec:
     limits: Limits
     chunk_tokens: int = 4  # in one frame of a handoff
     step_s: float = 0.02
+    row_s: float = 0.0  # on top of that, for each row
     copy_s: float = 0.002
+    hit_rate: float = 0.7  # of drafts
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,9 @@ def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
         max_queued_requests=rng.choice([2, 100, 100, 100]),
         min_remote_tokens=rng.choice([1, 3, 8]),
         steps_in_flight=rng.randint(1, 4),
+        lookahead=rng.random() < 0.6,
+        max_drafts=rng.choice([0, 0, 1, 4]),
+        target_step_s=rng.choice([None, None, 0.01, 0.1]),
     )
     return WorkerSpec(
         name,
@@ -108,7 +113,9 @@ def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
         limits,
         chunk_tokens=rng.choice([1, 4, 16, 100]),
         step_s=rng.choice([0.005, 0.02, 0.05]),
+        row_s=rng.choice([0, 0.0005, 0.002]),
         copy_s=rng.choice([0.001, 0.01, 0.05]),
+        hit_rate=rng.choice([0.2, 0.7, 1.0]),
     )
 
 

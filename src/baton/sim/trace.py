@@ -15,7 +15,7 @@ from baton.core.events import (
     WriteKV,
 )
 from baton.core.messages import Fetch, Finished, Heartbeat, Output, Submit
-from baton.core.step import Token
+from baton.core.step import Slice, Token
 
 
 def describe(item: object) -> str | None:
@@ -44,15 +44,20 @@ def describe(item: object) -> str | None:
         case Finished(id, outcome, tokens) | StreamEnded(id, outcome, tokens):
             return f"end of {id}: {outcome.reason} {_ids(tokens)} {outcome.message}".rstrip()
         case Launch(step):
-            parts = (f"seat {s.seat} {s.start}..{s.end} in {list(s.blocks)}" for s in step.slices)
-            return f"launch step {step.id}: {'; '.join(parts)}"
+            return f"launch step {step.id}: {'; '.join(map(_describe_slice, step.slices))}"
         case StepDone():
-            return f"step done: {_ids(item.tokens)}"
+            return f"step done: {[_ids(result.tokens) for result in item.results]}"
         case SendKV(id, blocks, chunk) | WriteKV(id, blocks, chunk):
             verb = "send" if isinstance(item, SendKV) else "write"
             return f"copy {id}: {verb} {chunk.start}..{chunk.end} of {chunk.id} in {list(blocks)}"
     return repr(item)
 
 
-def _ids(tokens: tuple[Token, ...] | list[Token]) -> list[int]:
+def _describe_slice(s: Slice) -> str:
+    rows = f"{s.start}..{s.end}" if s.tokens else f"on from at most {s.start}"
+    drafts = f" and {s.num_drafts} drafts" if s.num_drafts else ""
+    return f"seat {s.seat} {rows}{drafts} in {list(s.blocks)}"
+
+
+def _ids(tokens: tuple[Token, ...]) -> list[int]:
     return [token.id for token in tokens]
