@@ -7,9 +7,9 @@ its sequence reads back. Python's hashes of integers are the same in every run.
 from baton.core.limits import Limits
 from baton.core.messages import Generation
 from baton.core.step import History, Result, Sampling, Slice, Step, Token
-from baton.sim.scenario import VOCAB_SIZE
 from baton.sim.world import Violation
 
+VOCAB_SIZE = 50
 _GARBAGE = -7
 
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from baton.core.limits import Limits, Timeouts
 from baton.core.messages import Generation, Labels, Role
 from baton.core.step import Sampling
+from baton.sim.device import VOCAB_SIZE, expected_output
 
-VOCAB_SIZE = 50
 POISON = VOCAB_SIZE
 """A token that kills whichever worker computes it."""
 
@@ -122,7 +122,7 @@ def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
 def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> list[Arrival]:
     stems = [rng.choices(range(VOCAB_SIZE), k=32) for _ in range(3)]
     bursts = [rng.uniform(0, duration_s) for _ in range(rng.randint(1, 5))]
-    arrivals = []
+    arrivals: list[Arrival] = []
     for index in range(rng.randint(2, 16)):
         prompt = rng.choice(stems)[: rng.choice([0, 4, 8, 16, rng.randint(0, 24)])]
         prompt += rng.choices(range(VOCAB_SIZE), k=rng.choice([0, 1, 3, 9]) or int(not prompt))
@@ -137,6 +137,12 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
             room=rng.choice([None, None, f"room {rng.randrange(4)}"]),
         )
         at_s = rng.choice(bursts) + rng.choice([0, rng.uniform(0, 0.1)])
+        if arrivals and rng.random() < 0.25:  # The next turn of a chat reads what decoding cached.
+            earlier = rng.choice(arrivals)
+            last = earlier.generation
+            turn = last.prompt + expected_output(last, rng.randint(1, 10)) + prompt[:2]
+            generation = replace(generation, prompt=turn, salt=last.salt)
+            at_s = earlier.at_s + rng.uniform(0, duration_s)
         gateway, num_choices = rng.randrange(num_gateways), rng.choice([1] * 7 + [3])
         arrivals.append(Arrival(min(at_s, duration_s), generation, gateway, num_choices))
     return arrivals
