@@ -242,14 +242,11 @@ def test_keeping_the_rows_of_missed_drafts_is_caught(plant):
 
 
 def test_caching_the_kv_of_a_missed_draft_shows_as_wrong_tokens(plant, without_audit):
-    @plant(Scheduler, "_append")
-    def _(append, scheduler, request, tokens):
-        append(scheduler, request, tokens)
-        if request.allocation and scheduler._limits.max_drafts:
-            end = min(
-                len(request.tokens), len(request.allocation.blocks) * scheduler._limits.block_size
-            )
-            scheduler._ledger.mark_computed(request, end)
+    @plant(Scheduler, "finish")
+    def _(finish, scheduler, request, outcome, tokens=()):
+        if tokens and scheduler._limits.max_drafts:  # The last token's slot never had its KV.
+            scheduler._ledger.mark_computed(request, len(request.tokens))
+        finish(scheduler, request, outcome, tokens)
 
     assert_caught("got the wrong tokens")
 

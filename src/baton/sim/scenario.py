@@ -140,7 +140,7 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
         if arrivals and rng.random() < 0.25:  # The next turn of a chat reads what decoding cached.
             earlier = rng.choice(arrivals)
             last = earlier.generation
-            turn = last.prompt + expected_output(last, rng.randint(1, 10)) + prompt[:2]
+            turn = last.prompt + expected_output(last, last.max_tokens or 8) + prompt[:2]
             generation = replace(generation, prompt=turn, salt=last.salt)
             at_s = earlier.at_s + rng.uniform(0, duration_s)
         gateway, num_choices = rng.randrange(num_gateways), rng.choice([1] * 7 + [3])
