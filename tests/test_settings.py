@@ -44,6 +44,22 @@ def test_one_roles_context_limit_holds_for_the_other_unless_that_sets_its_own(lo
     assert limits("prefill.max_model_len=9217", "decode.max_model_len=50000") == [9217, 50000]
 
 
+@pytest.mark.parametrize(("own", "expected"), [(500, [500, 500]), (9000, [4096, 9000])])
+def test_one_roles_context_limit_lowers_a_shared_one_but_does_not_lift_it(load, own, expected):
+    roles = load(max_model_len="4096", overrides=[f"decode.max_model_len={own}"]).by_role
+    assert [settings.max_model_len for settings in roles.values()] == expected
+
+
+def test_letter_case_counts_in_a_key_and_not_in_a_choice(load):
+    settings = load("device: CUDA:1\ndtype: Float16\napi_key: Ab-C").shared
+    assert (settings.device, settings.dtype, settings.api_key) == ("cuda:1", "float16", "Ab-C")
+
+
+def test_an_empty_key_variable_draws_a_warning(load, caplog):
+    assert load(environ={"BATON_API_KEY": "", "BATON_PORT": ""}) == load()
+    assert caplog.messages == ["BATON_API_KEY is empty, and guards nothing."]
+
+
 CLEAN = (
     "version: 1\nmax_num_seqs: 8\napi_key: 0123\nkv_cache_memory: 2GiB\nprefill:\n  threads: 3\n"
 )
@@ -55,6 +71,8 @@ CLEAN = (
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("  ", "\t").replace(": ", ":\t"),
+        CLEAN.replace(" ", "\xa0").replace("\n", "\xa0\r\n"),
         CLEAN.replace("max_num_seqs", "Max-Num-Seqs").replace("prefill", "PREFILL"),
         CLEAN.replace("version: 1\n", "") + "decode:\nrevision: null\n",
     ],
@@ -80,6 +98,8 @@ def test_a_file_reads_the_same_however_it_was_saved(load, variant):
         ({"yaml": "port: [1]"}, "takes a single value"),
         ({"yaml": "port: 1\nPort: 2"}, r"line 2\) is set twice"),
         ({"yaml": "port: 1\n\thost: x"}, "line 2, is not valid YAML"),
+        ({"yaml": "port: 1\n# café".encode("cp1252")}, "line 2, is not text in UTF-8"),
+        ({"yaml": "api_key: #1secret"}, r"api_key \(.*line 1\) is empty"),
         ({"yaml": "- port"}, "expected NAME: VALUE"),
         ({"yaml": "version: 2"}, "this Baton reads version 1"),
     ],

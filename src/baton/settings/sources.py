@@ -1,10 +1,13 @@
 """Reads settings from a YAML file, BATON_* variables and flags, in rising order of precedence."""
 
+import codecs
 import difflib
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -21,6 +24,11 @@ ROLES: tuple[Role, ...] = ("prefill", "decode")
 _PREFIX = "BATON_"
 _GROUPS_BY_ROLE = ("Compute", "Capacity", "Deadlines", "Speed", "Checking")
 _SECRETS = ("api_key", "admin_key", "cluster_secret")
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_LAYOUT = re.compile(
+    r"^[ \t\xa0]*(?:[\w-]+[ \t\xa0]*:[ \t\xa0]+)?|[ \t\xa0]+(?=\r?$)", re.MULTILINE
+)
+"""The blanks around names and values, where editors and web pages put tabs and no-break spaces."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +59,12 @@ def load_configuration(
     ]
     for entry in entries:
         _check_name(entry)
-    by_role = {}
-    for role in ROLES:
-        own = [entry for entry in entries if entry.role in (None, role)]
-        if not any(entry.role and entry.name == "max_model_len" for entry in own):
-            own = [e for e in entries if e.role in (None, role) or e.name == "max_model_len"]
-        by_role[role] = _build(own)
+    by_role = {role: _build([e for e in entries if e.role in (None, role)]) for role in ROLES}
+    with_own_limit = {e.role for e in entries if e.role and e.name == "max_model_len"}
+    if len(with_own_limit) == 1:  # It holds for the other role, but lifts no shared limit.
+        limit = min(s.max_model_len for s in by_role.values() if s.max_model_len)
+        for role in set(ROLES) - with_own_limit:
+            by_role[role] = by_role[role].model_copy(update={"max_model_len": limit})
     return Configuration(_build([entry for entry in entries if entry.role is None]), by_role)
 
 
@@ -65,13 +73,19 @@ def _build(entries: list[Entry]) -> Settings:
     if "model" not in latest:
         raise SetupError("Name a model: a Hugging Face name or a folder, as MODEL or in --config.")
     try:
-        return Settings.model_validate({name: entry.value for name, entry in latest.items()})
+        return Settings.model_validate({name: _spell(entry) for name, entry in latest.items()})
     except ValidationError as error:
         first = error.errors()[0]
         entry = latest[str(first["loc"][0])]
         problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
         shown = "" if entry.name in _SECRETS else f" {entry.value!r}"
         raise SetupError(f"Bad value{shown} for {entry.origin}: {problem}.") from error
+
+
+def _spell(entry: Entry) -> str:
+    """Letter case means nothing in a choice from a list."""
+    is_choice = get_origin(Settings.model_fields[entry.name].annotation) is Literal
+    return _normalize(entry.value) if is_choice or entry.name == "device" else entry.value
 
 
 def _check_name(entry: Entry) -> None:
@@ -92,9 +106,13 @@ def _flag(name: str) -> str:
 
 def _read_variables(environ: Mapping[str, str]) -> Iterator[Entry]:
     for variable, value in environ.items():
-        if not (variable.startswith(_PREFIX) and value):
+        if not variable.startswith(_PREFIX):
             continue
         name = _normalize(variable.removeprefix(_PREFIX))
+        if not value:
+            if name in _SECRETS:
+                log.warning(f"{variable} is empty, and guards nothing.")
+            continue
         # Others use the prefix too: Kubernetes does, for a service that is called baton.
         is_meant = difflib.get_close_matches(name, Settings.model_fields, 1, cutoff=0.75)
         if is_meant and not value.startswith("tcp://"):
@@ -111,12 +129,22 @@ def _read_override(text: str) -> Entry:
     return Entry(name, value, f"--set {target}", role)
 
 
+def _read_text(file: Path) -> str:
+    try:
+        data = file.expanduser().read_bytes()
+        text = data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise SetupError(f"{file}, line {line}, is not text in UTF-8. Save it as that.") from error
+    return _LAYOUT.sub(lambda found: found[0].replace("\xa0", " ").expandtabs(), text)
+
+
 def _read_file(file: Path) -> Iterator[Entry]:
     try:
         # Nodes keep their lines, and their text as written: a key like 0123 stays a string.
-        root = yaml.compose(file.expanduser().read_bytes(), yaml.SafeLoader)
-    except OSError as error:
-        raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
+        root = yaml.compose(_read_text(file), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"{file}, line {line}, is not valid YAML: {error.problem}.") from error
@@ -137,6 +165,8 @@ def _read_section(file: Path, section: yaml.Node, role: Role | None) -> Iterator
             raise SetupError(f"{origin} is set twice.")
         seen.add(name)
         if value.tag.endswith(":null"):
+            if name in _SECRETS and not value.value:  # A key that begins with # reads as a comment.
+                raise SetupError(f"{origin} is empty. Put the value in quotes, or drop the line.")
             continue
         if role is None and name in ROLES:
             yield from _read_section(file, value, name)
