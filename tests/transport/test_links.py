@@ -145,6 +145,20 @@ async def test_a_writer_that_waits_for_a_stalled_reader_is_released_by_close(lis
     transport.abort()
 
 
+async def test_more_waiting_chunks_than_a_link_may_buffer_all_arrive(listener, monkeypatch):
+    monkeypatch.setattr("baton.transport.frames.MAX_FRAME_BYTES", 8 << 20)
+    ours = asyncio.Queue()
+    link = TcpLink(listener.url, HELLO, "secret", ours.put_nowait)
+    link.dial()
+    await ours.get()
+    payload = memoryview(bytes(4 << 20))
+    await asyncio.gather(*(link.send_kv(Chunk(id, 0, 4, 0), payload) for id in range(12)))
+    assert ours.empty()
+    _, *chunks = [await listener.events.get() for _ in range(13)]
+    assert [event.message.id for event in chunks] == list(range(12))
+    link.close()
+
+
 def test_an_address_has_one_spelling():
     assert {parse_url(u) for u in ("Host:80", "http://host", "http://HOST:80/")} == {
         "http://host:80"

@@ -69,7 +69,8 @@ class Frames(asyncio.BufferedProtocol):
 
     async def drain(self) -> None:
         """Wait until what was written has mostly left, or the connection has closed."""
-        await self._writable.wait()
+        while not self._writable.is_set():  # Another waiter may have written first.
+            await self._writable.wait()
 
     def close(self, problem: str) -> None:
         if not self.closed.done():

@@ -50,7 +50,9 @@ class TcpLink:
             del self._unsent[:_MESSAGES_PER_FRAME]
 
     async def send_kv(self, chunk: Chunk, payload: memoryview) -> None:
+        """One chunk is buffered at a time, however many wait, so that heartbeats get through."""
         if self._frames:
+            await self._frames.drain()
             self._frames.write(_encoder.encode([chunk]), payload)
             await self._frames.drain()
 
