@@ -1,12 +1,14 @@
 """Runs the `baton` command as a user does."""
 
 import asyncio
+import ctypes
 import re
 import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ import psutil
 from tests.client import Client, eventually
 
 BATON = [sys.executable, "-m", "baton"]
+_PR_SET_PDEATHSIG = 1
 
 
 def run(*arguments, **options):
@@ -40,6 +43,8 @@ class Command:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                # It must not outlive a test or a benchmark that is itself killed.
+                preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL),
             )
 
     def __enter__(self):

@@ -62,7 +62,7 @@ async def fill_every_phase(gateway):
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize("victim", ["prefill-0", "decode-0"])
 async def test_requests_in_every_phase_outlive_a_worker(server, undisturbed, victim, signum):
-    _, gateway = server
+    command, gateway = server
     streams, before = await fill_every_phase(gateway)
     os.kill(before[victim]["pid"], signum)
     for stream, expected in zip(streams, undisturbed, strict=True):
@@ -71,6 +71,8 @@ async def test_requests_in_every_phase_outlive_a_worker(server, undisturbed, vic
     after = await gateway.idle()
     assert {id for id in after if after[id]["pid"] != before[id]["pid"]} == {victim}
     assert not psutil.pid_exists(before[victim]["pid"])
+    cause = "was ended by signal 9" if signum == signal.SIGKILL else "was killed because it did not"
+    assert f"{victim} {cause}" in command.output
 
 
 async def test_workers_let_go_of_a_frozen_gateway_which_then_resumes(server, undisturbed):

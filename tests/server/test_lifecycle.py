@@ -10,6 +10,7 @@ import safetensors.torch
 
 from baton.server import router_shell
 from tests.client import completion, eventually, token_prompt
+from tests.commands import run
 from tests.tiny import write_checkpoint
 
 ENDLESS = 16_000
@@ -115,13 +116,14 @@ async def test_retract_and_flush_empty_the_pools_and_the_stream_goes_on_unchange
     assert (await stream.finished()).token_ids == expected["token_ids"]
 
 
-async def test_a_full_queue_is_a_429_with_retry_after(servers):
+async def test_a_full_queue_is_a_429_with_retry_after_and_delays_no_400(servers):
     gateway = await servers.cluster(max_queued_requests=1)
     await gateway.post("/pause_generation", {"mode": "in_place"})
     queued = gateway.stream(completion([5]))
     await gateway.until(in_phase("decode-0", "waiting"))
     async with gateway.http.post("/v1/completions", json=completion([6], stream=True)) as response:
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    assert (await gateway.call("POST", "/v1/completions", completion([6], 2 * ENDLESS)))[0] == 400
     await gateway.post("/continue_generation")
     assert (await queued.finished()).ending == "length"
 
@@ -158,6 +160,24 @@ async def test_workers_are_added_switched_and_removed_under_load(servers):
     assert (await stream.finished()).token_ids == expected["token_ids"]
     await gateway.until(lambda workers: list(workers) == ["decode-1"])
     assert (await gateway.call("DELETE", "/workers/decode-0"))[0] == 404
+
+
+async def test_two_switches_at_once_leave_a_decode_worker(servers):
+    gateway = await servers.gateway(await servers.worker("decode"), await servers.worker("decode"))
+    paths = [f"/workers/decode-{index}/role" for index in range(2)]
+    answers = await asyncio.gather(*(gateway.call("POST", p, {"role": "prefill"}) for p in paths))
+    assert sorted(status for status, _ in answers) == [200, 400]
+    assert await gateway.is_healthy()
+
+
+async def test_a_worker_is_removed_by_the_address_with_which_it_was_added(servers):
+    address = urlsplit((await servers.worker("decode")).url).netloc
+    gateway = await servers.gateway()
+    await gateway.post("/workers", {"url": address})
+    status, answer = await gateway.call("DELETE", "/workers", {"url": address})
+    assert (status, answer["status"]) == (200, "removed")
+    status = await asyncio.to_thread(run, "status", gateway.url)
+    assert (status.returncode, "There are no workers" in status.stdout) == (1, True)
 
 
 async def test_keys_guard_the_routes_that_they_should(servers):

@@ -87,7 +87,7 @@ async def _run_gateway(
     model = ServedModel(settings, checkpoint)
     async with open_gateway(settings, model, sock, fleet.workers) as shell:
         stopped = asyncio.create_task(run_until_stopped([shell.driver], settings))
+        shell.on_verdict = fleet.obey
         if await fleet.start(shell.router, stopped):
-            shell.on_verdict = fleet.obey
             announce(url_of(sock), model.name, needs_key=bool(settings.api_key))
         await stopped

@@ -17,8 +17,8 @@ _COLUMNS = ("worker", "role", "status", "waiting", "loading", "running", "KV hel
 
 
 def print_status(url: str, key: str | None) -> bool:
-    """True if every worker is healthy and its books add up."""
-    workers = _fetch_workers(url, key)
+    """True if there are workers, every one is healthy, and all books add up."""
+    workers, violations = _fetch_state(url, key)
     table = Table(
         *_COLUMNS, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
     )
@@ -32,8 +32,11 @@ def print_status(url: str, key: str | None) -> bool:
         for worker in workers
         for problem in (worker["violations"] if worker["healthy"] else [worker["problem"]])
     ]
+    problems += [f"gateway: {violation}" for violation in violations]
+    if not workers:
+        problems.append("There are no workers. Add one with POST /workers.")
     for problem in problems:
-        console.print(Text(problem, "red"))
+        console.print(Text(problem, "red"), soft_wrap=True)
     return not problems
 
 
@@ -51,12 +54,14 @@ def _figures(worker: dict[str, Any]) -> list[str]:
     ]
 
 
-def _fetch_workers(url: str, key: str | None) -> list[dict[str, Any]]:
+def _fetch_state(url: str, key: str | None) -> tuple[list[dict[str, Any]], list[str]]:
+    """The workers, and the gateway's own violations."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
         request = urllib.request.Request(f"{url}/state", headers=headers)
         with urllib.request.urlopen(request, timeout=5) as response:
-            return list(json.load(response)["workers"])
+            state = json.load(response)
+        return list(state["workers"]), list(state["gateway"]["violations"])
     except urllib.error.HTTPError as error:
         hint = " Pass --api-key." if error.code == 401 else ""
         raise SetupError(f"{url}/state answered {error.code} {error.reason}.{hint}") from error

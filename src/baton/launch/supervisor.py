@@ -44,6 +44,7 @@ class Supervisor:
         self._process: subprocess.Popen[bytes] | None = None
         self._report_fd = -1
         self._spawned_at = 0.0
+        self._killed: subprocess.Popen[bytes] | None = None
 
     def spawn(self) -> None:
         """The child has a session of its own, so that Ctrl-C reaches the gateway alone."""
@@ -77,9 +78,11 @@ class Supervisor:
                     on_progress(report.progress)
         status = await asyncio.to_thread(self._process.wait)
         self._process.stdin.close()
+        if self._killed is self._process:
+            return f"{self.id} was killed because it did not respond."
         if status < 0:
             hint = " The machine may be out of memory." if status == -signal.SIGKILL else ""
-            return f"{self.id} was ended by {signal.Signals(-status).name}.{hint}"
+            return f"{self.id} was ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
         return problem or f"{self.id} exited with status {status}."
 
     async def keep_alive(self, ended: asyncio.Task[str], worker: Worker) -> None:
@@ -105,14 +108,15 @@ class Supervisor:
         assert self._process is not None
         pid, ended = self._process.pid, asyncio.create_task(self.wait())
         await asyncio.wait([ended], timeout=load_timeout_s)
-        if not (worker.link.hello and worker.link.hello.pid == pid):
-            self.kill(pid)  # It has never spoken, so the router cannot know that it is stuck.
+        link = worker.link
+        if not (link.hello and link.hello.pid == pid and link.heartbeat):
+            self.kill(pid)  # It has never been up, so the router cannot know that it is stuck.
         return await ended
 
     def kill(self, pid: int) -> None:
         """Only if `pid` is still this worker's: a successor may be loading by now."""
         if self._process and self._process.pid == pid and self._process.poll() is None:
-            log.warning(f"{self.id} (pid {pid}) does not respond, and is being killed.")
+            self._killed = self._process
             self._process.kill()
 
     def terminate(self) -> None:

@@ -1,5 +1,7 @@
 """Routes that change a running server."""
 
+import asyncio
+from contextlib import suppress
 from typing import Annotated, TypeVar
 
 from aiohttp import web
@@ -54,6 +56,7 @@ class OperatorRoutes:
     def __init__(self, shell: RouterShell) -> None:
         self._shell = shell
         self._router = shell.router
+        self._switching = asyncio.Lock()  # Two switches at once could leave no decode worker.
 
     @property
     def routes(self) -> list[web.RouteDef]:
@@ -111,20 +114,26 @@ class OperatorRoutes:
 
     async def switch_role(self, request: web.Request) -> web.Response:
         role = (await _read(request, RoleBody)).role
-        worker = self._find(request.match_info["id"])
-        staying = [decoder for decoder in self._router.streams.decoders if not decoder.is_leaving]
-        if role == "prefill" and staying == [worker]:
-            raise ApiError(400, f"{worker.id} is the only decode worker. Add another first.")
-        answer = await self._shell.operate(SetRole(role), worker.url)
+        async with self._switching:
+            worker = self._find(request.match_info["id"])
+            staying = [w for w in self._router.streams.decoders if not w.is_leaving]
+            if role == "prefill" and staying == [worker]:
+                raise ApiError(400, f"{worker.id} is the only decode worker. Add another first.")
+            answer = await self._shell.operate(SetRole(role), worker.url)
         if not answer.replies.get(worker.url):
             raise ApiError(503, f"{worker.id} did not answer.", code="unavailable")
         return json_response(describe(worker))
 
     def _find(self, name: str) -> Worker:
-        workers = self._router.workers.values()
-        for worker in workers:
-            if name.rstrip("/") in (worker.id, worker.url):
-                return worker
+        workers, url = self._router.workers.values(), None
+        with suppress(ValueError):
+            url = parse_url(name)
+        found = [worker for worker in workers if worker.id == name or worker.url == url]
+        if len(found) > 1:
+            urls = ", ".join(worker.url for worker in found)
+            raise ApiError(400, f"Several workers are called {name!r}. Name one by URL: {urls}.")
+        if found:
+            return found[0]
         known = ", ".join(worker.id for worker in workers) or "none"
         raise ApiError(404, f"There is no worker {name!r}; there are: {known}.")
 
