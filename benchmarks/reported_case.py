@@ -8,9 +8,11 @@ long for prefill, though not for decode. Exits with 1 if a promise is broken.
 
 import argparse
 import asyncio
+import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -34,6 +36,9 @@ class Size:
 
 FULL = Size(9217, 1_048_576, prompt=8192, output=1024, clients=512, requests=1000)
 SMALL = Size(577, 16_384, prompt=512, output=64, clients=48, requests=100)
+# The window keeps attention cheap. The KV of every token is stored and handed off all the same.
+TINY_SHAPE = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+TINY_SHAPE |= {"num_hidden_layers": 1, "sliding_window": 128}
 SPARE_SOCKETS = 8  # a listener, the links to peers and the event loop's own
 
 
@@ -54,6 +59,7 @@ class Figures:
 
 async def run(model: Path, size: Size) -> Figures:
     flags = ["--num-prefill", 2, "--device", "cpu", "--kv-cache-memory", "512MiB"]
+    flags += ["--queue-timeout", 3600]  # No timer may hide a request that is stuck.
     flags += ["--set", f"prefill.max_model_len={size.prefill_limit}"]
     flags += ["--set", f"decode.max_model_len={size.decode_limit}"]
     figures, indexes = Figures(), iter(range(size.requests))
@@ -66,12 +72,18 @@ async def run(model: Path, size: Size) -> Figures:
         async def client() -> None:
             for index in indexes:
                 await ask(gateway, size, index, figures)
+                if index % 100 == 99:
+                    seconds = time.monotonic() - began
+                    print(f"{figures.num_completed} completed in {seconds:.0f} s", file=sys.stderr)
 
         began = time.monotonic()
         await asyncio.gather(*(client() for _ in range(size.clients)))
         figures.seconds = time.monotonic() - began
         counting.cancel()
         handoffs = (await gateway.idle())["decode-0"]["handoffs"]
+        waits = re.findall(r"outcome=invalid .* queue=([\d.]+)s", command.output)
+    if len(waits) != figures.num_refused or any(map(float, waits)):
+        figures.problems.append(f"{figures.num_refused} refusals waited in queues for {waits} s")
     figures.num_handoffs = handoffs["completed"]
     if handoffs["failed"] or figures.num_handoffs != figures.num_completed:
         figures.problems.append(f"{figures.num_completed} completed, with handoffs {handoffs}")
@@ -102,10 +114,12 @@ async def ask(gateway: Client, size: Size, index: int, figures: Figures) -> None
 
 async def count_sockets(pids: dict[str, int], figures: Figures) -> None:
     while True:
+        # One reading for all: the kernel's table is slow to read.
+        counts = Counter(connection.pid for connection in psutil.net_connections("tcp"))
         for name, pid in pids.items():
-            count = len(psutil.Process(pid).net_connections("tcp"))
+            count = counts[pid]
             figures.peak_sockets[name] = max(count, figures.peak_sockets.get(name, 0))
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(2)
 
 
 def main() -> None:
@@ -113,8 +127,8 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="the size that the tests run")
     size = SMALL if parser.parse_args().small else FULL
     with tempfile.TemporaryDirectory() as folder:
-        shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-        model = write_checkpoint(Path(folder), max_position_embeddings=size.decode_limit, **shape)
+        shape = TINY_SHAPE | {"max_position_embeddings": size.decode_limit}
+        model = write_checkpoint(Path(folder), "mistral", **shape)
         figures = asyncio.run(run(model, size))
     print(f"{size.requests} requests from {size.clients} clients in {figures.seconds:.0f} s")
     print(f"completed: {figures.num_completed}, through {figures.num_handoffs} handoffs")
