@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import operator
 import socket
+import threading
 from urllib.parse import urlsplit
 
 import pytest
 import safetensors.torch
 
+from baton.runner.runner import Runner
 from baton.server import router_shell
 from tests.client import completion, eventually, token_prompt
 from tests.commands import run
@@ -160,6 +163,60 @@ async def test_workers_are_added_switched_and_removed_under_load(servers):
     assert (await stream.finished()).token_ids == expected["token_ids"]
     await gateway.until(lambda workers: list(workers) == ["decode-1"])
     assert (await gateway.call("DELETE", "/workers/decode-0"))[0] == 404
+
+
+async def test_a_gateway_enforces_a_smaller_context_limit_of_its_own(servers):
+    gateway = await servers.gateway(await servers.worker("decode"), max_model_len=50)
+    assert len((await gateway.generate(token_prompt(40), 10))["token_ids"]) == 10
+    status, answer = await gateway.call("POST", "/v1/completions", completion(token_prompt(40), 11))
+    assert (status, "max_model_len (50)" in answer["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logprobs": 2, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "n": 2},
+        {"ignore_eos": False, "min_tokens": 280, "logit_bias": {"1": 100}},
+        {"ignore_eos": False, "structured_outputs": {"regex": "([a-f]{9}[0-9]){28}"}},
+    ],
+    ids=["logprobs and penalties", "min_tokens", "grammar"],
+)
+async def test_sampling_state_survives_a_handoff_and_a_resume(servers, fields):
+    first, second = await servers.worker("decode"), await servers.worker("decode")
+    gateway = await servers.gateway(first, await servers.worker("prefill"), shutdown_timeout=0.001)
+    body = completion(token_prompt(40), 300, **fields)
+    expected = await first.stream(body).finished()
+    await first.post("/flush_cache")
+    stream = await gateway.stream(body).started()
+    await first.post("/pause_generation", {"mode": "in_place"})
+    await gateway.post("/workers", {"url": second.url})
+    await gateway.call("DELETE", "/workers/decode-0")
+    await stream.finished()
+    assert len(stream.token_ids) >= 280
+    by_choice = operator.itemgetter("index")
+    assert sorted(stream.choices, key=by_choice) == sorted(expected.choices, key=by_choice)
+    assert (await gateway.state())["gateway"]["resumes"] == fields.get("n", 1)
+    assert (await gateway.idle())["prefill-0"]["handoffs"]["completed"] >= 2
+
+
+async def test_a_stuck_step_behind_a_live_http_server_is_unhealthy(servers, monkeypatch):
+    worker = await servers.worker("decode")
+    gateway = await servers.gateway(worker, step_timeout=0.2, peer_timeout=2)
+    run, unstuck = Runner.run, threading.Event()
+    monkeypatch.setattr(Runner, "run", lambda *arguments: unstuck.wait() and run(*arguments))
+
+    async def names_the_step():
+        return "no step has ended" in ((await gateway.workers())["decode-0"]["problem"] or "")
+
+    try:
+        stream = gateway.stream(completion([5]))
+        await eventually(names_the_step)
+        assert not await gateway.is_healthy()
+        assert (await worker.workers())["decode-0"]["blocks"]["held"] == 1  # by the step
+        assert (await stream.finished()).status == 503
+    finally:
+        unstuck.set()
+    await gateway.idle()
 
 
 async def test_two_switches_at_once_leave_a_decode_worker(servers):

@@ -32,6 +32,11 @@ class Link:
     def is_up(self) -> bool:
         return self.state == "up"
 
+    @property
+    def title(self) -> str:
+        """For people, who know a peer by its id once it has given one."""
+        return f"{self.hello.id} ({self.name})" if self.hello else self.name
+
 
 class Links:
     def __init__(
@@ -94,7 +99,7 @@ class Links:
             return False
         if not link.is_up:
             if link.problem is not None and not link.is_starting:
-                self._context.emit(Log(f"{link.name} is reachable."))
+                self._context.emit(Log(f"{link.title} is reachable."))
             link.is_starting = False
             link.state, link.problem, link.redial_s = "up", None, _FIRST_REDIAL_S
             self._on_up(link)
@@ -103,7 +108,7 @@ class Links:
     def drop(self, link: Link, problem: str) -> None:
         self._disconnect(link)
         if link.wanted_until is not None and not link.is_starting and problem != link.problem:
-            self._context.warn(f"No link to {link.name}: {problem}.")
+            self._context.warn(f"No link to {link.title}: {problem}.")
         was_up, link.state, link.problem = link.is_up, "down", problem
         if link.wanted_until is None:
             del self.by_name[link.name]

@@ -58,11 +58,19 @@ class OpenCall:
 class Router:
     """With `home`, this is a worker's own front end: it generates and operates there alone."""
 
-    def __init__(self, timeouts: Timeouts, max_queued: int, home: str | None = None) -> None:
+    def __init__(
+        self,
+        timeouts: Timeouts,
+        max_queued: int,
+        home: str | None = None,
+        max_model_len: int | None = None,
+    ) -> None:
         self.context = Context()
         self.workers: dict[str, Worker] = {}  # by URL
         self.links = Links(self.context, timeouts, _heartbeat, self._link_lost, self._link_up)
-        self.streams = Streams(self.context, timeouts, max_queued, self.workers, home)
+        self.streams = Streams(
+            self.context, timeouts, max_queued, self.workers, home, max_model_len
+        )
         self.calls: dict[int, OpenCall] = {}
         self._timeouts = timeouts
         self.home = home

@@ -37,6 +37,7 @@ class Streams:
         max_queued: int,
         workers: dict[str, Worker],
         home: str | None,
+        max_model_len: int | None,
     ) -> None:
         self.by_id: dict[int, Stream] = {}
         self.unplaced: dict[int, Stream] = {}
@@ -46,6 +47,7 @@ class Streams:
         self._max_queued = max_queued
         self._workers = workers
         self._home = home
+        self._own_limit = max_model_len
         self._on_trial: Stream | None = None
 
     @property
@@ -57,9 +59,9 @@ class Streams:
 
     @property
     def max_model_len(self) -> int | None:
-        """The smallest of all workers', so that none accepts what another refuses."""
-        known = [worker.limits for worker in self._workers.values() if worker.limits]
-        return min((limits.max_model_len for limits in known), default=None)
+        """The smallest of ours and all workers', so that none accepts what another refuses."""
+        known = [worker.limits.max_model_len for worker in self._workers.values() if worker.limits]
+        return min(filter(None, [self._own_limit, *known]), default=None)
 
     def open(self, event: OpenStream, refusal: Outcome | None) -> None:
         generation = event.generation

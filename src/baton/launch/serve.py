@@ -40,7 +40,9 @@ async def serve(configuration: Configuration) -> None:
     fleet = Fleet(_plan_workers(configuration, shared))
     try:
         fleet.spawn()
-        await _run_gateway(settings.model_copy(update=shared), checkpoint, sock, fleet)
+        # The context limit comes from the workers, whose roles may override the shared one.
+        own = settings.model_copy(update=shared | {"max_model_len": None})
+        await _run_gateway(own, checkpoint, sock, fleet)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         fleet.stop()

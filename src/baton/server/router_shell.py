@@ -38,7 +38,9 @@ class Inbox:
 
 class RouterShell:
     def __init__(self, hello: Hello, settings: Settings, home: str | None = None) -> None:
-        self.router = Router(settings.timeouts, settings.max_queued_requests, home)
+        self.router = Router(
+            settings.timeouts, settings.max_queued_requests, home, settings.max_model_len
+        )
         self.driver = Driver(self.router, hello, settings, self._perform)
         self.on_verdict: Callable[[Unresponsive | WorkerRemoved], None] = lambda verdict: None
         self._ids = count(1)
