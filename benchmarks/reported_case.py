@@ -58,7 +58,7 @@ class Figures:
 
 
 async def run(model: Path, size: Size) -> Figures:
-    flags = ["--num-prefill", 2, "--device", "cpu", "--kv-cache-memory", "512MiB"]
+    flags = ["--num-prefill", 2, "--device", "cpu", "--num-kv-blocks", size.decode_limit // 16]
     flags += ["--queue-timeout", 3600]  # No timer may hide a request that is stuck.
     flags += ["--set", f"prefill.max_model_len={size.prefill_limit}"]
     flags += ["--set", f"decode.max_model_len={size.decode_limit}"]
@@ -80,7 +80,11 @@ async def run(model: Path, size: Size) -> Figures:
         await asyncio.gather(*(client() for _ in range(size.clients)))
         figures.seconds = time.monotonic() - began
         counting.cancel()
-        handoffs = (await gateway.idle())["decode-0"]["handoffs"]
+        try:
+            handoffs = (await gateway.idle())["decode-0"]["handoffs"]
+        except AssertionError:
+            print(await gateway.call("GET", "/state?detail=1"), file=sys.stderr)
+            raise
         waits = re.findall(r"outcome=invalid .* queue=([\d.]+)s", command.output)
     if len(waits) != figures.num_refused or any(map(float, waits)):
         figures.problems.append(f"{figures.num_refused} refusals waited in queues for {waits} s")
