@@ -221,6 +221,7 @@ async def test_a_stuck_step_behind_a_live_http_server_is_unhealthy(servers, monk
 
 async def test_two_switches_at_once_leave_a_decode_worker(servers):
     gateway = await servers.gateway(await servers.worker("decode"), await servers.worker("decode"))
+    await gateway.post("/workers", {"url": gateway.url})  # It never comes up, and does not count.
     paths = [f"/workers/decode-{index}/role" for index in range(2)]
     answers = await asyncio.gather(*(gateway.call("POST", p, {"role": "prefill"}) for p in paths))
     assert sorted(status for status, _ in answers) == [200, 400]

@@ -164,6 +164,6 @@ def test_an_address_has_one_spelling():
         "http://host:80"
     }
     assert parse_url("[::1]:8001") == "http://[::1]:8001"
-    for bad in ("", "https://host", "host:port", "http://host/v1", "host:99999", "a..b:1"):
+    for bad in ("", "https://host", "host:port", "http://host/v1", "host:99999", "a..b:1", "a b"):
         with pytest.raises(ValueError, match="is not an address"):
             parse_url(bad)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from baton.errors import SetupError
@@ -19,8 +19,9 @@ _COLUMNS = ("worker", "role", "status", "waiting", "loading", "running", "KV hel
 def print_status(url: str, key: str | None) -> bool:
     """True if there are workers, every one is healthy, and all books add up."""
     workers, violations = _fetch_state(url, key)
+    columns = [Column(name, overflow="fold") for name in _COLUMNS]  # An id must stay whole.
     table = Table(
-        *_COLUMNS, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
+        *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
     )
     for worker in workers:
         status = worker["status"] if worker["healthy"] else "down"

@@ -116,7 +116,8 @@ class OperatorRoutes:
         role = (await _read(request, RoleBody)).role
         async with self._switching:
             worker = self._find(request.match_info["id"])
-            staying = [w for w in self._router.streams.decoders if not w.is_leaving]
+            decoders = self._router.streams.decoders
+            staying = [w for w in decoders if w.takes_work or (w.supervised and not w.is_leaving)]
             if role == "prefill" and staying == [worker]:
                 raise ApiError(400, f"{worker.id} is the only decode worker. Add another first.")
             answer = await self._shell.operate(SetRole(role), worker.url)

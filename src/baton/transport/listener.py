@@ -63,7 +63,8 @@ def parse_url(text: str) -> str:
     try:
         url = urlsplit(text if "//" in text else f"http://{text}")
         host, port = url.hostname, url.port
-        if url.scheme == "http" and host and host.encode("idna") and not url.path.strip("/"):
+        is_name = host and host.encode("idna") and " " not in host
+        if url.scheme == "http" and host and is_name and not url.path.strip("/"):
             return format_url(host, port or 80)
     except ValueError:
         pass
