@@ -30,6 +30,7 @@ class Markup:
 
     may_think: bool = False
     is_thinking: bool = False  # the prompt has opened the thought already
+    shows_thought: bool = True
     tool_format: ToolFormat | None = None
     tool_names: frozenset[str] = frozenset()
     many_calls: bool = True
@@ -52,7 +53,7 @@ class AssistantParser:
         self._format = markup.tool_format or ToolFormat(())
         self._state = self._thought if markup.is_thinking else self._start
         self._text = ""  # not yet given out
-        self._opener = ""  # of the call that is being read
+        self._opener = ""  # of the call that is being read, with the white space before it
         self._num_scanned = 0  # of that call's text
         self._trims = False  # White space after a marker belongs to the marker.
 
@@ -61,6 +62,8 @@ class AssistantParser:
         self._text += text
         while self._state(parts, final):
             pass
+        if not self._markup.shows_thought:
+            parts.reasoning = ""
         return parts
 
     # Each state takes what it can from the text, and returns True if another state follows.
@@ -95,9 +98,11 @@ class AssistantParser:
         if not (found := [place for place in found if place[0] >= 0]):
             parts.content += self._take_safe(self._format.openers, final)
             return False
-        start, self._opener = min(found)
-        parts.content += self._take(start).rstrip()
-        self._text, self._state = self._text[len(self._opener) :], self._call
+        start, opener = min(found)
+        before = self._take(start)
+        parts.content += before.rstrip()
+        self._opener = before[len(before.rstrip()) :] + opener
+        self._text, self._state = self._text[len(opener) :], self._call
         return True
 
     def _call(self, parts: Parts, final: bool) -> bool:

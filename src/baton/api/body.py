@@ -10,7 +10,7 @@ from baton.api.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
-MAX_COMMAS = 1_100_000  # Parsing holds the GIL, for a time that follows the count of values.
+MAX_VALUES = 1_100_000  # Parsing holds the GIL, for a time that follows their count.
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -39,8 +39,9 @@ _B = TypeVar("_B", bound=Body)
 
 
 def parse_body(raw: bytes, kind: type[_B]) -> _B:
-    if raw.count(b",") > MAX_COMMAS:
-        raise ApiError(400, f"The body has more than {MAX_COMMAS:,} commas; split the request.")
+    if sum(map(raw.count, b",[{")) > MAX_VALUES:
+        problem = f"The body has more than {MAX_VALUES:,} commas and brackets; split the request."
+        raise ApiError(400, problem)
     try:
         text = raw.decode("utf-8-sig")
         data = json.loads(text) if text.strip() else {}

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from baton.api.assistant import AssistantParser, ToolCall
 from baton.api.errors import ApiError
 from baton.api.order import Order
-from baton.api.schemas import CompletionBody
 from baton.api.text import TextStream
 from baton.core.messages import Outcome, Reason
 from baton.core.step import Token
@@ -48,25 +47,27 @@ class Choice:
         self._parser = AssistantParser(markup) if markup else None
         self._silent_ids = tokenizer.special_ids if body.skip_special_tokens else frozenset()
         self._silent_ids -= tokenizer.ids_of(markup.markers if markup else ())
-        self._echo_length = 0
-        self._echo = None  # the prompt as it was sent, until it has been repeated
-        if isinstance(body, CompletionBody) and body.echo:
-            self._echo = body.prompt[index // body.n]
+        if not body.include_stop_str_in_output:
+            self._silent_ids |= self.generation.stop_ids
+        self._echo = order.echoes[index // body.n] if order.echoes else None  # until it is sent
+        self._echo_length = len(self._echo.text) if self._echo else 0
 
     def push(
         self, tokens: tuple[Token, ...], outcome: Outcome | None, scores: tuple[Token, ...] | None
     ) -> Delta:
         """Raises where the outcome is no way for a choice to finish."""
         delta = Delta(self.index)
-        if self._echo is not None:
-            self._repeat_prompt(delta, scores)
+        if echo := self._echo:
+            delta.text, self._echo = echo.text, None
+            if scores is not None:
+                delta.echoed = [Token(self.generation.prompt[0]), *scores]
+                delta.offsets = list(echo.offsets)
         for token in tokens:
-            is_silent = token.id in self._silent_ids or token.id in self.generation.stop_ids
             self.num_tokens += 1
             delta.tokens.append(token)
             delta.offsets.append(self._echo_length + self._text.length)
             delta.text += self._text.push(
-                b"" if is_silent else self._tokenizer.bytes_of(token.id),
+                b"" if token.id in self._silent_ids else self._tokenizer.bytes_of(token.id),
                 may_stop=self.num_tokens >= self.generation.sampling.min_tokens,
             )
             if self._text.stopped:
@@ -85,19 +86,3 @@ class Choice:
                 self.finish_reason = "tool_calls"
         delta.finish_reason = self.finish_reason
         return delta
-
-    def _repeat_prompt(self, delta: Delta, scores: tuple[Token, ...] | None) -> None:
-        prompt, sent, self._echo = self.generation.prompt, self._echo, None
-        text, offsets = TextStream([]), []
-        for id in prompt:
-            data = self._tokenizer.bytes_of(id)
-            # Of the special tokens, only those that the client wrote out are part of its text.
-            is_written = isinstance(sent, str) and sent.startswith(
-                data.decode(errors="replace"), text.length
-            )
-            offsets.append(text.length)
-            delta.text += text.push(data if is_written or id not in self._silent_ids else b"")
-        delta.text = sent if isinstance(sent, str) else delta.text + text.push(b"", final=True)
-        self._echo_length = len(delta.text)
-        if scores is not None:
-            delta.echoed, delta.offsets = [Token(prompt[0]), *scores], offsets

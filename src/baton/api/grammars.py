@@ -3,9 +3,10 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, grammar_from
 
 from baton.api.errors import ApiError
+from baton.api.grammar_trials import GrammarTrials
 from baton.api.messages import Conversation
 from baton.api.schemas import GenerationBody
 
@@ -28,7 +29,7 @@ def find_constraint(body: GenerationBody) -> tuple[str, str] | None:
         if wanted.json_schema is None:
             raise ApiError(400, "response_format: json_schema is missing.", param="response_format")
         found.append(("response_format", f"start: {_json(wanted.json_schema.definition)}"))
-    grammars = [structured.grammar]
+    grammars = [_read_grammar(structured.grammar)] if structured.grammar else []
     if structured.json_schema is not None:
         grammars.append(f"start: {_json(_read_schema(structured.json_schema))}")
     if structured.json_object:
@@ -37,22 +38,34 @@ def find_constraint(body: GenerationBody) -> tuple[str, str] | None:
         grammars.append(LLMatcher.grammar_from_regex(structured.regex))
     if structured.choice:
         grammars.append(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, structured.choice))}")
-    found += [("structured_outputs", grammar) for grammar in grammars if grammar is not None]
+    found += [("structured_outputs", grammar) for grammar in grammars]
     if len(found) > 1:
         raise ApiError(400, "Give only one constraint on the output.", param=found[-1][0])
     return found[0] if found else None
 
 
-def check_grammar(param: str, grammar: str, vocabulary: LLTokenizer) -> None:
+def check_grammar(param: str, grammar: str, trials: GrammarTrials) -> None:
+    _check_size(param, grammar)
+    if problem := trials.find_problem(grammar):
+        raise ApiError(400, f"{param}: this cannot be enforced: {problem}.", param=param)
+
+
+def _check_size(param: str, grammar: str) -> None:
     if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
         problem = f"{param}: the schema takes {size:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}."
         raise ApiError(400, problem, param=param)
-    # llguidance reports errors in its state, and some only once it needs the first mask.
-    matcher = LLMatcher(vocabulary, grammar, log_level=0)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        reason = matcher.get_error().strip().partition("\n")[0][:300]
-        raise ApiError(400, f"{param}: this cannot be enforced: {reason}", param=param)
+
+
+def _read_grammar(grammar: str) -> str:
+    """Lark's syntax, or the GBNF that vLLM's clients send."""
+    _check_size("structured_outputs", grammar)
+    try:
+        return grammar_from("grammar", grammar)
+    except ValueError as error:
+        problem = (
+            f"structured_outputs: grammar is neither Lark nor GBNF: {error.__context__!s:.300}"
+        )
+        raise ApiError(400, problem, param="structured_outputs") from error
 
 
 def _calls(conversation: Conversation) -> str:

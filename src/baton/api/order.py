@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton.api.assistant import Markup
+from baton.api.echo import Echo
 from baton.api.schemas import ChatBody, CompletionBody
 from baton.core.messages import Generation
 
@@ -15,4 +16,5 @@ class Order:
     body: ChatBody | CompletionBody
     generations: list[Generation]  # one for each choice, prompt by prompt
     markup: Markup | None = None  # for chats
+    echoes: tuple[Echo, ...] = ()  # one for each prompt, where they are to be repeated
     num_cached: int | None = None  # where a router's prefill leg has counted them

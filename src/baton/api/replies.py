@@ -49,9 +49,9 @@ class Reply:
         firsts = self.firsts
         num_prompt = sum(len(choice.generation.prompt) for choice in firsts)
         num_completion = sum(choice.num_tokens for choice in self.choices)
-        num_cached = self._order.num_cached
-        if num_cached is None:
-            num_cached = sum(choice.num_cached for choice in firsts)
+        num_cached = sum(choice.num_cached for choice in firsts)
+        if self._order.num_cached is not None:  # What the prefill leg computed is no cache hit.
+            num_cached = min(num_cached, self._order.num_cached)
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_completion,

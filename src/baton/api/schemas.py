@@ -9,6 +9,7 @@ from baton.api.messages import Conversation
 
 MAX_CHOICES = 128  # n
 MAX_GENERATIONS = 1024  # n times the prompts
+MAX_TOTAL_TOKENS = 1 << 21  # n times the prompts' tokens, times their logprobs where echoed
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -25,6 +26,8 @@ Prompt = str | list[int]
 _UNSUPPORTED: dict[str, list[Any]] = {
     **{name: [] for name in ("allowed_token_ids", "prompt_embeds", "prompt_logprobs")},
     **{name: [] for name in ("audio", "truncate_prompt_tokens", "web_search_options")},
+    **{name: [] for name in ("input_ids", "repetition_detection", "thinking_token_budget")},
+    **{name: [{}] for name in ("custom_params", "vllm_xargs")},
     **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors")},
     **{name: [""] for name in ("chat_template", "custom_logit_processor", "lora_path", "suffix")},
     **{name: [""] for name in ("ebnf", "json_schema", "regex", "stop_regex", "structural_tag")},
@@ -32,7 +35,9 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     **{name: [False] for name in ("return_hidden_states", "use_beam_search")},
     "function_call": ["none", "auto"],
     "length_penalty": [1],
+    "logprob_token_ids": [[]],
     "modalities": [["text"]],
+    "verbosity": ["medium"],
 }
 
 
@@ -71,8 +76,16 @@ class StructuredOutputs(Body):
     json_schema: Any = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        for name in ("disable_additional_properties", "structural_tag", "whitespace_pattern"):
+            if isinstance(data, dict) and data.get(name):
+                raise FieldError(f"structured_outputs.{name}", "this parameter is not supported")
+        return data
 
 
 class KvTransferParams(Body):
@@ -94,7 +107,7 @@ class GenerationBody(Body):
     top_p: Fraction | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
     min_p: Fraction | None = None
-    seed: Int64 | None = None
+    seed: Int64 | None = Field(None, validation_alias=AliasChoices("seed", "sampling_seed"))
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
@@ -150,6 +163,7 @@ class ChatBody(GenerationBody, Conversation):
     top_logprobs: NumLogprobs = 0
     echo: Literal[False] = False
     separate_reasoning: bool = True
+    include_reasoning: bool = True
 
 
 class TokenizeBody(Body):
@@ -162,4 +176,4 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: list[int]
+    tokens: Annotated[list[int], Field(fail_fast=True)]

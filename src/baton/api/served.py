@@ -12,11 +12,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from baton.api.assistant import THINK, Markup
+from baton.api.echo import Echo, make_echo
 from baton.api.errors import ApiError
+from baton.api.grammar_trials import GrammarTrials
 from baton.api.grammars import check_grammar, find_constraint
 from baton.api.messages import Conversation
 from baton.api.order import Order
-from baton.api.schemas import MAX_GENERATIONS, ChatBody, CompletionBody, GenerationBody, Prompt
+from baton.api.schemas import (
+    MAX_GENERATIONS,
+    MAX_TOTAL_TOKENS,
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    Prompt,
+)
 from baton.api.template import ChatTemplate
 from baton.api.tool_formats import FORCED
 from baton.core.messages import Generation, Labels
@@ -40,35 +49,41 @@ class ServedModel:
             "tokenizer": self.tokenizer.digest,
             "vocabulary size": str(config.vocab_size),
         }
+        self._trials = GrammarTrials(self.tokenizer.describe_for_grammars)
         self._max_positions = config.max_positions
         self._reasoning_parser = settings.reasoning_parser
         self._defaults = checkpoint.read_json("generation_config.json")
 
     def prepare(self, body: ChatBody | CompletionBody, client_id: str | None) -> Order:
         self.check_name(body.model)
-        max_tokens, markup = _first(body.max_completion_tokens, body.max_tokens), None
+        max_tokens = _first(body.max_completion_tokens, body.max_tokens)
+        markup: Markup | None = None
+        echoes: tuple[Echo, ...] = ()
         if isinstance(body, ChatBody):
             _check_tool_choice(body)
             id, text = f"chatcmpl-{uuid.uuid4().hex}", self.template.render(body)
-            prompts = [self.encode(text, "messages", bool(body.add_special_tokens))]
             logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
+            prompts = self._encode_all([text], "messages", bool(body.add_special_tokens), body.n)
+            sampling = self._sampling(body, logprobs)
+            markup = self._markup(body, text, is_constrained=bool(sampling.grammar))
         else:
             if len(body.prompt) * body.n > MAX_GENERATIONS:
                 problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
                 raise ApiError(400, problem, param="n")
             id, adds = f"cmpl-{uuid.uuid4().hex}", body.add_special_tokens is not False
-            prompts = [self.encode(prompt, "prompt", adds) for prompt in body.prompt]
             logprobs, max_tokens = body.logprobs, _first(max_tokens, _DEFAULT_COMPLETION_TOKENS)
-        if not all(prompts):
-            param = "messages" if isinstance(body, ChatBody) else "prompt"
-            raise ApiError(400, f"{param}: the prompt has no tokens.", param=param)
-        sampling = self._sampling(body, logprobs)
-        if isinstance(body, ChatBody):
-            markup = self._markup(body, text, is_constrained=bool(sampling.grammar))
+            num_copies = body.n * (1 + (logprobs or 0) * body.echo)
+            prompts = self._encode_all(body.prompt, "prompt", adds, num_copies)
+            sampling = self._sampling(body, logprobs)
+            if body.echo:
+                echoes = tuple(
+                    make_echo(sent, ids, self.tokenizer, skip_special=body.skip_special_tokens)
+                    for sent, ids in zip(body.prompt, prompts, strict=True)
+                )
         self.check_ids(body.stop_token_ids, "stop_token_ids")
         stop_ids = frozenset(body.stop_token_ids)
         if sampling.grammar:  # Once it is complete, there is nothing but EOS to write.
-            stop_ids |= set(self.tokenizer.grammar_vocabulary().eos_tokens)
+            stop_ids |= self.tokenizer.eos_ids or {*self.tokenizer.grammar_vocabulary().eos_tokens}
         elif not body.ignore_eos:
             stop_ids |= self.tokenizer.eos_ids
         generations = [
@@ -85,7 +100,7 @@ class ServedModel:
             for prompt in prompts
             for choice in range(body.n)
         ]
-        return Order(id, int(time.time()), self.name, body, generations, markup)
+        return Order(id, int(time.time()), self.name, body, generations, markup, echoes)
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, "", self.name):
@@ -94,8 +109,8 @@ class ServedModel:
 
     def encode(self, prompt: Prompt, param: str, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
-            if len(prompt) > self._max_positions * self.tokenizer.longest_token:
-                raise ApiError(  # Tokenizing it would take seconds and gigabytes.
+            if self.tokenizer.is_far_beyond(prompt, self._max_positions):
+                raise ApiError(
                     400,
                     f"The prompt ({len(prompt):,} characters) cannot fit into the model's "
                     f"{self._max_positions:,} tokens.",
@@ -113,6 +128,22 @@ class ServedModel:
                 problem = f"{param}: token id {id!s:.30} is not between 0 and {last}."
                 raise ApiError(400, problem, param=param)
 
+    def _encode_all(
+        self, sent: list[Prompt], param: str, add_special_tokens: bool, num_copies: int
+    ) -> list[list[int]]:
+        prompts, total = [], 0
+        for prompt in sent:
+            prompts.append(ids := self.encode(prompt, param, add_special_tokens))
+            if not ids:
+                raise ApiError(400, f"{param}: the prompt has no tokens.", param=param)
+            if (total := total + len(ids) * num_copies) > MAX_TOTAL_TOKENS:
+                problem = (
+                    f"{param}: the prompts' tokens, times n and times the logprobs that are "
+                    f"echoed, exceed {MAX_TOTAL_TOKENS:,}; split the request."
+                )
+                raise ApiError(400, problem, param=param)
+        return prompts
+
     def _sampling(self, body: GenerationBody, logprobs: int | None) -> Sampling:
         def given(name: str, fallback: float) -> float:
             return float(_first(getattr(body, name), self._defaults.get(name), fallback))
@@ -120,7 +151,7 @@ class ServedModel:
         bias = {int(id): value for id, value in body.logit_bias.items()}
         self.check_ids(bias, "logit_bias")
         if constraint := find_constraint(body):
-            check_grammar(*constraint, self.tokenizer.grammar_vocabulary())
+            check_grammar(*constraint, self._trials)
         top_k = given("top_k", 0)
         return Sampling(
             temperature=given("temperature", 1),
@@ -146,6 +177,7 @@ class ServedModel:
         return Markup(
             may_think=may_think,
             is_thinking=may_think and prompt.rstrip().endswith(THINK),
+            shows_thought=body.include_reasoning,
             tool_format=FORCED if is_forced else tool_format if may_call else None,
             tool_names=frozenset(tool.function.name for tool in body.offered_tools),
             many_calls=body.allows_many_calls,

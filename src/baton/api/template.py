@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from baton.api.errors import ApiError
 from baton.api.messages import Conversation
 from baton.api.tool_formats import FORMATS, ToolFormat, guess_format
@@ -15,22 +17,27 @@ from baton.settings import Settings
 
 Json = dict[str, Any]
 
-_TOOL_INSTRUCTIONS = (
-    "You can call these functions:\n{tools}\n\nTo call one, write:\n"
-    '<tool_call>\n{{"name": NAME, "arguments": ARGUMENTS}}\n</tool_call>'
-)
+_TOOL_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
+_EXAMPLE_CALL = '{"name": NAME, "arguments": ARGUMENTS}'
+_PROBE = "Zq7probe"
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
         self._tokenizer = tokenizer.pretrained
+        self._is_given = bool(settings.chat_template)
         if settings.chat_template:
             self._tokenizer.chat_template = _read(settings.chat_template)
         source = str(self._tokenizer.chat_template or "")  # There may be several, by name.
         name = settings.tool_call_parser
         self.tool_format: ToolFormat = guess_format(source) if name == "auto" else FORMATS[name]
-        self._knows_tools = "tools" in source
-        self._knows_calls = "tool_calls" in source
+        # Templates drop what they do not know, and say nothing. So each is asked what it shows.
+        user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": _PROBE}
+        self._knows_system = self._shows([system, user])
+        self._knows_tools = self._shows([user], [_example_tool(_PROBE)])
+        self._knows_calls = self._shows([user, *_example_exchange(_PROBE, "1")])
+        exchange = self._fit_calls(_example_exchange("f", _PROBE))
+        self._knows_results = self._shows([user, *exchange])
         self._reserved = {
             "messages",
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
@@ -51,7 +58,8 @@ class ChatTemplate:
         tools = [tool.model_dump(exclude_none=True) for tool in conversation.offered_tools]
         messages = self._fit_calls(messages)
         if tools and not self._knows_tools:
-            messages = _with_instructions(messages, tools)
+            messages = _with_instructions(messages, tools, self.tool_format)
+        messages = self._fit_roles(messages)
         effort = conversation.reasoning_effort
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -69,6 +77,36 @@ class ChatTemplate:
             raise ApiError(400, problem, param="messages") from error
         return text
 
+    def _shows(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
+        try:
+            return _PROBE in self._tokenizer.apply_chat_template(messages, tools, tokenize=False)
+        except TemplateSyntaxError as error:
+            if not self._is_given:
+                return False  # The model still serves completions.
+            problem = f"--chat-template has an error in line {error.lineno}: {error.message}"
+            raise SetupError(problem) from error
+        except Exception:
+            return False
+
+    def _fit_roles(self, messages: list[Json]) -> list[Json]:
+        """The user says what this template has no role for. Many insist that turns alternate."""
+        fitted: list[Json] = []
+        was_changed = False
+        for message in messages:
+            role, text = message["role"], message["content"]
+            is_changed = not {"system": self._knows_system, "tool": self._knows_results}.get(
+                role, 1
+            )
+            if is_changed:
+                text = f"<tool_response>\n{text}\n</tool_response>" if role == "tool" else text
+                message = {"role": "user", "content": text}
+            follows_user = fitted and fitted[-1]["role"] == message["role"] == "user"
+            if follows_user and (is_changed or was_changed):
+                message = message | {"content": f"{fitted.pop()['content']}\n\n{text}"}
+            fitted.append(message)
+            was_changed = is_changed
+        return fitted
+
     def _fit_calls(self, messages: list[Json]) -> list[Json]:
         """Put past calls into a form that this template neither drops nor refuses."""
         fitted = []
@@ -79,25 +117,42 @@ class ChatTemplate:
                     if holder is not message or message["role"] == "tool":
                         holder[key] = _short_id(holder.get(key, ""), self.tool_format.id_length)
             if calls and not self._knows_calls:
-                texts = [message["content"], *(_spell_call(call["function"]) for call in calls)]
+                spelled = (self.tool_format.spell(_dump(call["function"])) for call in calls)
+                texts = [message["content"], *spelled]
                 fitted.append({"role": message["role"], "content": "\n".join(filter(None, texts))})
             elif calls and self.tool_format.one_call_a_message:
-                fitted += [message | {"tool_calls": [call]} for call in calls]
+                if message["content"]:  # Beside a call, it would not be shown.
+                    fitted.append({"role": message["role"], "content": message["content"]})
+                fitted += [message | {"content": "", "tool_calls": [call]} for call in calls]
             else:
                 fitted.append(message)
         return fitted
 
 
-def _with_instructions(messages: list[Json], tools: list[Json]) -> list[Json]:
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    text = _TOOL_INSTRUCTIONS.format(tools=listed)
+def _with_instructions(messages: list[Json], tools: list[Json], form: ToolFormat) -> list[Json]:
+    listed = "\n".join(_dump(tool["function"]) for tool in tools)
+    text = _TOOL_INSTRUCTIONS.format(tools=listed, example=form.spell(_EXAMPLE_CALL))
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 
 
-def _spell_call(function: Json) -> str:
-    return f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>"
+def _example_tool(name: str) -> Json:
+    parameters = {"type": "object", "properties": {}}
+    function = {"name": name, "description": "Does it.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _example_exchange(name: str, result: str) -> list[Json]:
+    call = {"id": "a23456789", "type": "function", "function": {"name": name, "arguments": {}}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": result, "tool_call_id": call["id"]},
+    ]
+
+
+def _dump(function: Json) -> str:
+    return json.dumps(function, ensure_ascii=False)
 
 
 def _short_id(id: str, length: int) -> str:

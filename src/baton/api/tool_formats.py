@@ -24,6 +24,10 @@ class ToolFormat:
     id_length: int | None = None  # where the template insists on one
     one_call_a_message: bool = False  # in the template
 
+    def spell(self, call: str) -> str:
+        """A call's JSON as text, for a template that knows nothing of tools."""
+        return "\n".join(filter(None, [self.openers[0], call, self.closer]))
+
 
 FORMATS = {
     "hermes": ToolFormat(("<tool_call>",), "</tool_call>"),

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from itertools import accumulate
 from typing import Any
 
 import xxhash
@@ -15,6 +16,8 @@ from baton.model.checkpoint import Checkpoint
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_LONG_TEXT = 1 << 18  # characters
+_PIECE = 1 << 16
 
 
 class Tokenizer:
@@ -40,7 +43,6 @@ class Tokenizer:
         eos_ids = {*_read_eos(checkpoint), self.pretrained.eos_token_id} - {None}
         self.eos_ids = frozenset(id for id in eos_ids if 0 <= id < vocab_size)
         vocabulary = sorted(self._backend.get_vocab().items())
-        self.longest_token = max(len(token) for token, _ in vocabulary)  # in characters, at most
         self._grammar_vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
         self.digest = xxhash.xxh3_64_hexdigest(json.dumps(vocabulary).encode())
@@ -51,6 +53,14 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         has_two_bos = add_special_tokens and ids[:2] == [self.pretrained.bos_token_id] * 2
         return ids[1:] if has_two_bos else ids
+
+    def is_far_beyond(self, text: str, num_tokens: int) -> bool:
+        """Tells early what would take seconds and gigabytes to tokenize. A cut adds few tokens."""
+        if len(text) <= _LONG_TEXT:
+            return False
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        counts = accumulate(len(self.encode(piece, add_special_tokens=False)) for piece in pieces)
+        return any(count > 2 * num_tokens for count in counts)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
@@ -63,10 +73,12 @@ class Tokenizer:
         """Built on first use: it takes a large part of a second, and most servers never need it."""
         with self._lock:
             if self._grammar_vocabulary is None:
-                size = max(self.vocab_size, self._backend.get_vocab_size())
-                eos = sorted(self.eos_ids) or None
-                self._grammar_vocabulary = LLTokenizer(self._backend.to_str(), size, eos)
+                self._grammar_vocabulary = LLTokenizer(*self.describe_for_grammars())
             return self._grammar_vocabulary
+
+    def describe_for_grammars(self) -> tuple[str, int, list[int] | None]:
+        size = max(self.vocab_size, self._backend.get_vocab_size())
+        return self._backend.to_str(), size, sorted(self.eos_ids) or None
 
     def spell(self, id: int) -> str:
         """Part of a character is spelled as OpenAI does, so that no two tokens look alike."""

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from baton.api.choice import Delta
+from baton.api.errors import ApiError
 from baton.api.order import Order
 from baton.api.replies import Reply
 from baton.core.events import Deliver, PromptScored, StreamEnded
@@ -17,6 +18,8 @@ from baton.server.metrics import Metrics
 from baton.server.router_shell import Inbox, RouterShell
 
 log = logging.getLogger(__name__)
+
+_CLIENT_LEFT = Outcome(Reason.CANCELLED, "The client left.")
 
 
 class Exchange:
@@ -33,10 +36,13 @@ class Exchange:
         """However the block is left, the request ends on all workers and is accounted for."""
         inbox = self._shell.open(self.order.generations)
         try:
+            if refusal := _failure(inbox):  # of one prompt, before another's reply can begin
+                raise ApiError.from_outcome(refusal)
             yield self._deltas(inbox)
         finally:
+            outcome = _failure(inbox) or _CLIENT_LEFT
             for stream in inbox.streams:
-                self._shell.close(stream, Outcome(Reason.CANCELLED, "The client left."))
+                self._shell.close(stream, outcome)
             self._account([inbox.endings[s] for s in inbox.streams if s in inbox.endings])
 
     async def _deltas(self, inbox: Inbox) -> AsyncIterator[Delta]:
@@ -85,13 +91,25 @@ class Exchange:
             self._metrics.count_ending(choice.generation, ended, choice.num_tokens)
         if not endings:
             return  # The router has crashed.
+        if all(choice.finish_reason for choice in self.reply.choices):
+            self._metrics.count_request(self.order, [c.num_tokens for c in self.reply.choices])
         usage, client_id = self.reply.usage(), self.order.generations[0].labels.client_id
         t = max((ended.timing for ended in endings), key=lambda timing: timing.total_s)
         log.info(
-            f"{self.order.id}{f' client_id={json.dumps(client_id)}' if client_id else ''} "
+            f"{log_name(self.order.id, client_id)} "
             f"outcome={','.join(sorted({ended.outcome.reason for ended in endings}))} "
             f"prompt={usage['prompt_tokens']} "
             f"cached={usage['prompt_tokens_details']['cached_tokens']} "
             f"output={usage['completion_tokens']} queue={t.queue_s:.3f}s "
             f"handoff={t.handoff_s:.3f}s prefill={t.prefill_s:.3f}s decode={t.decode_s:.3f}s"
         )
+
+
+def log_name(id: str, client_id: str | None) -> str:
+    return f"{id} client_id={json.dumps(client_id)}" if client_id else id
+
+
+def _failure(inbox: Inbox) -> Outcome | None:
+    """What has ended one choice, and with it the request."""
+    outcomes = (ended.outcome for ended in inbox.endings.values())
+    return next((o for o in outcomes if o.reason not in (Reason.STOP, Reason.LENGTH)), None)

@@ -1,6 +1,7 @@
 """/v1/chat/completions and /v1/completions."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -16,13 +17,15 @@ from baton.api.schemas import ChatBody, CompletionBody
 from baton.api.served import ServedModel
 from baton.core import outcomes
 from baton.core.messages import Reason
-from baton.server.exchange import Exchange
+from baton.server.exchange import Exchange, log_name
 from baton.server.http import BodyReader
 from baton.server.legs import Legs
 from baton.server.metrics import Metrics
 from baton.server.router_shell import RouterShell
 from baton.settings import Settings
 from baton.transport.listener import format_url
+
+log = logging.getLogger(__name__)
 
 _LAST_WRITE_S = 5.0
 _MAX_CLIENT_ID = 256
@@ -73,7 +76,13 @@ class GenerationRoutes:
             body: Any = parse_body(raw, kind)
             return self._model.prepare(body, client_id)
 
-        order = self._legs.adapt(await self._reader.read(request, prepare))
+        try:
+            order = self._legs.adapt(await self._reader.read(request, prepare))
+        except ApiError as error:  # Its message may quote the prompt, so it is not logged.
+            reason = Reason.OVERLOADED if error.status == 429 else Reason.INVALID
+            self._metrics.count_refusal(reason)
+            log.info(f"{log_name('refused', client_id)} outcome={reason} status={error.status}")
+            raise
         exchange = Exchange(order, Reply(order, self._model.tokenizer), self._shell, self._metrics)
         headers = {"X-Request-Id": client_id or order.id}
         response = web.StreamResponse(headers=headers)
@@ -122,10 +131,10 @@ class GenerationRoutes:
         first = _unless_aborted(await anext(deltas))  # Until then, a failure is a status code.
         response.headers.update(_EVENT_STREAM)
         await response.prepare(request)
-        await response.write(_events(*reply.opening_chunks(), reply.chunk(first)))
+        await response.write(_events(*reply.opening_chunks()) + await _event(reply, first))
         try:
             async for delta in deltas:
-                await response.write(_events(reply.chunk(delta)))
+                await response.write(await _event(reply, delta))
             last = reply.closing_chunks()
         except ApiError as error:
             last = [error.body]
@@ -142,6 +151,12 @@ def _unless_aborted(delta: Delta) -> Delta:
     if delta.finish_reason == Reason.ABORT:
         raise ApiError.from_outcome(outcomes.ABORTED)
     return delta
+
+
+async def _event(reply: Reply, delta: Delta) -> bytes:
+    if delta.echoed:  # A prompt's logprobs can be many.
+        return await asyncio.to_thread(lambda: _events(reply.chunk(delta)))
+    return _events(reply.chunk(delta))
 
 
 def _events(*payloads: Any) -> bytes:

@@ -98,19 +98,22 @@ class Legs:
 
 
 def _prefill_leg(order: Order, room: str | None) -> Order:
-    """One token for each prompt, whatever the decode leg is asked for."""
+    """One token for each prompt, whatever the decode leg is asked for.
+
+    None where decode scores the prompt, and so has to compute it in any case.
+    """
     generations = [
         replace(
             generation,
-            max_tokens=min(1, 1 if generation.max_tokens is None else generation.max_tokens),
+            max_tokens=0 if generation.max_tokens == 0 or generation.scores_prompt else 1,
             sampling=Sampling(),
             scores_prompt=False,
             room=room and f"{room}.{index}",
         )
         for index, generation in enumerate(order.generations[:: order.body.n])
     ]
-    body = order.body.model_copy(update={"n": 1, "echo": False})
-    return dataclasses.replace(order, body=body, generations=generations)
+    body = order.body.model_copy(update={"n": 1})
+    return dataclasses.replace(order, body=body, generations=generations, echoes=())
 
 
 def _with_peer(order: Order, peer: str | None, room: str | None) -> Order:

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from baton.api.order import Order
 from baton.core.events import StreamEnded
 from baton.core.messages import Generation, Inspect, Reason
 from baton.server.router_shell import RouterShell
@@ -35,6 +36,9 @@ _HISTOGRAMS = {
     "baton:request_handoff_time_seconds": "Waiting for KV from prefill workers.",
     "vllm:request_prompt_tokens": "The length of a prompt.",
     "vllm:request_generation_tokens": "The length of an output.",
+    "vllm:request_max_num_generation_tokens": "The length of a request's longest output.",
+    "vllm:request_params_n": "A request's n.",
+    "vllm:request_params_max_tokens": "A request's max_tokens, where it has one.",
 }
 
 
@@ -74,10 +78,20 @@ class Metrics:
         self._endings[Reason.DEADLINE].append(self._counters["baton:deadlines"])
         self._registry.register(self)
 
+    def count_refusal(self, reason: Reason) -> None:
+        """Of a request that never reached the router."""
+        self._endings[reason][0].inc()
+
     def count_tokens(self, num_tokens: int, gap_s: float, *, is_first: bool) -> None:
         self._counters["vllm:generation_tokens"].inc(num_tokens)
         name = "time_to_first_token" if is_first else "inter_token_latency"
         self._histograms[f"vllm:{name}_seconds"].observe(gap_s)
+
+    def count_request(self, order: Order, lengths: list[int]) -> None:
+        self._histograms["vllm:request_max_num_generation_tokens"].observe(max(lengths))
+        self._histograms["vllm:request_params_n"].observe(order.body.n)
+        if (max_tokens := order.generations[0].max_tokens) is not None:
+            self._histograms["vllm:request_params_max_tokens"].observe(max_tokens)
 
     def count_ending(self, generation: Generation, ended: StreamEnded, num_tokens: int) -> None:
         for counter in self._endings[ended.outcome.reason]:

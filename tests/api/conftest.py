@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from baton.api.body import parse_body
+from baton.api.schemas import ChatBody, CompletionBody
+from baton.api.served import ServedModel
+from baton.model.checkpoint import Checkpoint
+from baton.settings import Settings
+
+
+class Model:
+    """A served model without a server: bodies in, orders out."""
+
+    def __init__(self, folder, **settings):
+        self.served = ServedModel(Settings(model=str(folder), **settings), Checkpoint.find(str(folder)))
+
+    def order(self, **body):
+        kind = ChatBody if "messages" in body else CompletionBody
+        return self.served.prepare(parse_body(json.dumps(body).encode(), kind), None)
+
+    def prompt(self, *messages, **body):
+        """The text that the model is given."""
+        (generation,) = self.order(messages=messages, **body).generations
+        return self.served.tokenizer.decode(generation.prompt)
+
+
+@pytest.fixture(scope="session")
+def model(tiny_model):
+    return Model(tiny_model)
+
+
+@pytest.fixture
+def with_template(tiny_model, tmp_path):
+    def load(source, **settings):
+        (file := tmp_path / "template.jinja").write_text(source)
+        return Model(tiny_model, chat_template=str(file), **settings)
+
+    return load
