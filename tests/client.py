@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.tiny import VOCAB_SIZE
 
@@ -87,7 +88,8 @@ class Client:
 
     async def call(self, method, path, body=None, **options):
         async with self.http.request(method, path, json=body, **options) as response:
-            return response.status, await response.json()
+            # sglang-router drops the content type of a reply with logprobs.
+            return response.status, await response.json(content_type=None)
 
     async def post(self, path, body=None, **options):
         status, answer = await self.call("POST", path, body, **options)
@@ -115,6 +117,19 @@ class Client:
         streamed = Streamed()
         streamed.task = asyncio.create_task(read())
         return streamed
+
+    async def metrics(self):
+        """A function that sums the samples with a name and some labels."""
+        async with self.http.get("/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        samples = [sample for family in families for sample in family.samples]
+
+        def total(name, **labels):
+            found = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
+            assert found, f"there is no {name} with {labels}"
+            return sum(sample.value for sample in found)
+
+        return total
 
     async def state(self, detail=False):
         status, state = await self.call("GET", "/state" + "?detail=1" * detail)

@@ -13,7 +13,9 @@ class Model:
     """A served model without a server: bodies in, orders out."""
 
     def __init__(self, folder, **settings):
-        self.served = ServedModel(Settings(model=str(folder), **settings), Checkpoint.find(str(folder)))
+        self.served = ServedModel(
+            Settings(model=str(folder), **settings), Checkpoint.find(str(folder))
+        )
 
     def order(self, **body):
         kind = ChatBody if "messages" in body else CompletionBody

@@ -54,7 +54,7 @@ def assert_at_every_split(markup, text, expected):
         ("hermes", hermes(F.replace("1", r'"C:\keys"')), "", [("f", {"x": r"C:\keys"})]),
         ("hermes", hermes(json.dumps({"name": "f", "arguments": '{"x": 1}'})), "", [CALL_F]),
         ("hermes", hermes(F[:-1]), "", [CALL_F]),
-        ("hermes", f"<tool_call>{F[:-3]}\"cut", "", [("f", {"_raw": '{"x": "cut'})]),
+        ("hermes", f'<tool_call>{F[:-3]}"cut', "", [("f", {"_raw": '{"x": "cut'})]),
         ("llama3_json", '{"name": "f", "parameters": {"x": 1}}', "", [CALL_F]),
         ("llama3_json", f"\n{F}; {G}", "", [CALL_F, CALL_G]),
         ("llama3_json", f"Wait. <|python_tag|>{F}", "Wait.", [CALL_F]),

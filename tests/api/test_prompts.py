@@ -87,7 +87,9 @@ def test_tool_choice_decides_which_tools_are_shown(with_template):
     model = with_template(KNOWS_TOOLS)
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     choices = ["auto", "required", "none", TOOLS[0], allowed]
-    shown = [model.prompt(USER, tools=TOOLS, tool_choice=c).removesuffix("[user:Hi]") for c in choices]
+    shown = [
+        model.prompt(USER, tools=TOOLS, tool_choice=c).removesuffix("[user:Hi]") for c in choices
+    ]
     assert shown == ["(weather)(clock)", "(weather)(clock)", "", "(weather)", "(clock)"]
 
 
@@ -97,7 +99,9 @@ def test_a_template_without_tools_is_given_them_in_the_parsers_format(with_templ
     model = with_template(source, tool_call_parser=parser)
     prompt = model.prompt(SYSTEM, USER, calling('{"city": "Oslo"}'), RESULT, tools=TOOLS)
     opener = FORMATS[parser].openers[0]
-    assert prompt.startswith('[system:Be brief\n\nYou can call these functions:\n{"name": "weather"')
+    assert prompt.startswith(
+        '[system:Be brief\n\nYou can call these functions:\n{"name": "weather"'
+    )
     assert f'write:\n{opener}\n{{"name": NAME' in prompt
     assert f'[assistant:{opener}\n{{"name": "weather", "arguments": {{"city": "Oslo"}}}}' in prompt
     assert prompt.endswith("[tool:sunny]")

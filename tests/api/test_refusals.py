@@ -59,7 +59,10 @@ def test_a_bad_parameter_is_named(model, param, value):
     [
         ("messages", {"messages": []}),
         ("messages[0].role", {"messages": [{"role": "critic", "content": "a"}]}),
-        ("messages[0].content", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+        (
+            "messages[0].content",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        ),
         ("tool_choice", {"tool_choice": "required"}),
         ("tool_choice", {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}),
         ("functions", {"functions": [{"name": "f"}]}),

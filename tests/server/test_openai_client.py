@@ -1,9 +1,14 @@
 import json
 import shutil
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
+from msgspec.structs import replace
 
+from baton.api.served import ServedModel
+from baton.core.step import Sampling
 from tests.client import completion, token_prompt
 
 MESSAGES = [{"role": "user", "content": "Who carries the baton on the last leg?"}]
@@ -40,6 +45,104 @@ async def test_streamed_and_whole_chats_agree_and_leave_nothing_held(gateway, cl
     for worker in (await gateway.idle()).values():
         assert (worker["handoffs"]["completed"], worker["handoffs"]["open"]) == (1, 0)
         assert worker["kernels"].startswith("cpu-")
+
+
+class Runner(pydantic.BaseModel):
+    name: Literal["Ada", "Bo"]
+    leg: int = pydantic.Field(ge=1, le=4)
+
+
+class Team(pydantic.BaseModel):
+    runners: list[Runner] = pydantic.Field(min_length=2, max_length=3)
+    won: bool | None
+
+
+TOOLS = [openai.pydantic_function_tool(Runner), openai.pydantic_function_tool(Team)]
+
+
+async def test_parse_gives_a_pydantic_model(client):
+    answer = await client.chat.completions.parse(
+        model="tiny", messages=MESSAGES, response_format=Team, n=3, seed=1
+    )
+    assert [type(choice.message.parsed) for choice in answer.choices] == [Team] * 3
+    assert {choice.finish_reason for choice in answer.choices} == {"stop"}
+
+
+async def test_a_tool_round_trip(gateway, client):
+    ask = {"model": "tiny", "tools": TOOLS, "seed": 1}
+    named = {"type": "function", "function": {"name": "Runner"}}
+    (choice,) = (
+        await client.chat.completions.parse(**ask, messages=MESSAGES, tool_choice=named)
+    ).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert isinstance(call.function.parsed_arguments, Runner)
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "She ran 9.9 s."}
+    history = [*MESSAGES, choice.message.model_dump(), result]
+    answer = await client.chat.completions.create(**ask, messages=history, max_tokens=4)
+    tokens = (await gateway.post("/tokenize", {"messages": history, "tools": TOOLS}))["tokens"]
+    prompt = (await gateway.post("/detokenize", {"tokens": tokens}))["prompt"]
+    assert answer.usage.prompt_tokens == len(tokens)
+    assert prompt.index(call.function.arguments) < prompt.index(result["content"])
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+async def test_required_calls_stream_as_they_come_whole(client, parallel):
+    ask = {"model": "tiny", "messages": MESSAGES, "tools": TOOLS[:1], "tool_choice": "required"}
+    ask |= {"n": 4, "seed": 1, "parallel_tool_calls": parallel}
+    whole = await client.chat.completions.parse(**ask)
+    async with client.chat.completions.stream(**ask) as stream:
+        streamed = await stream.get_final_completion()
+
+    def calls(answer):
+        return [[c.function.parsed_arguments for c in x.message.tool_calls] for x in answer.choices]
+
+    assert calls(streamed) == calls(whole)
+    assert {type(call) for some in calls(whole) for call in some} == {Runner}
+    assert (max(map(len, calls(whole))) > 1) == parallel
+
+
+async def test_the_models_own_thought_and_call_reach_the_client(client, monkeypatch):
+    """A grammar that the API does not know of makes the random model say a given text."""
+    text = '<think>Ask.</think>Wait. <tool_call>{"name": "Runner", "arguments": {"name": "A\\k"}}'
+    prepare = ServedModel.prepare
+
+    def dictate(*arguments):
+        order = prepare(*arguments)
+        sampling = Sampling(grammar=f"start: {json.dumps(text + '</tool_call>')}")
+        order.generations[0] = replace(order.generations[0], sampling=sampling)
+        return order
+
+    monkeypatch.setattr(ServedModel, "prepare", dictate)
+    ask = {"model": "tiny", "messages": MESSAGES, "tools": TOOLS}
+    (whole,) = (await client.chat.completions.create(**ask)).choices
+    chunks = [c.choices[0] async for c in await client.chat.completions.create(**ask, stream=True)]
+    for parts in ([whole.message], [chunk.delta for chunk in chunks]):
+        assert "".join(getattr(part, "reasoning_content", "") for part in parts) == "Ask."
+        assert "".join(part.content or "" for part in parts) == "Wait."
+        (call,) = [call.function for part in parts for call in part.tool_calls or []]
+        assert (call.name, json.loads(call.arguments)) == ("Runner", {"name": "A\\k"})
+    assert whole.finish_reason == chunks[-1].finish_reason == "tool_calls"
+
+
+async def test_three_streamed_choices_share_one_prefill(gateway, client):
+    ask = {"model": "tiny", "messages": MESSAGES, "seed": 3, "max_tokens": 20}
+    ask["extra_body"] = {"ignore_eos": True}
+    options = {"n": 3, "stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = [c async for c in await client.chat.completions.create(**ask, **options)]
+    texts, endings = [""] * 3, []
+    for (choice,) in (chunk.choices for chunk in chunks):
+        texts[choice.index] += choice.delta.content
+        endings += [(choice.index, choice.finish_reason)] * bool(choice.finish_reason)
+    assert sorted(endings) == [(index, "length") for index in range(3)]
+    assert len(set(texts)) == 3
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (57, 60)
+    assert last.usage.prompt_tokens_details.cached_tokens == 0
+    for worker in (await gateway.idle()).values():
+        assert (worker["handoffs"]["completed"], worker["handoffs"]["cancelled"]) == (1, 0)
+    whole = await client.chat.completions.create(**ask, n=3)
+    assert [choice.message.content for choice in whole.choices] == texts
 
 
 async def test_text_and_token_prompts_give_the_same_completion(client):

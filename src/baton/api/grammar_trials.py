@@ -105,4 +105,5 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> str:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The server may be killed during a trial.
     _serve()
