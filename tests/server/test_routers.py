@@ -1,12 +1,14 @@
 """The real vllm-router and sglang-router, in their prefill/decode modes, in front of workers."""
 
 import asyncio
+import json
 import socket
 import sys
 from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
 import aiohttp
+import numpy as np
 import pytest
 
 from tests.client import Client, completion, eventually, token_prompt
@@ -25,6 +27,11 @@ def text(seed, length=100):
 
 def chat(seed, **fields):
     return COMMON | {"messages": [{"role": "user", "content": text(seed)}]} | fields
+
+
+def in_float32(value):
+    """Logprobs are float32. sglang-router parses them, and may change a double's last digit."""
+    return json.loads(json.dumps(value), parse_float=np.float32)
 
 
 def free_port():
@@ -89,7 +96,8 @@ async def test_answers_equal_the_gateways_and_each_prompt_is_computed_once(serve
     for path, body, num_handoffs in cases:
         before = await idle(prefill), await idle(decode)
         answer, expected = await router.post(path, body), await gateway.post(path, body)
-        assert (answer["choices"], answer["usage"]) == (expected["choices"], expected["usage"])
+        assert in_float32(answer["choices"]) == in_float32(expected["choices"])
+        assert answer["usage"] == expected["usage"]
         after = await idle(prefill), await idle(decode)
         moved = after[1]["handoffs"]["completed"] - before[1]["handoffs"]["completed"]
         assert moved == num_handoffs
