@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 import torch
+from llguidance import LLMatcher
 from torch import Tensor
 
 from baton.core.step import History, Sampling, Slice, Step
@@ -36,7 +37,7 @@ _OPTIONS = {
     "Temperature 1, top-k 50": Sampling(temperature=1.0, top_k=50),
     "5 logprobs": Sampling(logprobs=5),
     "Repetition and frequency penalties": Sampling(repetition_penalty=1.1, frequency_penalty=0.5),
-    "A grammar": Sampling(grammar=traffic.DIGITS),
+    "A grammar": Sampling(grammar=LLMatcher.grammar_from_regex("[0-9]{999}")),
 }
 
 # Both sides round to bfloat16 in each layer. Unrelated logits would differ by about 5.

@@ -63,12 +63,16 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
             start = size(limits.max_model_len - num_tokens + 1) - 1
             tokens = rng.choices(range(runner.decoder.config.vocab_size), k=num_tokens)
             sampling = None if index % 5 == 4 else rng.choice(_SAMPLINGS)
-            num_prompt_tokens = 2 if sampling and sampling.grammar else 1
-            history = History([5, 6], num_prompt_tokens, frozenset({EOS}))
+            text = [5, 6] * 4  # It repeats, so that n-grams give drafts.
+            num_prompt_tokens = len(text) if sampling and sampling.grammar else 1
+            history = History(text, num_prompt_tokens, frozenset({EOS}))
             scored = tuple(tokens[1:]) if num_tokens <= num_to_score else ()
             num_to_score -= len(scored)
+            room = min(spare, num_to_score, limits.max_model_len - start - num_tokens)
+            num_drafts = min(room, 3) if sampling and not scored else 0
+            spare, num_to_score = spare - num_drafts, num_to_score - num_drafts
             slices.append(
-                Slice(seat, blocks, start, tokens, sampling, history, 0, scored, num_top=5)
+                Slice(seat, blocks, start, tokens, sampling, history, num_drafts, scored, num_top=5)
             )
         yield Step(index, slices)
 
