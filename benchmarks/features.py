@@ -1,0 +1,132 @@
+"""What a handoff costs, what speculation gains, and how much memory a worker takes.
+
+    python -m benchmarks.features [handoff] [memory] [ngram] [draft] [--questions FILE]
+
+Two servers that differ in one setting get the same requests in turn, from one client. Run it on a
+quiet machine. FILE has a JSON object with a "question" on each line, as GSM8K does.
+"""
+
+import argparse
+import asyncio
+import json
+import re
+import time
+from pathlib import Path
+from statistics import median
+
+from huggingface_hub import snapshot_download
+
+from tests.client import Client, completion, token_prompt
+from tests.commands import serve
+from tests.tiny import REAL_MODEL
+
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ALONE = ("--num-prefill", 0)
+NUM_RUNS, NUM_QUESTIONS, POOL_BYTES = 3, 8, 256_000_000
+
+Tasks = dict[str, list[str]]
+
+
+async def timed(client: Client, path: str, body: dict) -> tuple[float, dict]:
+    began = time.perf_counter()
+    reply = await client.post(path, body)
+    return time.perf_counter() - began, reply
+
+
+async def handoff(_: Tasks) -> None:
+    async with (
+        serve(REAL_MODEL, *ALONE, "--threads", 1) as (_, local),
+        serve(REAL_MODEL, "--threads", 1) as (_, split),
+    ):
+        seconds: dict[Client, list[float]] = {local: [], split: []}
+        for seed in range(10):
+            for client, times in seconds.items():
+                body = completion(token_prompt(1024, seed), max_tokens=1)
+                times.append((await timed(client, "/v1/completions", body))[0])
+        assert (await split.workers())["decode-0"]["handoffs"]["completed"] == 10
+    here, there = (median(times[1:]) for times in seconds.values())
+    print(f"first token: {here:.3f} s local, {there:.3f} s handed off, {there / here - 1:+.1%}")
+
+
+def _weight_bytes() -> int:
+    folder = Path(snapshot_download(REAL_MODEL, allow_patterns="*.safetensors"))
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+def _peak_bytes(pid: int) -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024
+
+
+async def memory(_: Tasks) -> None:
+    weights = _weight_bytes()
+    async with serve(REAL_MODEL, "--kv-cache-memory", POOL_BYTES) as (_, client):
+        # These come to more tokens than the pool has, so that all of its pages are touched.
+        await asyncio.gather(*(client.generate(token_prompt(512, n), 16) for n in range(24)))
+        for id, worker in (await client.workers()).items():
+            peak = _peak_bytes(worker["pid"])
+            print(
+                f"{id}: {peak / 1e6:.0f} MB at its peak = {weights / 1e6:.0f} weights + "
+                f"{POOL_BYTES / 1e6:.0f} pool + {(peak - weights - POOL_BYTES) / 1e6:.0f}"
+            )
+
+
+async def speculate(model: str, flags: tuple, tasks: Tasks) -> None:
+    async with serve(model, *ALONE) as (_, plain), serve(model, *ALONE, *flags) as (_, drafting):
+        for name, prompts in tasks.items():
+            runs = [await _in_turn([plain, drafting], prompts) for _ in range(NUM_RUNS)]
+            before, after = map(median, zip(*runs, strict=True))
+            print(f"{name}: {before:.1f} tok/s, {after:.1f} with drafts, {after / before:.2f}x")
+
+
+async def _in_turn(clients: list[Client], prompts: list[str]) -> list[float]:
+    """Each server's output tokens a second, prefill included."""
+    seconds, num_tokens = dict.fromkeys(clients, 0.0), 0
+    for prompt in prompts:
+        messages = [{"role": "user", "content": prompt}]
+        body = {"messages": messages, "temperature": 0, "max_tokens": 192}
+        answers = set()
+        for client in clients:
+            await client.post("/flush_cache")
+            elapsed_s, reply = await timed(client, "/v1/chat/completions", body)
+            seconds[client] += elapsed_s
+            answers.add(reply["choices"][0]["message"]["content"])
+        assert len(answers) == 1, answers
+        num_tokens += reply["usage"]["completion_tokens"]
+    return [num_tokens / total for total in seconds.values()]
+
+
+async def ngram(tasks: Tasks) -> None:
+    await speculate(REAL_MODEL, ("--speculative-tokens", 8), tasks)
+
+
+async def draft(tasks: Tasks) -> None:
+    await speculate(LARGER_MODEL, ("--speculative-model", REAL_MODEL), tasks)
+
+
+def read_tasks(questions: Path | None) -> Tasks:
+    licence = (Path(__file__).parents[1] / "LICENSE").read_text()
+    paragraphs = [" ".join(paragraph.split()) for paragraph in licence.split("\n\n")]
+    texts = [text for text in paragraphs if 450 < len(text) < 800][:4]
+    tasks = {"copying": [f"Repeat this text exactly, word for word:\n\n{text}" for text in texts]}
+    if questions:
+        lines = questions.read_text().splitlines()[:NUM_QUESTIONS]
+        tasks["questions"] = [json.loads(line)["question"] for line in lines]
+    return tasks
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (handoff, memory, ngram, draft)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
+    parser.add_argument("--questions", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"{min(unknown)} is not one of {', '.join(parts)}")
+    tasks = read_tasks(arguments.questions)
+    for name in arguments.parts or parts:
+        print(f"== {name}", flush=True)
+        asyncio.run(parts[name](tasks))
+
+
+if __name__ == "__main__":
+    main()
