@@ -64,6 +64,15 @@ async def test_prompts_go_to_the_chat_route_with_the_key_and_extra_fields(mock, 
     )
 
 
+async def test_runs_with_other_extra_fields_stay_apart_and_the_fields_are_not_saved(mock, tmp_path):
+    flags = [mock.url, "--num-prompts", 1, "--label", "a", "--result-dir", tmp_path]
+    for fields in ('{"top_k": 4, "key": "hush"}', '{"key":"hush","top_k":4}', '{"top_k": 5}'):
+        await bench(*flags, "--extra-body", fields)
+    table = (await bench("--compare", tmp_path)).stdout
+    assert re.findall(r"a --extra-body #\w+ +(\d)", table) == ["2", "1"]
+    assert not any("hush" in file.read_text() for file in tmp_path.iterdir())
+
+
 async def test_failures_are_reported_and_set_the_exit_status(mock):
     async def reply(body):
         yield web.json_response({"detail": f"Queue is at {len(mock.requests)}"}, status=503)

@@ -61,8 +61,9 @@ def test_repeats_give_the_median_of_each_figure():
 
 def test_unlike_runs_never_share_a_median():
     runs = [run(flags={"request_rate": rate, "num_prompts": 9}) for rate in (1, 2, 1)]
-    runs += [run(label="b"), run(label="b", interrupted=True)]
-    runs += [run(label="c"), run(label="c", model="n")]
+    flags = {"num_prompts": 9}
+    runs += [run(label="b", flags=flags), run(label="b", flags=flags, interrupted=True)]
+    runs += [run(label="c", flags=flags), run(label="c", flags=flags, model="n")]
     assert [(r.label, len(r.summaries)) for r in group_runs(runs)["batch"]] == [
         ("a --request-rate 1", 2),
         ("a --request-rate 2", 1),
@@ -71,6 +72,15 @@ def test_unlike_runs_never_share_a_median():
         ("c --model m", 1),
         ("c --model n", 1),
     ]
+
+
+def test_servers_under_unlike_loads_do_not_pass_for_rivals():
+    runs = [
+        run(flags={"max_concurrency": 64, "num_prompts": 9, "extra_body": "#1"}),
+        run(label="b", model="n", flags={"max_concurrency": 1, "num_prompts": 9}),
+    ]
+    labels = [repeats.label for repeats in group_runs(runs)["batch"]]
+    assert labels == ["a --max-concurrency 64", "b --max-concurrency 1"]
 
 
 def test_the_plot_draws_medians_and_shows_failures():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import hashlib
 import importlib.util
 import os
 import re
@@ -108,7 +109,7 @@ class _Bench:
             url=self._url,
             model=model,
             date=date,
-            flags=_recorded_flags(options),
+            flags=_recorded_flags(options, self._extra_body),
             targets_ms=self._targets_ms,
             interrupted=interrupted,
             requests=sorted(load.samples, key=lambda sample: sample.sent_s),
@@ -176,8 +177,11 @@ def _parse_extra_body(text: str | None) -> Json:
         raise SetupError(f"--extra-body is not a JSON object: {error}.") from error
 
 
-def _recorded_flags(options: Options) -> Json:
+def _recorded_flags(options: Options, extra_body: Json) -> Json:
     values = {name: getattr(options, name) for name in sorted(_RECORDED)}
+    if extra_body:  # It may hold a key or a prompt, and a digest is enough to tell runs apart.
+        digest = hashlib.sha256(msgspec.json.encode(extra_body, order="sorted")).hexdigest()
+        values["extra_body"] = f"#{digest[:6]}"
     return {
         name: value.name if isinstance(value, Path) else value
         for name, value in values.items()

@@ -6,6 +6,8 @@ from statistics import median
 from baton.bench.results import Run
 from baton.bench.summary import Summary, summarize
 
+_PER_SERVER = ("model", "extra_body")  # Servers need their own to do the same work.
+
 
 @dataclass(frozen=True)
 class Repeats:
@@ -40,13 +42,18 @@ def group_runs(runs: list[Run]) -> dict[str, list[Repeats]]:
 
 
 def _full_label(run: Run, runs: list[Run]) -> str:
-    """With whatever sets the run apart from its namesakes, so that no median mixes unlike runs."""
-    own = _settings(run)
-    others = [_settings(r) for r in runs if (r.label, r.workload) == (run.label, run.workload)]
+    """With whatever sets the run apart, so that unlike runs neither mix nor pass for rivals."""
+    rivals = [other for other in runs if other.workload == run.workload]
+    namesakes = [other for other in rivals if other.label == run.label]
+
+    def differs(name: str, value: object) -> bool:
+        others = namesakes if name in _PER_SERVER else rivals
+        return any(_settings(other).get(name) != value for other in others)
+
     words = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for name, value in own.items()
-        if any(other.get(name) != value for other in others)
+        for name, value in _settings(run).items()
+        if differs(name, value)
     ]
     return " ".join([run.label, *words]) + " (interrupted)" * run.interrupted
 
