@@ -73,6 +73,14 @@ async def test_runs_with_other_extra_fields_stay_apart_and_the_fields_are_not_sa
     assert not any("hush" in file.read_text() for file in tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("fields", "is_blamed"), [("{}", True), ('{"ignore_eos": null}', False)])
+async def test_a_short_reply_is_blamed_only_if_ignore_eos_was_sent(mock, fields, is_blamed):
+    mock.reply = lambda body: full_reply({"max_tokens": 2})
+    done = await bench(mock.url, "--num-prompts", 1, "--extra-body", fields)
+    assert done.returncode == 0
+    assert ("in spite of ignore_eos" in done.stdout) == is_blamed
+
+
 async def test_failures_are_reported_and_set_the_exit_status(mock):
     async def reply(body):
         yield web.json_response({"detail": f"Queue is at {len(mock.requests)}"}, status=503)
@@ -119,6 +127,9 @@ def test_a_server_that_is_not_there_gives_one_line():
         ({"time_scale": 2}, "--time-scale does not go with random prompts"),
         ({"goodput": ["ttft"]}, "write NAME:MILLISECONDS"),
         ({"extra_body": "[]"}, "not a JSON object"),
+        ({"extra_body": '{"n": 2}'}, "may not change n: the gaps"),
+        ({"extra_body": '{"stream": null}'}, "may not change stream"),
+        ({"extra_body": '{"max_tokens": 3}'}, "use --random-output-len"),
     ],
 )
 async def test_bad_flags_are_refused_before_any_request(mock, flags, message):

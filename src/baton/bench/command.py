@@ -33,6 +33,15 @@ _RECORDED = LOAD_FLAGS - {"workload"} | {"seed", "temperature", "ignore_eos", "v
 _NOT_FOR_COMPARE = _RECORDED | {
     *("workload", "num_warmups", "model", "extra_body", "label", "result_filename", "result_dir")
 }
+# Fields that the figures depend on: the values that change nothing, and why others are refused.
+_FIXED_FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
+    "prompt": ((), "use --dataset-path"),
+    "messages": ((), "use --dataset-path"),
+    "max_tokens": ((None,), "use --random-output-len or --custom-output-len"),
+    "stream": ((True,), "latencies are read from the stream"),
+    "n": ((None, 1), "the gaps of several choices would mix"),
+    "echo": ((None, False), "the prompt would pass for the first token"),
+}
 
 
 def run_bench(options: Options) -> int:
@@ -172,9 +181,13 @@ def _files_in(path: Path) -> list[Path]:
 
 def _parse_extra_body(text: str | None) -> Json:
     try:
-        return msgspec.json.decode(text or "{}", type=Json)
-    except (msgspec.DecodeError, ValueError) as error:
+        fields = msgspec.json.decode(text or "{}", type=Json)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise SetupError(f"--extra-body is not a JSON object: {error}.") from error
+    for name, (harmless, reason) in _FIXED_FIELDS.items():
+        if name in fields and fields[name] not in harmless:
+            raise SetupError(f"--extra-body may not change {name}: {reason}.")
+    return fields
 
 
 def _recorded_flags(options: Options, extra_body: Json) -> Json:

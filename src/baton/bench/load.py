@@ -46,7 +46,7 @@ class Load:
             )
             self.num_sent += 1
             await self._client.send(body, sample)
-            if request.ignore_eos and not sample.error and sample.has_usage:
+            if body.get("ignore_eos") and not sample.error and sample.has_usage:
                 sample.ended_early = sample.output_tokens < request.output_len
             self.samples.append(sample)
             clients.release()
