@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from baton.bench.options import Options
 from baton.bench.prompts import Prompt, read_prompts
 from baton.bench.traces import Arrival, Shape, read_trace
+from baton.bench.workloads import build_workloads
 from baton.errors import SetupError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
@@ -118,6 +120,19 @@ def test_a_bad_trace_is_refused_with_its_line_and_cause(save, content, message):
 def test_bad_prompts_are_refused_with_their_line_and_cause(save, content, message):
     with pytest.raises(SetupError, match=message):
         read_prompts(save(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        (AZURE, {"timed_trace_sec_multiplier": 0.1}, "does not go with dates. Use --time-scale"),
+        (AZURE, {"timed_trace_chunk_hash_size": 16}, "a trace that has no hash_ids"),
+        ('{"prompt": "a"}', {"vocab_size": 99}, "--vocab-size does not go with a file of prompts"),
+    ],
+)
+def test_a_flag_that_the_file_would_ignore_is_refused(save, content, flags, message):
+    with pytest.raises(SetupError, match=message):
+        build_workloads(Options(dataset_path=save(content), **flags))
 
 
 def test_messages_are_read_in_any_letter_case(save):

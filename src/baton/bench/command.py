@@ -29,7 +29,7 @@ from baton.bench.workloads import LOAD_FLAGS, Workload, build_workloads, given_f
 from baton.errors import SetupError
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
-_RECORDED = LOAD_FLAGS - {"workload"} | {"seed", "temperature", "ignore_eos", "vocab_size"}
+_RECORDED = LOAD_FLAGS - {"workload"} | {"seed", "temperature", "ignore_eos"}
 _NOT_FOR_COMPARE = _RECORDED | {
     *("workload", "num_warmups", "model", "extra_body", "label", "result_filename", "result_dir")
 }

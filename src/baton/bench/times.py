@@ -31,6 +31,10 @@ def read_times(rows: list[Row], unit_s: float | None) -> list[float]:
         return [(number - earliest) * (unit_s or 0.001) for number in numbers]
     day_first = _is_day_first(rows, texts)
     dates = [_read_date(row, text, day_first) for row, text in zip(rows, texts, strict=True)]
+    if unit_s is not None:
+        raise rows[0].error(
+            "--timed-trace-sec-multiplier does not go with dates. Use --time-scale for the pace."
+        )
     start = min(dates)
     return [(date - start).total_seconds() for date in dates]
 

@@ -58,13 +58,13 @@ BUILT_IN = {
 _COUNTED = {"num_prompts", "max_concurrency"}
 _PACED = _COUNTED | {"request_rate", "burstiness"}
 _FLAGS = {
-    "--workload": {"workload"},
+    "--workload": {"workload", "vocab_size"},
     "random prompts": _PACED
     | {"random_input_len", "random_output_len", "random_range_ratio", "random_prefix_len"}
-    | {"prefix_repetition_num_prefixes"},
+    | {"prefix_repetition_num_prefixes", "vocab_size"},
     "a file of prompts": _PACED | {"dataset_path", "custom_output_len", "skip_chat_template"},
     "a trace": _COUNTED
-    | {"dataset_path", "time_scale", "length_scale"}
+    | {"dataset_path", "time_scale", "length_scale", "vocab_size"}
     | {"timed_trace_chunk_hash_size", "timed_trace_sec_multiplier"},
 }
 LOAD_FLAGS = set().union(*_FLAGS.values())
@@ -168,6 +168,9 @@ def _trace_requests(path: Path, options: Options) -> list[Request]:
         block_size=options.timed_trace_chunk_hash_size,
         unit_s=options.timed_trace_sec_multiplier,
     )
+    has_blocks = any(arrival.prompt.blocks for arrival in arrivals)
+    if not has_blocks and (flags := given_flags(options, {"timed_trace_chunk_hash_size"})):
+        raise SetupError(f"{flags[0]} does not go with a trace that has no hash_ids.")
     return [Request(arrival.prompt, arrival.output_len, arrival.at_s) for arrival in arrivals]
 
 
