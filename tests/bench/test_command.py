@@ -138,6 +138,22 @@ async def test_bad_flags_are_refused_before_any_request(mock, flags, message):
     assert mock.requests == []
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--request-rate", 1, "--burstiness", "1e308"], "from 1e-9 to 1e9"),
+        (["--random-input-len", 10**400], "at most 10,000,000"),
+        (["--vocab-size", 10**30], "at most 10,000,000"),
+        (["--label", "caf\udce9"], "must be UTF-8"),
+    ],
+    ids=["burstiness", "length", "vocabulary", "label"],
+)
+async def test_a_value_that_would_fail_later_is_refused_in_one_line(mock, flags, message):
+    done = await bench(mock.url, *flags)
+    assert (done.returncode, done.stderr.count("\n"), mock.requests) == (2, 1, [])
+    assert message in done.stderr
+
+
 async def test_results_never_replace_the_dataset(mock, tmp_path):
     (path := tmp_path / "prompts.json").write_text('{"prompt": "Hi"}\n')
     options = Options(url=mock.url, dataset_path=path, result_filename=path)

@@ -135,6 +135,11 @@ def test_a_flag_that_the_file_would_ignore_is_refused(save, content, flags, mess
         build_workloads(Options(dataset_path=save(content), **flags))
 
 
+def test_a_prompt_that_would_fill_the_clients_memory_is_refused(save):
+    with pytest.raises(SetupError, match=r"1,200,000,000 tokens\. Lower --length-scale"):
+        build_workloads(Options(dataset_path=save(AZURE), length_scale=1e6))
+
+
 def test_messages_are_read_in_any_letter_case(save):
     path = save(json.dumps({"MESSAGES": [{"Role": "User", "Content": "Hi"}]}))
     assert read_prompts(path) == [Prompt([{"role": "user", "content": "Hi"}])]

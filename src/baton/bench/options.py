@@ -8,18 +8,37 @@ from typing import Annotated, Any
 import typer
 
 LIST_FLAGS = ("--workload", "--goodput", "--compare")  # Each takes the words that follow it.
+MAX_COUNT = 10_000_000  # of requests, or of one's tokens; the client must hold them in memory
 
 
 def _panel(title: str) -> Any:
     def option(metavar: str | None, help: str, *names: str, **details: Any) -> Any:
+        if "min" in details:
+            details["callback"] = _count
         return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=title, **details)
 
     return option
 
 
 def _positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter("it must be a number above 0.")
+    """Bounded, so that no product of flags overflows."""
+    if value is not None and not 1e-9 <= value <= 1e9:
+        raise typer.BadParameter("it must be a number from 1e-9 to 1e9.")
+    return value
+
+
+def _count(value: int | None) -> int | None:
+    if value is not None and value > MAX_COUNT:
+        raise typer.BadParameter(f"it must be at most {MAX_COUNT:,}.")
+    return value
+
+
+def _text(value: str | Path | None) -> str | Path | None:
+    """Text that goes into the results must not fail there, after the run."""
+    try:
+        (value.name if isinstance(value, Path) else value or "").encode()
+    except UnicodeError as error:
+        raise typer.BadParameter("it must be UTF-8.") from error
     return value
 
 
@@ -47,7 +66,9 @@ class Options:
     url: Annotated[
         str | None, typer.Argument(help="The server. Default: http://127.0.0.1:8000.")
     ] = None
-    model: Annotated[str | None, _server("NAME", "Default: the first that it lists.")] = None
+    model: Annotated[
+        str | None, _server("NAME", "Default: the first that it lists.", callback=_text)
+    ] = None
     api_key: Annotated[str | None, _server("KEY", "Its key.", envvar="BATON_API_KEY")] = None
     temperature: Annotated[float, _server("T", "For sampling.", callback=_temperature)] = 0.0
     extra_body: Annotated[
@@ -61,7 +82,8 @@ class Options:
         list[str] | None, _prompts("NAME...", "single, batch, long, prefix, interference, or all.")
     ] = None
     dataset_path: Annotated[
-        Path | None, _prompts("FILE", "Prompts in JSON Lines, or an Azure or Mooncake trace.")
+        Path | None,
+        _prompts("FILE", "Prompts in JSON Lines, or an Azure or Mooncake trace.", callback=_text),
     ] = None
     num_prompts: Annotated[
         int | None, _prompts("N", "Requests to send. Default: 32, or the whole file.", min=1)
@@ -116,9 +138,14 @@ class Options:
         list[str] | None, _report("NAME:MS...", "Latency targets, of ttft, tpot, itl and e2el.")
     ] = None
     label: Annotated[
-        str | None, _report("TEXT", "The server's name in tables and plots. Repeats share one.")
+        str | None,
+        _report(
+            "TEXT", "The server's name in tables and plots. Repeats share one.", callback=_text
+        ),
     ] = None
-    result_filename: Annotated[Path | None, _report("FILE", "Write the results as JSON.")] = None
+    result_filename: Annotated[
+        Path | None, _report("FILE", "Write the results as JSON.", callback=_text)
+    ] = None
     result_dir: Annotated[
         Path | None, _report("DIR", "Write them to a new file in this folder.")
     ] = None

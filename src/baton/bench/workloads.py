@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from baton.bench.options import Options
+from baton.bench.options import MAX_COUNT, Options
 from baton.bench.prompts import TEXT, Messages, read_prompts
 from baton.bench.rows import read_rows
 from baton.bench.traces import INPUT_LENGTH, Shape, is_trace_row, read_trace
@@ -168,6 +168,8 @@ def _trace_requests(path: Path, options: Options) -> list[Request]:
         block_size=options.timed_trace_chunk_hash_size,
         unit_s=options.timed_trace_sec_multiplier,
     )
+    if (longest := max(arrival.prompt.length for arrival in arrivals)) > MAX_COUNT:
+        raise SetupError(f"{path} would give a prompt of {longest:,} tokens. Lower --length-scale.")
     has_blocks = any(arrival.prompt.blocks for arrival in arrivals)
     if not has_blocks and (flags := given_flags(options, {"timed_trace_chunk_hash_size"})):
         raise SetupError(f"{flags[0]} does not go with a trace that has no hash_ids.")
