@@ -36,7 +36,24 @@ def test_the_next_step_is_launched_before_the_last_has_sampled():
     assert len(steps) == 10, "no step goes past max_tokens"
 
 
-def test_neither_a_follow_on_nor_a_draft_preempts():
+@pytest.mark.parametrize("ahead", [OVERLAP, {"max_drafts": 4}], ids=["follow-on", "draft"])
+def test_neither_a_follow_on_nor_a_draft_preempts(ahead):
+    """The first request asks early for a block that the second is about to give back."""
+    script = Script(worker("decode-0", num_blocks=6, hit_rate=0, **ahead))
+    ledger, grown = script.ledger("decode-0"), []
+
+    def grow(allocation, grow=ledger.pool.grow):
+        grown.append(grow(allocation))
+        return grown[-1]
+
+    ledger.pool.grow = grow
+    clients = [script.send(prompt(6), 14), script.send(prompt(6, 1), 5)]
+    assert script.finish(*clients) == ["length", "length"]
+    assert not all(grown), "the pool must run out"
+    assert ledger.counts["preemptions"] == 0
+
+
+def test_follow_ons_and_drafts_take_no_block_beyond_max_tokens():
     script = Script(worker("decode-0", num_blocks=6, max_drafts=4, hit_rate=0, **OVERLAP))
     clients = [script.send(prompt(5, stem), 7) for stem in (0, 1)]
     assert script.finish(*clients) == ["length", "length"]

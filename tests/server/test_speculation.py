@@ -51,7 +51,9 @@ async def test_drafts_change_nothing(servers, tiny_model, tmp_path, drafter):
 
     cramped = await servers.worker("decode", block_size=3, num_kv_blocks=50, **settings)
     assert await ask_all(cramped) == expected, "with preemptions"
-    assert (await cramped.idle())["decode-2"]["preemptions"] > 0
+    state = (await cramped.idle())["decode-2"]
+    assert state["preemptions"] > 0
+    assert state["drafts"]["run"] > 0
 
 
 async def test_a_model_that_drafts_for_itself_never_misses_even_when_sampling(servers, tiny_model):
