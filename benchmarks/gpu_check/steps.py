@@ -75,7 +75,7 @@ class Twins:
         """Each sequence continues with the token that it sampled, beside one that is not edited."""
         samplings = [*traffic.STEERED, _DRAWN]
         histories = [History([7, 8 + seat], 2, frozenset({EOS})) for seat in range(len(samplings))]
-        start, errors = 0, []
+        start, errors = 0, list[float]()
         for end in range(2, 5):
             slices = [
                 Slice(seat, self._blocks[seat], start, history.tokens[start:], sampling, history)
