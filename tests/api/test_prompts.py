@@ -1,5 +1,7 @@
 """What the model is really shown. The worst faults here raise no error."""
 
+import json
+
 import pytest
 
 from baton.api.errors import ApiError
@@ -45,6 +47,37 @@ def test_every_shape_of_content_gives_the_prompt_of_the_plain_form(model, role):
     assert prompt({"degrees": 20}) == prompt('{"degrees": 20}')
     assert prompt("\ud83d") == prompt("\ufffd")
     assert f"<turn>{role}\n</s>" in prompt(None)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        [{"city": "Zürich", "degrees": 20}],
+        [{"text": "Hello", "sender": "Ada"}],
+        [{"type": "file", "name": "a.txt"}],
+        {"city": "Zürich"},
+        [1, 2],
+    ],
+    ids=repr,
+)
+def test_a_tools_json_result_is_shown_whole(model, result):
+    shown = model.prompt(USER, RESULT | {"content": result})
+    assert json.dumps(result, ensure_ascii=False) in shown
+
+
+@pytest.mark.parametrize(
+    ("role", "content"),
+    [
+        ("user", [{"image_url": "data:,"}]),
+        ("user", [{"type": "text", "content": "Hi"}]),
+        ("user", {"type": "image_url", "image_url": {"url": "data:,"}}),
+        ("tool", [{"type": "image_url", "image_url": {"url": "data:,"}}]),
+    ],
+    ids=repr,
+)
+def test_a_part_that_cannot_be_shown_is_refused_and_not_dropped(model, role, content):
+    with pytest.raises(ApiError, match="only parts like"):
+        model.prompt({"role": role, "content": content})
 
 
 def test_developer_is_system(model):

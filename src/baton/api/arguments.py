@@ -22,7 +22,8 @@ def read_arguments(arguments: Any) -> dict[str, Any]:
         return {}
     if isinstance(value, dict):
         return value
-    return {"_raw": arguments if isinstance(arguments, str) else json.dumps(arguments)}
+    is_text = isinstance(arguments, str)
+    return {"_raw": arguments if is_text else json.dumps(arguments, ensure_ascii=False)}
 
 
 def repair_escapes(text: str) -> str:

@@ -3,7 +3,14 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from baton.api.arguments import read_arguments
 from baton.api.body import Body
@@ -13,28 +20,42 @@ MAX_TOOLS = 128
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_PART_HINTS = {"annotations", "cache_control"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio_url", "input_audio", "video_url")
 
 
 def _read_role(role: Any) -> Any:
     return _ROLES.get(role, role) if isinstance(role, str) else role
 
 
-def _read_content(content: Any) -> Any:
-    if isinstance(content, list):
-        return "\n".join(map(_read_part, content))
-    if isinstance(content, dict) and content.get("type") == "text":
-        return _read_part(content)
-    return content if isinstance(content, str) else json.dumps(content)  # as tools return them
-
-
-def _read_part(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, dict) else None
-    text = part.get(_TEXT_PARTS[kind]) if isinstance(kind, str) and kind in _TEXT_PARTS else ...
-    if not isinstance(text, str | None):
+def _read_content(content: Any, info: ValidationInfo) -> str:
+    if isinstance(content, str):
+        return content
+    texts = [_read_part(part) for part in (content if isinstance(content, list) else [content])]
+    if None not in texts:
+        return "\n".join(text or "" for text in texts)
+    if _has_media(content) or (isinstance(content, list) and info.data.get("role") != "tool"):
         raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return text or ""
+    return json.dumps(content, ensure_ascii=False)  # as tools return them
+
+
+def _read_part(part: Any) -> str | None:
+    """None unless the text is all that it has to say."""
+    if not isinstance(part, dict):
+        return part if isinstance(part, str) else None
+    kind = part.get("type") or "text"
+    if not isinstance(kind, str) or kind not in _TEXT_PARTS:
+        return None
+    text = part.get(_TEXT_PARTS[kind])
+    if part.get("type") and isinstance(text, str):
+        return text
+    others = {name for name, value in part.items() if value is not None} - {"type", "text"}
+    return None if others - _PART_HINTS or not isinstance(text, str | None) else text or ""
+
+
+def _has_media(content: Any) -> bool:
+    parts = content if isinstance(content, list) else [content]
+    return any(isinstance(part, dict) and part.get("type") in _MEDIA_PARTS for part in parts)
 
 
 class FunctionCall(Body):
