@@ -94,6 +94,22 @@ def test_empty_and_null_fields_are_as_if_absent(model):
     assert made(**dict.fromkeys([*empty, "n", "max_tokens", "top_p", "suffix"])) == made()
 
 
+def test_a_seed_of_minus_one_is_no_seed(model):
+    def seeds(seed):
+        return {model.order(prompt="A", seed=seed).generations[0].sampling.seed for _ in range(2)}
+
+    assert (len(seeds(-1)), seeds(0), seeds(-2)) == (2, {0}, {-2})
+
+
+def test_whole_numbers_may_be_written_with_a_point(model):
+    def made(number):
+        names = ["n", "max_tokens", "min_tokens", "top_k", "seed", "priority", "logprobs"]
+        order = model.order(prompt="A", **dict.fromkeys(names, number))
+        return repr([(g.sampling, g.max_tokens, g.priority) for g in order.generations])
+
+    assert made(2.0) == made(2)
+
+
 def test_the_last_message_can_be_continued(model):
     begun = {"role": "assistant", "content": "Once"}
     assert model.prompt(USER, begun, continue_final_message=True).endswith("assistant\nOnce")

@@ -15,9 +15,12 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
 
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-NumTokens = Annotated[int, Field(ge=0, lt=2**63)]
-NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+# JSON has one type of number, and some clients write 100 as 100.0.
+_WHOLE = BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)
+
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), _WHOLE]
+NumTokens = Annotated[int, Field(ge=0, lt=2**63), _WHOLE]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), _WHOLE]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Prompt = str | list[int]
@@ -97,7 +100,7 @@ class KvTransferParams(Body):
 
 class GenerationBody(Body):
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), _WHOLE] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: NumTokens | None = None
@@ -105,7 +108,7 @@ class GenerationBody(Body):
     min_tokens: NumTokens = 0
     temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
     top_p: Fraction | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**63), _WHOLE] | None = None
     min_p: Fraction | None = None
     seed: Int64 | None = Field(None, validation_alias=AliasChoices("seed", "sampling_seed"))
     presence_penalty: Penalty = 0

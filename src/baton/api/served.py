@@ -158,7 +158,7 @@ class ServedModel:
             top_p=given("top_p", 1),
             top_k=int(top_k) if 0 < top_k < self.tokenizer.vocab_size else 0,
             min_p=given("min_p", 0),
-            seed=_first(body.seed, secrets.randbits(63)),
+            seed=secrets.randbits(63) if body.seed is None or body.seed == -1 else body.seed,
             logprobs=logprobs,
             presence_penalty=float(body.presence_penalty),
             frequency_penalty=float(body.frequency_penalty),
