@@ -75,11 +75,21 @@ def _calls(conversation: Conversation) -> str:
         head = f'{{"name": {json.dumps(tool.function.name, ensure_ascii=False)}, "arguments": '
         options.append(f'{_literal(head)} arguments_{index} "}}"')
         schema = _ANY_OBJECT | tool.function.parameters
-        if "properties" in schema:  # Arguments that the tool did not declare are of no use to it.
+        if _lists_all_properties(schema):  # Other arguments are of no use to the tool.
             schema = {"additionalProperties": False} | schema
         rules.append(f"arguments_{index}: {_json(schema)}")
     more = '(", " call)*' if conversation.allows_many_calls else ""
     return "\n".join([f'start: "[" call {more} "]"', f"call: {' | '.join(options)}", *rules])
+
+
+def _lists_all_properties(schema: dict[str, Any]) -> bool:
+    properties, required = schema.get("properties"), schema.get("required", [])
+    return (
+        isinstance(properties, dict)
+        and schema.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf", "minProperties"})
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+    )
 
 
 def _read_schema(schema: Any) -> dict[str, Any]:

@@ -1,0 +1,32 @@
+"""What a request's grammar lets the model write, and what compiling it may cost."""
+
+import json
+
+import pytest
+from llguidance import LLMatcher
+
+CITY = {"properties": {"city": {"type": "string"}}}
+DAYS = {"properties": {"days": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "takes_days"),
+    [
+        (CITY, False),
+        (CITY | {"required": ["city"]}, False),
+        (CITY | {"additionalProperties": True}, True),
+        (CITY | {"required": ["city", "days"]}, True),
+        (CITY | {"allOf": [DAYS]}, True),
+        (CITY | {"anyOf": [DAYS | {"required": ["days"]}]}, True),
+        (CITY | {"$ref": "#/$defs/base", "$defs": {"base": DAYS}}, True),
+    ],
+    ids=repr,
+)
+def test_a_required_call_takes_the_arguments_that_are_declared(model, parameters, takes_days):
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    order = model.order(messages=[{"role": "user"}], tools=[tool], tool_choice="required")
+    tokenizer = model.served.tokenizer
+    matcher = LLMatcher(tokenizer.grammar_vocabulary(), order.generations[0].sampling.grammar)
+    call = json.dumps([{"name": "f", "arguments": {"city": "Oslo", "days": 2}}])
+    ids = tokenizer.encode(call, add_special_tokens=False)
+    assert (matcher.validate_tokens(ids) == len(ids)) == takes_days
