@@ -6,7 +6,9 @@ import math
 import re
 
 import pytest
+from llguidance import LLMatcher
 
+from baton.runner import steering
 from tests.client import completion, eventually, token_prompt
 from tests.tiny import EOS, VOCAB_SIZE
 
@@ -142,6 +144,19 @@ async def test_each_kind_of_constraint_is_enforced(gateway):
     tree |= {"type": "object", "required": ["left"], "additionalProperties": False}
     recursive = {"type": "json_schema", "json_schema": {"schema": tree}}
     assert list(json.loads(await text(response_format=recursive))) == ["left"]
+
+
+async def test_a_worker_compiles_a_grammar_once_for_all_choices(gateway, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(
+        steering, "LLMatcher", lambda *args, **kw: compiled.append(args) or LLMatcher(*args, **kw)
+    )
+    for regex in ("[a-z]{4}", ""):
+        body = completion(PROMPT, 9, n=8, structured_outputs={"regex": regex})
+        texts = [c["text"] for c in (await gateway.post("/v1/completions", body))["choices"]]
+        assert all(re.fullmatch(regex, text) for text in texts)
+        assert (len({*texts}) > 1) == bool(regex)
+    assert len(compiled) == 2
 
 
 async def test_a_list_of_prompts_gives_each_its_own_choices_in_order(gateway):

@@ -31,6 +31,7 @@ class GrammarTrials:
 
     def __init__(self, vocabulary: Callable[[], tuple[Any, ...]]) -> None:
         self.find_problem = lru_cache(_NUM_REMEMBERED)(self._find_problem)
+        self._try_once = lru_cache(_NUM_REMEMBERED)(self._try)
         self._vocabulary = vocabulary  # LLTokenizer's arguments
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
@@ -38,18 +39,21 @@ class GrammarTrials:
     def _find_problem(self, grammar: str) -> str:
         """Why it cannot be enforced; empty if it can."""
         with self._lock:
-            lines: list[Any] = [grammar]
-            if self._process is None or self._process.poll() is not None:
-                command = [sys.executable, "-P", __file__]
-                self._process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-                )
-                weakref.finalize(self, _end, self._process)
-                lines.insert(0, self._vocabulary())
-            assert self._process.stdin and self._process.stdout
-            self._process.stdin.writelines(map(_line, lines))
-            self._process.stdin.flush()
-            return str(json.loads(self._process.stdout.readline()))
+            return self._try_once(grammar)  # It may have been tried while we waited.
+
+    def _try(self, grammar: str) -> str:
+        lines: list[Any] = [grammar]
+        if self._process is None or self._process.poll() is not None:
+            command = [sys.executable, "-P", __file__]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+            weakref.finalize(self, _end, self._process)
+            lines.insert(0, self._vocabulary())
+        assert self._process.stdin and self._process.stdout
+        self._process.stdin.writelines(map(_line, lines))
+        self._process.stdin.flush()
+        return str(json.loads(self._process.stdout.readline()))
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

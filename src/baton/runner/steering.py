@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,8 @@ from torch import Tensor
 from baton.core.step import Sampling
 from baton.kernels.interface import Kernels
 from baton.runner.sequence import Sequence
+
+_NUM_COMPILED = 16
 
 
 def is_steered(sampling: Sampling) -> bool:
@@ -56,6 +59,8 @@ class Steering:
         self.vocabulary: Callable[[], LLTokenizer] | None = None  # Grammars need it.
         self._kernels = kernels
         self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()
+        # Compiling may take seconds, within a step. Once for each of n choices would stall it.
+        self._compiled = lru_cache(_NUM_COMPILED)(self._compile)
 
     def apply(self, logits: Tensor, sequence: Sequence, drafts: list[int]) -> list[int]:
         """Edit the first row in place, and one more after each draft. Returns those that failed."""
@@ -102,15 +107,19 @@ class Steering:
     def _catch_up(self, sequence: Sequence) -> _State:
         num_prompt_tokens, state = sequence.history.num_prompt_tokens, self._states.get(sequence)
         if state is None:
-            matcher = None
-            if grammar := sequence.sampling.grammar:
-                assert self.vocabulary is not None
-                matcher = LLMatcher(self.vocabulary(), grammar, log_level=0)
+            grammar = sequence.sampling.grammar
+            matcher = self._compiled(grammar).deep_copy() if grammar else None
             seen = set(sequence.tokens[:num_prompt_tokens])
             state = self._states[sequence] = _State(matcher, seen)
         if new := sequence.tokens[num_prompt_tokens + state.num_generated :]:
             state.read(new)
         return state
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        assert self.vocabulary is not None
+        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0)
+        matcher.compute_bitmask()  # Part of the work is put off until the first mask.
+        return matcher
 
 
 def _allowed(state: _State, sequence: Sequence, vocab_size: int) -> NDArray[np.bool_] | None:
