@@ -98,6 +98,14 @@ async def test_each_request_logs_one_line_and_no_text(servers, caplog):
     assert "swordfish" not in caplog.text
 
 
+async def test_the_clients_id_comes_back_with_errors_too(servers):
+    worker, headers = await servers.worker("decode"), {"X-Request-Id": "job 1"}
+    for status, fields in [(200, {}), (400, {"n": 0}), (400, {"max_tokens": 10**6})]:
+        body = completion([5], 1) | fields
+        async with worker.http.post("/v1/completions", json=body, headers=headers) as response:
+            assert (response.status, response.headers["X-Request-Id"]) == (status, "job 1")
+
+
 async def test_a_slow_template_holds_up_nobody_else(servers, monkeypatch):
     worker, entered, released = await servers.worker("decode"), threading.Event(), threading.Event()
 

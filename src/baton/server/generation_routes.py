@@ -18,7 +18,7 @@ from baton.api.served import ServedModel
 from baton.core import outcomes
 from baton.core.messages import Reason
 from baton.server.exchange import Exchange, log_name
-from baton.server.http import BodyReader
+from baton.server.http import MAX_CLIENT_ID, BodyReader, is_client_id
 from baton.server.legs import Legs
 from baton.server.metrics import Metrics
 from baton.server.router_shell import RouterShell
@@ -28,7 +28,6 @@ from baton.transport.listener import format_url
 log = logging.getLogger(__name__)
 
 _LAST_WRITE_S = 5.0
-_MAX_CLIENT_ID = 256
 _EVENT_STREAM = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -69,8 +68,8 @@ class GenerationRoutes:
         self, request: web.Request, kind: type[ChatBody] | type[CompletionBody]
     ) -> web.StreamResponse:
         client_id = request.headers.get("X-Request-Id")
-        if client_id and not (len(client_id) <= _MAX_CLIENT_ID and client_id.isprintable()):
-            raise ApiError(400, f"X-Request-Id may have {_MAX_CLIENT_ID} printable characters.")
+        if client_id and not is_client_id(client_id):
+            raise ApiError(400, f"X-Request-Id may have {MAX_CLIENT_ID} printable characters.")
 
         def prepare(raw: bytes) -> Order:
             body: Any = parse_body(raw, kind)

@@ -19,6 +19,8 @@ from baton.settings import Settings
 
 log = logging.getLogger(__name__)
 
+MAX_CLIENT_ID = 256
+
 _T = TypeVar("_T")
 _BODY_TIMEOUT_S = 60
 _OPEN_PATHS = ("/health", "/metrics")
@@ -27,6 +29,10 @@ _OPEN_PATHS = ("/health", "/metrics")
 def json_response(content: Any, status: int = 200) -> web.Response:
     body = msgspec.json.encode(content)
     return web.Response(body=body, status=status, content_type="application/json")
+
+
+def is_client_id(text: str) -> bool:
+    return len(text) <= MAX_CLIENT_ID and text.isprintable()
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -82,6 +88,8 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
     response = json_response(error.body, error.status)
     if error.status == 429:
         response.headers["Retry-After"] = "1"
+    if (client_id := request.headers.get("X-Request-Id")) and is_client_id(client_id):
+        response.headers["X-Request-Id"] = client_id
     return response
 
 
