@@ -65,6 +65,15 @@ async def test_a_workers_gauges_show_its_load_and_counters_tell_the_endings_apar
     assert (total("baton:deadlines_total"), total("vllm:kv_cache_usage_perc")) == (0, 0)
 
 
+async def test_a_stop_string_in_the_last_token_is_counted_and_logged_as_a_stop(servers, caplog):
+    worker = await servers.worker("decode")
+    caplog.set_level(logging.INFO, "baton")
+    choice = await worker.generate([5], 1, logit_bias={"35": 100}, stop="A")
+    await worker.idle()
+    assert choice["finish_reason"] == "stop" and "outcome=stop" in caplog.text
+    assert (await worker.metrics())("vllm:request_success_total", finished_reason="stop") == 1
+
+
 async def test_a_missed_deadline_is_counted(servers):
     worker = await servers.worker("decode", queue_timeout=0.05)
     await worker.post("/pause_generation", {"mode": "in_place"})

@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
-from baton.api.choice import Delta
+from msgspec.structs import replace
+
+from baton.api.choice import Choice, Delta
 from baton.api.errors import ApiError
 from baton.api.order import Order
 from baton.api.replies import Reply
@@ -87,6 +89,7 @@ class Exchange:
         return delta
 
     def _account(self, endings: list[StreamEnded]) -> None:
+        endings = list(map(_as_told, self.reply.choices, endings))
         for choice, ended in zip(self.reply.choices, endings, strict=False):
             self._metrics.count_ending(choice.generation, ended, choice.num_tokens)
         if not endings:
@@ -107,6 +110,13 @@ class Exchange:
 
 def log_name(id: str, client_id: str | None) -> str:
     return f"{id} client_id={json.dumps(client_id)}" if client_id else id
+
+
+def _as_told(choice: Choice, ended: StreamEnded) -> StreamEnded:
+    """Workers do not see stop strings, so one in the last tokens is a length ending to them."""
+    if ended.outcome.reason == Reason.LENGTH and choice.finish_reason in ("stop", "tool_calls"):
+        return replace(ended, outcome=Outcome(Reason.STOP))
+    return ended
 
 
 def _failure(inbox: Inbox) -> Outcome | None:
