@@ -159,6 +159,16 @@ async def test_a_worker_compiles_a_grammar_once_for_all_choices(gateway, monkeyp
     assert len(compiled) == 2
 
 
+async def test_no_stop_cuts_a_required_call_short(gateway):
+    parameters = {"properties": {"city": {"const": "Aas"}}, "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "tool_choice": tool}
+    for stop in ({"stop": ", "}, {"stop_token_ids": [35]}):
+        (choice,) = (await gateway.post("/v1/chat/completions", body | stop))["choices"]
+        (call,) = choice["message"]["tool_calls"]
+        assert call["function"]["arguments"] == '{"city": "Aas"}'
+
+
 async def test_a_list_of_prompts_gives_each_its_own_choices_in_order(gateway):
     prompts = [PROMPT, "Hello", token_prompt(30, 1)]
     answer = await gateway.post("/v1/completions", completion(prompts, n=2))

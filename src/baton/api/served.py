@@ -61,6 +61,9 @@ class ServedModel:
         echoes: tuple[Echo, ...] = ()
         if isinstance(body, ChatBody):
             _check_tool_choice(body)
+            if body.tool_choice.mode == "required":  # A stop would break what the grammar ensures.
+                self.check_ids(body.stop_token_ids, "stop_token_ids")
+                body = body.model_copy(update={"stop": [], "stop_token_ids": []})
             id, text = f"chatcmpl-{uuid.uuid4().hex}", self.template.render(body)
             logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
             prompts = self._encode_all([text], "messages", bool(body.add_special_tokens), body.n)
