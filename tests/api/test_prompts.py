@@ -132,6 +132,12 @@ def test_the_template_always_gets_arguments_as_a_mapping(with_template, argument
     assert prompt == f"[user:Hi][assistant:call_1 weather{shown}]"
 
 
+def test_calls_in_history_may_be_numbered(with_template):
+    numbered = {"role": "assistant", "tool_calls": [{"id": 0, "function": {"name": "weather"}}]}
+    prompt = with_template(KNOWS_TOOLS).prompt(numbered, RESULT | {"tool_call_id": 0})
+    assert prompt == "[assistant:0 weather][tool0:sunny]"
+
+
 def test_tool_choice_decides_which_tools_are_shown(with_template):
     model = with_template(KNOWS_TOOLS)
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}

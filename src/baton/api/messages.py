@@ -58,13 +58,17 @@ def _has_media(content: Any) -> bool:
     return any(isinstance(part, dict) and part.get("type") in _MEDIA_PARTS for part in parts)
 
 
+# Some clients number the calls themselves.
+CallId = Annotated[str, BeforeValidator(lambda id: str(id) if type(id) is int else id)]
+
+
 class FunctionCall(Body):
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(read_arguments)] = {}
 
 
 class PastCall(Body):
-    id: str | None = None
+    id: CallId | None = None
     type: str = "function"
     function: FunctionCall
 
@@ -78,7 +82,7 @@ class Message(Body):
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
     tool_calls: Annotated[list[PastCall] | None, AfterValidator(lambda calls: calls or None)] = None
-    tool_call_id: str | None = None
+    tool_call_id: CallId | None = None
 
     @model_validator(mode="before")
     @classmethod
