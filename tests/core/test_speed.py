@@ -36,10 +36,9 @@ def test_the_next_step_is_launched_before_the_last_has_sampled():
     assert len(steps) == 10, "no step goes past max_tokens"
 
 
-@pytest.mark.parametrize("ahead", [OVERLAP, {"max_drafts": 4}], ids=["follow-on", "draft"])
-def test_neither_a_follow_on_nor_a_draft_preempts(ahead):
+def test_a_follow_on_does_not_preempt():
     """The first request asks early for a block that the second is about to give back."""
-    script = Script(worker("decode-0", num_blocks=6, hit_rate=0, **ahead))
+    script = Script(worker("decode-0", num_blocks=6, **OVERLAP))
     ledger, grown = script.ledger("decode-0"), []
 
     def grow(allocation, grow=ledger.pool.grow):
@@ -51,6 +50,17 @@ def test_neither_a_follow_on_nor_a_draft_preempts(ahead):
     assert script.finish(*clients) == ["length", "length"]
     assert not all(grown), "the pool must run out"
     assert ledger.counts["preemptions"] == 0
+
+
+@pytest.mark.parametrize("lengths", [(6, 5), (5, 6)])
+@pytest.mark.parametrize("overlap", [{}, OVERLAP])
+def test_drafts_leave_each_request_its_next_block(lengths, overlap):
+    script = Script(worker("decode-0", num_blocks=6, max_drafts=4, hit_rate=0, **overlap))
+    (steps, _), (num_in, num_out) = watch(script), lengths
+    clients = [script.send(prompt(num_in), 14), script.send(prompt(num_in, 1), num_out)]
+    assert script.finish(*clients) == ["length", "length"]
+    assert any(s.num_drafts for slices in steps for s in slices)
+    assert script.ledger("decode-0").counts["preemptions"] == 0
 
 
 def test_follow_ons_and_drafts_take_no_block_beyond_max_tokens():
@@ -94,6 +104,16 @@ def test_a_target_keeps_a_streams_pace_beside_a_long_prompt(target_s, longest_s)
     script.finish(stream, script.send(prompt(600, 1), 1))
     gaps = [b - a for (a, _), (b, _) in pairwise(ends)]
     assert longest_s[0] < max(gaps) < longest_s[1]
+
+
+def test_under_a_target_steps_grow_only_as_fast_as_their_cost_is_known():
+    script = Script(worker("decode-0", step_s=0.005, row_s=1e-6, target_step_s=0.1, **ROOMY))
+    stream = script.send(prompt(2), 100)
+    script.until(lambda: script.ledger("decode-0").num_steps == 10)
+    steps, _ = watch(script)
+    script.finish(stream, script.send(prompt(600, 1), 1))
+    sizes = [sum(len(s.tokens) for s in slices) for slices in steps if len(slices) == 2]
+    assert sizes[:5] == [18, 38, 78, 158, 256]
 
 
 def test_without_a_stream_a_target_leaves_steps_whole():

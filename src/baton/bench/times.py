@@ -5,7 +5,7 @@ import re
 import warnings
 from datetime import UTC, datetime
 
-from dateutil import parser  # type: ignore[import-untyped]  # It has no type information.
+from dateutil import parser
 
 from baton.bench.rows import Row
 

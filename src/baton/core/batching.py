@@ -8,7 +8,7 @@ from baton.core.ledger import Ledger
 from baton.core.request import Phase, Request
 from baton.core.step import Slice
 
-_FIRST_CHUNK = 16  # under a target, until a step has been timed
+_FIRST_CHUNK = 16  # under a target; from there, a step has at most twice the rows of any before
 _LEAST_PROMPT_SHARE = 0.2  # of a step, when its streams alone miss the target
 _DRAFT_ODDS = (0.2, 0.8)  # a draft less likely than the one is never run; than the other, always
 
@@ -32,6 +32,7 @@ class Batcher:
         self._limits = ledger.limits
         self._pool = ledger.pool
         self._costs = ledger.costs
+        self._holders = ledger.table.holders
         self._running = ledger.table.in_phase[Phase.RUNNING]
 
     def plan(self) -> tuple[list[Request], list[Slice]]:
@@ -44,6 +45,8 @@ class Batcher:
             logit_rows=self._limits.max_logit_rows - len(requests),
             seconds=self._spare_seconds(requests),
         )
+        if budget.seconds < math.inf:
+            budget.rows = min(budget.rows, max(_FIRST_CHUNK, 2 * self._costs.most_rows))
         extras = {r: self._take_prompt(r, budget) for r in requests if r.has_prompt_left}
         drafts = self._take_drafts(requests, budget) if self._limits.max_drafts else {}
         return requests, [_schedule(r, 1 + extras.get(r, 0), drafts.get(r, 0)) for r in requests]
@@ -71,7 +74,8 @@ class Batcher:
         assert allocation is not None
         end = min(request.num_scheduled + 1 + num_drafts, request.max_length - 1)
         while end > len(allocation.blocks) * block_size:
-            if not self._pool.grow(allocation):
+            is_scarce = self._pool.num_available <= len(self._holders)  # Each may need one next.
+            if is_scarce or not self._pool.grow(allocation):
                 end = len(allocation.blocks) * block_size
         return max(0, end - request.num_scheduled - 1)
 
@@ -89,8 +93,6 @@ class Batcher:
         if is_scored:
             extra = min(extra, budget.logit_rows)
         if budget.seconds < math.inf:
-            if not self._costs.num_observed:
-                extra = min(extra, _FIRST_CHUNK)
             cheapest_s = self._row_seconds(start, is_scored)
             row_s = self._row_seconds(start + budget.afford(extra, cheapest_s) / 2, is_scored)
             extra = budget.afford(extra, row_s)

@@ -47,7 +47,7 @@ class StepCosts:
     """
 
     def __init__(self) -> None:
-        self.num_observed = 0
+        self.most_rows = 0  # in a step so far; far beyond that, the fit is a guess
         self._products = np.zeros((len(Terms._fields),) * 2)
         self._sums = np.zeros(len(Terms._fields))
         self._drift = 1.0
@@ -71,7 +71,7 @@ class StepCosts:
         relative = np.array(terms) / duration_s
         self._products = _MEMORY * self._products + relative[:, None] * relative
         self._sums = _MEMORY * self._sums + relative
-        self.num_observed += 1
+        self.most_rows = max(self.most_rows, int(terms.rows))
         self._rates = None
 
     def _fit(self) -> Terms:

@@ -26,7 +26,8 @@ class Drafter(Protocol):
 
 @dataclass
 class _Index:
-    ends: dict[tuple[int, ...], int] = field(default_factory=dict)  # of each n-gram's last use
+    # By an n-gram's hash, where its last use ends. A collision costs only a missed draft.
+    ends: dict[int, int] = field(default_factory=dict)
     num_read: int = 0
 
 
@@ -45,10 +46,10 @@ class NgramDrafter:
             first = max(0, index.num_read - size + 1)
             new = tokens[first:-1]
             ngrams = zip(*(new[offset:] for offset in range(size)), strict=False)
-            index.ends.update(zip(ngrams, count(first + size)))
+            index.ends.update(zip(map(hash, ngrams), count(first + size)))
         index.num_read = len(tokens) - 1
         for size in _NGRAM_SIZES:
-            if end := index.ends.get(tuple(tokens[-size:])):
+            if end := index.ends.get(hash(tuple(tokens[-size:]))):
                 # Running into the present means that the text repeats with that period.
                 return list(islice(cycle(tokens[end : end + num_drafts]), num_drafts))
         return []
