@@ -4,7 +4,9 @@ import math
 import socket
 
 import pytest
+from llguidance import LLMatcher
 
+from baton.api import grammar_trials
 from baton.api.body import parse_body
 from baton.api.errors import ApiError
 from baton.api.schemas import CompletionBody
@@ -135,7 +137,6 @@ def chain(length):
         ({"json": {"$ref": "#"}}, "no text satisfies it"),
         ({"json": {"description": "a" * (256 << 10)}}, "the limit is 262,144"),
         ({"json": chain(6000)}, "nested too deeply"),  # It overflows the compiler's stack.
-        ({"regex": "((a{1000}){1000}){1000}"}, "to compile"),
         ({"regex": "(a"}, "invalid regex"),
         ({"grammar": "a = b"}, "neither Lark nor GBNF"),
     ],
@@ -144,6 +145,15 @@ def chain(length):
 def test_a_grammar_that_cannot_be_enforced_is_refused_with_the_reason(model, constraint, words):
     assert words in str(refusal(model, structured_outputs=constraint))
     assert model.order(prompt="A", structured_outputs={"regex": f"a{{{len(words)}}}"}).generations
+
+
+def test_a_grammar_that_is_slow_to_compile_is_refused(model, monkeypatch):
+    """This one takes a second or two, so under the real limit the machine would decide."""
+    monkeypatch.setattr(grammar_trials, "MAX_COMPILE_S", 0.2)
+    trials = grammar_trials.GrammarTrials(model.served.tokenizer.describe_for_grammars)
+    slow, quick = map(LLMatcher.grammar_from_regex, ["((a{1000}){1000}){1000}", "a{10}"])
+    assert trials.find_problem(slow) == "it takes more than 0.2 s to compile"
+    assert trials.find_problem(quick) == ""
 
 
 def test_a_schema_cannot_make_the_server_fetch_a_reference(model):

@@ -10,6 +10,7 @@ from baton.core.batching import Batcher
 from baton.core.blocks import OWNER, BlockPool
 from baton.core.context import Context
 from baton.core.engine import Engine
+from baton.core.events import WriteKV
 from baton.core.messages import Cancel, Finished, Reason
 from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
@@ -17,6 +18,8 @@ from baton.core.scheduler import Scheduler
 from baton.core.streams import Streams
 from baton.sim import cluster
 from baton.sim.simulation import simulate
+from baton.sim.world import Violation
+from tests.scripted import Script, prompt, worker
 
 
 @pytest.fixture
@@ -194,7 +197,14 @@ def test_a_free_before_the_last_hold_ends_is_caught_at_the_device(plant, without
 def test_a_free_before_the_last_hold_ends_shows_as_wrong_tokens(plant, without_audit, monkeypatch):
     plant(BlockPool, "drop_hold")(free_at_once)
     monkeypatch.setattr(cluster, "check_memory", lambda *arguments: None)
-    assert_caught("got the wrong tokens")
+    # KV for a request that has left lands in the blocks that the next request was given.
+    script = Script(worker("decode-0", copy_s=0.1, min_remote_tokens=8), worker("prefill-0"))
+    leaver, effects = script.send(prompt(11), 9), []
+    script["decode-0"].observers.append(lambda process, event, new: effects.extend(new))
+    script.until(lambda: any(isinstance(effect, WriteKV) for effect in effects))
+    script.clients.leave(leaver)
+    with pytest.raises(Violation, match="got the wrong tokens"):
+        script.finish(script.send(prompt(6, 1), 20))
 
 
 def test_caching_blocks_before_they_are_written_shows_as_wrong_tokens(plant, without_audit):
@@ -262,6 +272,9 @@ def test_a_draft_without_a_block_is_caught(plant, without_audit):
 def test_reclaiming_a_handoff_without_telling_prefill_is_caught(plant):
     @plant(Receiver, "_close")
     def _(close, receiver, handoff, result):
-        close(receiver, handoff, "completed" if result == "reclaimed" else result)
+        with pytest.MonkeyPatch.context() as patch:
+            if result == "reclaimed":
+                patch.setattr(receiver._context, "send", lambda link, message: None)
+            close(receiver, handoff, result)
 
     assert_caught(r"prefill-\d still works for")

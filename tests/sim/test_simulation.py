@@ -53,7 +53,9 @@ SHORT_SCENARIOS = {
     ],
     "local": [worker("decode-0", num_blocks=7, steps_in_flight=2)],
     "speculating": [
-        worker("decode-0", num_blocks=7, steps_in_flight=3, lookahead=True, max_drafts=2)
+        worker(
+            "decode-0", num_blocks=7, steps_in_flight=3, lookahead=True, max_drafts=2, hit_rate=0.4
+        )
     ],
     "paced": [
         worker("decode-0", steps_in_flight=2, lookahead=True, target_step_s=0.1),

@@ -44,7 +44,7 @@ class GrammarTrials:
     def _try(self, grammar: str) -> str:
         lines: list[Any] = [grammar]
         if self._process is None or self._process.poll() is not None:
-            command = [sys.executable, "-P", __file__]
+            command = [sys.executable, "-P", __file__, str(MAX_COMPILE_S)]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
@@ -65,16 +65,16 @@ def _line(value: Any) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-def _serve() -> None:
+def _serve(limit_s: float) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     vocabulary = LLTokenizer(*json.loads(sys.stdin.buffer.readline()))
     for line in sys.stdin.buffer:
-        sys.stdout.buffer.write(_line(_try_in_fork(vocabulary, json.loads(line))))
+        sys.stdout.buffer.write(_line(_try_in_fork(vocabulary, json.loads(line), limit_s)))
         sys.stdout.buffer.flush()
 
 
-def _try_in_fork(vocabulary: LLTokenizer, grammar: str) -> str:
+def _try_in_fork(vocabulary: LLTokenizer, grammar: str, limit_s: float) -> str:
     """A fork, so that a crash does not cost the vocabulary, which is slow to build."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
@@ -84,7 +84,7 @@ def _try_in_fork(vocabulary: LLTokenizer, grammar: str) -> str:
             os._exit(0)
 
         os.close(sys.stderr.fileno())  # A panic would print the grammar into the server's log.
-        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)
+        signal.setitimer(signal.ITIMER_PROF, limit_s)
         thread = threading.Thread(target=report)
         thread.start()
         thread.join()
@@ -94,7 +94,7 @@ def _try_in_fork(vocabulary: LLTokenizer, grammar: str) -> str:
         problem = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status == -signal.SIGPROF:
-        return f"it takes more than {MAX_COMPILE_S} s to compile"
+        return f"it takes more than {limit_s:g} s to compile"
     return "its references or rules are nested too deeply" if status else problem
 
 
@@ -110,4 +110,4 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> str:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The server may be killed during a trial.
-    _serve()
+    _serve(float(sys.argv[1]))
