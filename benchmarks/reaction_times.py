@@ -29,7 +29,7 @@ BOUNDS = {
     "start to healthy, s": 15,
     "idle, % of a core": 2,
     "abort answered, s": 0.1,
-    "steps from abort to free memory": 1,  # the one that was running
+    "steps from abort to free memory": 2,  # those in flight: one runs, and one is launched ahead
     "SIGKILL noticed, s": 1,
     "SIGSTOP noticed, s": PEER_TIMEOUT_S + POLL_SLACK_S,
 }

@@ -9,6 +9,7 @@ from baton.core.request import Phase, Request
 from baton.core.step import Slice
 
 _FIRST_CHUNK = 16  # under a target; from there, a step has at most twice the rows of any before
+_AIM = 0.9  # of the target: steps vary, and aiming at it would have half of them miss
 _LEAST_PROMPT_SHARE = 0.2  # of a step, when its streams alone miss the target
 _DRAFT_ODDS = (0.2, 0.8)  # a draft less likely than the one is never run; than the other, always
 
@@ -84,7 +85,9 @@ class Batcher:
         if target_s is None or not any(request.is_streaming for request in self._running):
             return math.inf
         base_s = self._costs.predict(_one_row_each(requests))
-        return max(target_s - base_s, base_s * _LEAST_PROMPT_SHARE / (1 - _LEAST_PROMPT_SHARE))
+        return max(
+            _AIM * target_s - base_s, base_s * _LEAST_PROMPT_SHARE / (1 - _LEAST_PROMPT_SHARE)
+        )
 
     def _take_prompt(self, request: Request, budget: _Budget) -> int:
         """How many rows a prompt gets beyond its first."""
