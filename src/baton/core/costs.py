@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from operator import mul
 from typing import NamedTuple
 
-import numpy as np
-
 from baton.core.step import Result, Slice
 
 _MEMORY = 0.999  # what remains of an observation after each later one
@@ -48,8 +46,8 @@ class StepCosts:
 
     def __init__(self) -> None:
         self.most_rows = 0  # in a step so far; far beyond that, the fit is a guess
-        self._products = np.zeros((len(Terms._fields),) * 2)
-        self._sums = np.zeros(len(Terms._fields))
+        self._products = [[0.0] * len(Terms._fields) for _ in Terms._fields]
+        self._sums = [0.0] * len(Terms._fields)
         self._drift = 1.0
         self._rates: Terms | None = Terms(steps=0)
 
@@ -68,22 +66,31 @@ class StepCosts:
         if self._rates and (predicted_s := self.predict(terms)):  # Else nobody is asking.
             error = min(max(duration_s / predicted_s, 0.5), 2.0)
             self._drift = min(max(self._drift * error**_DRIFT_WEIGHT, 0.25), 4.0)
-        relative = np.array(terms) / duration_s
-        self._products = _MEMORY * self._products + relative[:, None] * relative
-        self._sums = _MEMORY * self._sums + relative
+        relative = [term / duration_s for term in terms]
+        for i, (row, a) in enumerate(zip(self._products, relative, strict=True)):
+            row[:] = [_MEMORY * cell + a * b for cell, b in zip(row, relative, strict=True)]
+            self._sums[i] = _MEMORY * self._sums[i] + a
         self.most_rows = max(self.most_rows, int(terms.rows))
         self._rates = None
 
     def _fit(self) -> Terms:
         """Terms that no step has told apart yet share the cost equally."""
-        scales = np.sqrt(self._products.diagonal())
-        rates = np.zeros(len(scales))
-        kept = np.flatnonzero(scales > 1e-9)
+        products, indices = self._products, range(len(Terms._fields))
+        kept = [i for i in indices if products[i][i] > 1e-18]
         while True:
-            scale = scales[kept]
-            products = self._products[np.ix_(kept, kept)] / scale / scale[:, None]
-            fit = np.linalg.solve(products + _RIDGE * np.eye(len(kept)), self._sums[kept] / scale)
-            if fit.min() >= 0:
-                rates[kept] = fit / scale
-                return Terms(*rates.tolist())
-            kept = np.delete(kept, fit.argmin())
+            rows = [[products[i][j] * (1 + _RIDGE * (i == j)) for j in kept] for i in kept]
+            rates = dict(zip(kept, _solve(rows, [self._sums[i] for i in kept]), strict=True))
+            worst = min(kept, key=lambda i: rates[i] * products[i][i] ** 0.5)
+            if rates[worst] >= 0:
+                return Terms(*(rates.get(i, 0.0) for i in indices))
+            kept.remove(worst)
+
+
+def _solve(matrix: list[list[float]], values: list[float]) -> list[float]:
+    """By elimination. The matrix is positive definite, so it needs no pivoting."""
+    rows = [[*row, value] for row, value in zip(matrix, values, strict=True)]
+    for i in range(len(rows)):
+        pivot = [cell / rows[i][i] for cell in rows[i]]
+        rows = [[a - row[i] * b for a, b in zip(row, pivot, strict=True)] for row in rows]
+        rows[i] = pivot
+    return [row[-1] for row in rows]
