@@ -28,6 +28,7 @@ def test_400_seeds_keep_every_promise_and_reach_every_ending():
         "error",
     ]
     happenings = ["preemptions", "handoffs completed", "handoffs reclaimed", "drafts accepted"]
+    happenings.append("blocks restored")
     for name in [*(f"ended with {e}" for e in endings), *happenings]:
         assert counts[name] >= 10, name
 
@@ -56,6 +57,10 @@ SHORT_SCENARIOS = {
         worker(
             "decode-0", num_blocks=7, steps_in_flight=3, lookahead=True, max_drafts=2, hit_rate=0.4
         )
+    ],
+    "offloading": [
+        worker("decode-0", num_blocks=7, num_host_blocks=20, copy_s=0.03),
+        worker("prefill-0", num_blocks=4, num_host_blocks=20),
     ],
     "paced": [
         worker("decode-0", steps_in_flight=2, lookahead=True, target_step_s=0.1),

@@ -33,16 +33,20 @@ class Admission:
             request.leader = None
             self._table.move(request, Phase.WAITING)
         while self._waiting:
-            has_load_slot = len(self._table.loads) < self._limits.max_inflight_loads
-            queue = self._waiting if has_load_slot else self._table.waiting_local
+            queue = self._waiting if self._has_load_slot else self._table.waiting_local
             if not queue or not self._try_admit(queue[0]):
                 self._log_backpressure()
                 return
 
-    def _try_admit(self, request: Request) -> bool:
-        """Reserve a seat, the prompt's blocks and room to advance: all of it or nothing.
+    @property
+    def _has_load_slot(self) -> bool:
+        return len(self._table.loads) < self._limits.max_inflight_loads
 
-        False if the request stays at the head of the queue.
+    def _try_admit(self, request: Request) -> bool:
+        """Reserve a seat, the prompt's blocks, room to advance and the adapter: all or nothing.
+
+        False if the request stays at the head of the queue. None passes it there, so the users
+        of some adapter's slot run out, however popular that adapter is.
         """
         limits, length = self._limits, len(request.tokens)
         can_run = self._has_room_to_run(request)
@@ -55,7 +59,10 @@ class Admission:
         prefix = self._pool.match(hashes)
         if self._follow(request, hashes, len(prefix)):
             return True
-        start = len(prefix) * limits.block_size
+        stored = self._ledger.host.match(hashes[len(prefix) : (length - 1) // limits.block_size])
+        if stored and not self._has_load_slot:
+            return False
+        start = (len(prefix) + len(stored)) * limits.block_size
         peers = request.peers if request.may_hand_off else ()
         peer = self._receiver.choose_peer(request, start, peers)
         if not (can_run or peer):
@@ -64,20 +71,24 @@ class Admission:
             prefix,
             limits.blocks_for(min(length + 1, request.max_length)),
             num_spare=sum(not holder.is_fetch for holder in self._table.holders),
+            adapter=request.adapter.digest if request.adapter else None,
         )
         if request.allocation is None:
             return False
         self._context.deadlines.clear(("queue", request))
-        request.num_scheduled = request.num_computed = start
-        if peer:
+        request.num_scheduled = request.num_computed = len(prefix) * limits.block_size
+        if stored or peer:
             self._table.move(request, Phase.RECEIVING)
+        if stored:
+            self._ledger.restore(request, stored)
+        if peer:
             self._receiver.open(request, peer, peers)
             return True
         request.cap_cached(start)
         self._join_room(request)
         if start == length:
             self._table.move(request, Phase.SENDING)
-        else:
+        elif not stored:
             self._run(request)
         return True
 

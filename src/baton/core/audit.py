@@ -18,6 +18,7 @@ def audit(ledger: Ledger, receiver: Receiver, links: Links) -> list[str]:
         *_caps(ledger, requests),
         *_holds(ledger, requests),
         *_blocks(ledger),
+        *_adapters(ledger, requests),
         *_waits(ledger, receiver, links, requests),
         *_rows(ledger),
         *(f"{_name(r)} {fault}" for r in requests for fault in _progress(ledger, r)),
@@ -84,7 +85,7 @@ def _holds(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
     for step, parts in ledger.steps:
         for work in parts:
             expected[work.allocation].add(f"step {step.id}")
-    for id, work in (ledger.writes | ledger.sends).items():
+    for id, work in ledger.copies.items():
         expected[work.allocation].add(f"copy {id}")
     for allocation, holders in expected.items():
         if pool.allocations.get(allocation.seat) is not allocation:
@@ -109,6 +110,20 @@ def _blocks(ledger: Ledger) -> Iterator[str]:
         yield "the prefix cache's two indexes disagree"
     if not pool.hash_of.keys() >= pool.cached.keys() or pool.hash_of.keys() & pool.free:
         yield "a cached block has no hash, or a free block has one"
+    if sorted(ledger.host.slot_of.values()) != list(range(len(ledger.host.slot_of))):
+        yield "a slot of the host tier is lost or used twice"
+
+
+def _adapters(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
+    slots = ledger.pool.adapters
+    users = Counter(allocation.adapter_slot for allocation in ledger.pool.allocations.values())
+    if slots.num_users != [users[slot] for slot in range(ledger.limits.max_loras)]:
+        yield f"the adapter slots count {slots.num_users} users, which the allocations do not"
+    for request in requests:
+        slot = request.allocation.adapter_slot if request.allocation else None
+        held = None if slot is None else slots.digests[slot]
+        if request.allocation and held != (request.adapter.digest if request.adapter else None):
+            yield f"{_name(request)} has another adapter in its slot"
 
 
 def _waits(

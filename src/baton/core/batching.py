@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from baton.core.costs import Terms
 from baton.core.ledger import Ledger
 from baton.core.request import Phase, Request
@@ -41,6 +43,8 @@ class Batcher:
         requests = [request for request in self._running if self._can_advance(request)]
         if not requests:
             return [], []
+        if self._limits.steps_in_flight > 1 and not self._limits.lookahead:
+            requests = self._micro_batch(requests)
         budget = _Budget(
             rows=self._limits.max_num_batched_tokens - len(requests),
             logit_rows=self._limits.max_logit_rows - len(requests),
@@ -58,6 +62,12 @@ class Batcher:
         if not self._running:
             return 1.0
         return 1 - self._costs.predict(_one_row_each(self._running)) / self._limits.target_step_s
+
+    def _micro_batch(self, requests: list[Request]) -> list[Request]:
+        """Streams are spread over the steps in flight, or all but one stage would stand idle."""
+        share = -(-len(self._running) // self._limits.steps_in_flight)
+        later = set([request for request in requests if request.is_streaming][share:])
+        return [request for request in requests if request not in later]
 
     def _can_advance(self, request: Request) -> bool:
         assert request.allocation is not None
@@ -139,15 +149,23 @@ def _one_row_each(requests: list[Request]) -> Terms:
 
 
 def _schedule(request: Request, num_rows: int, num_drafts: int) -> Slice:
-    assert request.allocation is not None
-    seat, blocks, tokens = request.allocation.seat, request.allocation.blocks, request.tokens
-    start = request.num_scheduled
+    allocation, tokens, start = request.allocation, request.tokens, request.num_scheduled
+    assert allocation is not None
     end = start + num_rows
     request.num_scheduled = end + num_drafts
     sampling = request.sampling if len(tokens) <= end < request.max_length else None
-    if request.scores is None or request.sampling is None:
-        return Slice(seat, blocks, start, tokens[start:end], sampling, request.history, num_drafts)
-    scored, num_top = tuple(tokens[start + 1 : end + 1]), request.sampling.logprobs or 0
-    return Slice(
-        seat, blocks, start, tokens[start:end], sampling, request.history, 0, scored, num_top
+    s = Slice(
+        allocation.seat,
+        allocation.blocks,
+        start,
+        tokens[start:end],
+        sampling,
+        request.history,
+        num_drafts,
     )
+    if request.adapter is not None:
+        s = replace(s, adapter=(allocation.adapter_slot, request.adapter))
+    if request.scores is not None and request.sampling is not None:
+        scored, num_top = tuple(tokens[start + 1 : end + 1]), request.sampling.logprobs or 0
+        s = replace(s, scored=scored, num_top=num_top)
+    return s

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from hashlib import blake2b
 
+from baton.core.adapters import AdapterSlots
 from baton.core.limits import Limits
 
 OWNER = "request"
@@ -25,6 +26,7 @@ class Allocation:
     blocks: tuple[int, ...]  # replaced, never edited, so that launched steps can share it
     num_published: int  # leading blocks that the prefix cache has been offered
     holds: set[str]
+    adapter_slot: int | None = None
 
 
 class BlockPool:
@@ -34,6 +36,7 @@ class BlockPool:
         self.num_blocks = limits.num_blocks
         self.free_seats = list(reversed(range(limits.num_seats)))
         self.allocations: dict[int, Allocation] = {}  # by seat
+        self.adapters = AdapterSlots(limits.max_loras)
         self.num_touched = 0  # Blocks from this one on are free and have never been used.
         self.free: list[int] = []
         self.cached: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
@@ -63,17 +66,24 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def allocate(self, prefix: list[int], num_blocks: int, num_spare: int) -> Allocation | None:
-        """A seat and `num_blocks` blocks that begin with `prefix`, or nothing at all."""
+    def allocate(
+        self, prefix: list[int], num_blocks: int, num_spare: int, adapter: str | None
+    ) -> Allocation | None:
+        """A seat, `num_blocks` blocks that begin with `prefix` and an adapter's slot, or none."""
         num_new = num_blocks - len(prefix)
         num_revived = sum(block in self.cached for block in prefix)
         if not self.free_seats or num_new + num_revived + num_spare > self.num_available:
             return None
+        slot = None
+        if adapter is not None:
+            if (slot := self.adapters.find(adapter)) is None:
+                return None
+            self.adapters.take(slot, adapter)
         for block in prefix:
             self.cached.pop(block, None)
             self.held[block] = self.held.get(block, 0) + 1
         blocks = (*prefix, *(self._take() for _ in range(num_new)))
-        allocation = Allocation(self.free_seats.pop(), blocks, len(prefix), {OWNER})
+        allocation = Allocation(self.free_seats.pop(), blocks, len(prefix), {OWNER}, slot)
         self.allocations[allocation.seat] = allocation
         return allocation
 
@@ -121,6 +131,8 @@ class BlockPool:
     def _release(self, allocation: Allocation) -> None:
         del self.allocations[allocation.seat]
         self.free_seats.append(allocation.seat)
+        if allocation.adapter_slot is not None:
+            self.adapters.give_back(allocation.adapter_slot)
         for block in reversed(allocation.blocks):  # A prefix outlasts its continuations.
             self.held[block] -= 1
             if self.held[block]:

@@ -15,6 +15,7 @@ from baton.core.events import (
     LinkUp,
     Received,
     StepDone,
+    Stranded,
     Tick,
 )
 from baton.core.ledger import Ledger
@@ -82,6 +83,8 @@ class Engine:
                 self.scheduler.end_step(event.results, event.duration_s)
             case CopyDone():
                 self._end_copy(event.id)
+            case Stranded():
+                self._note_stranded(event)
             case Tick():
                 self.context.deadlines.expire(now)
             case LinkUp():
@@ -124,11 +127,20 @@ class Engine:
                 self.context.send(link, self._answer(message))
 
     def _end_copy(self, id: int) -> None:
-        work = self.ledger.end_copy(id)
-        if work.request.is_fetch:
-            self.sender.sent(work)
-        elif work.is_current:
-            self.receiver.settle(work.request)
+        sent, written = self.ledger.sends.get(id), self.ledger.writes.get(id)
+        self.ledger.end_copy(id)
+        if sent:
+            self.sender.sent(sent)
+        elif written and written.is_current:
+            self.ledger.mark_computed(written.request, written.end)
+            self.receiver.settle(written.request)
+
+    def _note_stranded(self, stranded: Stranded) -> None:
+        """Only the end of the process ends such transfers, and gets their memory back."""
+        self.ledger.stranded = stranded
+        if stranded.num_transfers > (limit := self.ledger.limits.max_inflight_loads):
+            problem = f"{stranded.num_transfers} KV transfers neither end nor can be cancelled"
+            self.context.emit(Exit(f"{problem}; --max-inflight-loads allows {limit}."))
 
     # Arrivals
 
@@ -151,6 +163,7 @@ class Engine:
             and len(tokens) > limits.min_remote_tokens,
             sampling=generation.sampling,
             history=History(tokens, len(generation.prompt), generation.stop_ids),
+            adapter=generation.adapter,
             room=generation.room,
             scores=[] if is_scored else None,
             peers=submit.peers,
@@ -168,6 +181,7 @@ class Engine:
             salt=fetch.salt,
             rank=(fetch.priority, self.context.now - fetch.age_s, self.context.mint_id()),
             may_hand_off=True,
+            adapter=fetch.adapter,
             room=fetch.room,
             num_sent=fetch.start,
         )
@@ -246,6 +260,7 @@ class Engine:
                 doomed = [request for request in self._table if command.matches(request.labels)]
                 return Reply(call.id, aborted=self._abort(doomed))
             case Flush():
+                self.ledger.host.flush()
                 return Reply(call.id, num_flushed=self.ledger.pool.flush())
             case Pause():
                 self._paused = True

@@ -1,6 +1,7 @@
 """What a shell tells the core (events), and what the core has it do (effects).
 
-A shell carries out effects in order. Steps end in the order of their launch, and so do KV writes.
+A shell carries out effects in order. Steps end in the order of their launch. Writes, stores and
+restores of KV run in one order of their own.
 After `LinkDown` or `Close`, nothing more arrives from that connection, and sends to it are dropped.
 """
 
@@ -54,9 +55,16 @@ class StepDone(_Record, frozen=True):
 
 
 class CopyDone(_Record, frozen=True):
-    """A `SendKV` or `WriteKV` no longer touches its blocks."""
+    """A copy no longer touches its blocks."""
 
     id: int
+
+
+class Stranded(_Record, frozen=True):
+    """The transfers that nobody waits for, that cannot be cancelled, and what they still hold."""
+
+    num_transfers: int
+    num_bytes: int
 
 
 # Events for the router.
@@ -142,6 +150,20 @@ class WriteKV(_Record, frozen=True):
     payload: Sized
 
 
+class StoreKV(_Record, frozen=True):
+    """Copy each of these blocks to its slot in the host tier."""
+
+    id: int
+    blocks: tuple[int, ...]
+    slots: tuple[int, ...]
+
+
+class RestoreKV(_Record, frozen=True):
+    id: int
+    blocks: tuple[int, ...]
+    slots: tuple[int, ...]
+
+
 # Effects of the router.
 
 
@@ -196,11 +218,12 @@ class WorkerRemoved(_Record, frozen=True):
     url: str
 
 
+Copy = SendKV | WriteKV | StoreKV | RestoreKV
 SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
-EngineEvent = SharedEvent | StepDone | CopyDone
+EngineEvent = SharedEvent | StepDone | CopyDone | Stranded
 RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
 Effect = (
     (Dial | Send | Close | Log | Exit)
-    | (Launch | SendKV | WriteKV)
+    | (Launch | Copy)
     | (PromptScored | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved)
 )

@@ -7,10 +7,14 @@ from msgspec import Struct
 from baton.core.blocks import Allocation, BlockPool, extend_hashes
 from baton.core.context import Context
 from baton.core.costs import StepCosts
-from baton.core.events import Exit, Launch
+from baton.core.events import Exit, Launch, RestoreKV, StoreKV, Stranded
 from baton.core.limits import Limits, Timeouts
+from baton.core.messages import cache_key
+from baton.core.offload import HostTier
 from baton.core.request import Request, RequestTable
 from baton.core.step import Slice, Step
+
+Blocks = tuple[int, ...]
 
 
 class Work(Struct, frozen=True):
@@ -39,12 +43,19 @@ class Ledger:
         self.timeouts = timeouts
         self.table = RequestTable()
         self.pool = BlockPool(limits)
+        self.host = HostTier(limits.num_host_blocks)
         self.steps: deque[tuple[Step, list[Work]]] = deque()
         self.writes: dict[int, Work] = {}  # by copy id
         self.sends: dict[int, Work] = {}
+        self.stores: dict[int, Work] = {}
+        self.stranded = Stranded(0, 0)
         self.num_steps = 0
         self.costs = StepCosts()
         self.counts: Counter[str] = Counter()
+
+    @property
+    def copies(self) -> dict[int, Work]:
+        return self.writes | self.sends | self.stores
 
     def launch_step(self, requests: list[Request], slices: list[Slice]) -> None:
         step = Step(self.context.mint_id(), slices)
@@ -64,21 +75,36 @@ class Ledger:
         self._watch("step", len(self.steps))
         return step, parts
 
-    def begin_copy(self, request: Request, end: int, *, writes: bool) -> tuple[int, Allocation]:
+    def begin_copy(self, request: Request, end: int, kind: dict[int, Work]) -> tuple[int, Blocks]:
+        """`kind` is `writes`, `sends` or `stores`. Returns the copy's id and the blocks held."""
         id = self.context.mint_id()
-        work = (self.writes if writes else self.sends)[id] = _hold(request, end, f"copy {id}")
-        if len(self.writes) + len(self.sends) == 1:
+        work = kind[id] = _hold(request, end, f"copy {id}")
+        if len(self.copies) == 1:
             self._watch("copy", 1)
-        return id, work.allocation
+        return id, work.allocation.blocks
 
-    def end_copy(self, id: int) -> Work:
-        wrote = id in self.writes
-        work = (self.writes if wrote else self.sends).pop(id)
-        if wrote and work.is_current:
-            self.mark_computed(work.request, work.end)
+    def end_copy(self, id: int) -> None:
+        work = self.writes.pop(id, None) or self.sends.pop(id, None) or self.stores.pop(id)
         self.pool.drop_hold(work.allocation, f"copy {id}")
-        self._watch("copy", len(self.writes) + len(self.sends))
-        return work
+        self._watch("copy", len(self.copies))
+
+    def store(self, request: Request) -> None:
+        """Before a request lets go of its blocks, copy those that the host tier lacks."""
+        if not self.host.num_slots:
+            return
+        num_full = request.num_computed // self.limits.block_size
+        if placed := self.host.place(self.hashes_of(request)[:num_full]):
+            id, blocks = self.begin_copy(request, request.num_computed, self.stores)
+            new = tuple(blocks[index] for index in placed)
+            self.context.emit(StoreKV(id, new, tuple(placed.values())))
+
+    def restore(self, request: Request, slots: list[int]) -> None:
+        """Fill the request's next blocks from the host tier."""
+        first = request.num_scheduled // self.limits.block_size
+        request.num_scheduled += len(slots) * self.limits.block_size
+        id, blocks = self.begin_copy(request, request.num_scheduled, self.writes)
+        self.context.emit(RestoreKV(id, blocks[first : first + len(slots)], tuple(slots)))
+        self.counts["blocks restored"] += len(slots)
 
     def mark_computed(self, request: Request, end: int) -> None:
         """Its KV is written up to `end`, so the prefix cache may have the blocks that are full."""
@@ -89,7 +115,8 @@ class Ledger:
             self.pool.publish(request.allocation, self.hashes_of(request), num_full)
 
     def hashes_of(self, request: Request) -> list[bytes]:
-        extend_hashes(request.hashes, request.tokens, self.limits.block_size, request.salt)
+        key = cache_key(request.salt, request.adapter)
+        extend_hashes(request.hashes, request.tokens, self.limits.block_size, key)
         return request.hashes
 
     def _watch(self, kind: str, num_in_flight: int) -> None:

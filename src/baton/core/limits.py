@@ -20,6 +20,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     lookahead: bool = False  # a step may be planned on tokens that an earlier one has yet to sample
     max_drafts: int = 0  # for each request in a step
     target_step_s: float | None = None
+    num_host_blocks: int = 0
+    max_loras: int = 1
 
     @property
     def num_seats(self) -> int:

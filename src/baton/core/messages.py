@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from baton.core.limits import Limits
-from baton.core.step import Sampling, Token
+from baton.core.step import Adapter, Sampling, Token
 
 Role = Literal["prefill", "decode"]
 Status = Literal["serving", "paused", "draining"]
@@ -55,6 +55,12 @@ class Generation(Struct, frozen=True, kw_only=True):
     scores_prompt: bool = False  # wants the logprobs of the prompt's tokens
     peer: str | None = None  # the prefill worker that a third-party router has warmed
     room: str | None = None  # that router's name for the two legs of the request
+    adapter: Adapter | None = None
+
+
+def cache_key(salt: str, adapter: Adapter | None) -> str:
+    """What besides their tokens two requests must have in common to share KV."""
+    return f"{adapter.digest if adapter else ''}/{salt}"
 
 
 class Hello(Struct, frozen=True, kw_only=True):
@@ -104,6 +110,7 @@ class Fetch(_Message, frozen=True, kw_only=True):
     start: int
     priority: int
     salt: str
+    adapter: Adapter | None
     room: str | None
     age_s: float
 

@@ -48,6 +48,7 @@ class Receiver:
             start=request.num_scheduled,
             priority=request.priority,
             salt=request.salt,
+            adapter=request.adapter,
             room=request.room,
             age_s=self._context.now - request.born_at,
         )
@@ -71,8 +72,8 @@ class Receiver:
         request.cap_cached(chunk.num_cached)
         request.num_scheduled = chunk.end
         handoff.has_begun = True
-        id, allocation = self._ledger.begin_copy(request, chunk.end, writes=True)
-        self._context.emit(WriteKV(id, allocation.blocks, chunk, payload))
+        id, blocks = self._ledger.begin_copy(request, chunk.end, self._ledger.writes)
+        self._context.emit(WriteKV(id, blocks, chunk, payload))
         if chunk.end == _end(request):
             self._close(handoff, "completed")
         else:

@@ -28,6 +28,19 @@ def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -
             **{r: ledger.counts[f"handoffs {r}"] for r in _HANDOFF_ENDS},
         },
         "drafts": {name: ledger.counts[f"drafts {name}"] for name in ("run", "accepted")},
+        "offload": {
+            "total": ledger.host.num_slots,
+            "cached": len(ledger.host.slot_of),
+            "restored": ledger.counts["blocks restored"],
+        },
+        "adapter_slots": {
+            "total": limits.max_loras,
+            "held": sum(map(bool, pool.adapters.num_users)),
+        },
+        "stranded": {
+            "transfers": ledger.stranded.num_transfers,
+            "bytes": ledger.stranded.num_bytes,
+        },
         "steps": ledger.num_steps,
         "step_costs": ledger.costs.rates._asdict(),
         "preemptions": ledger.counts["preemptions"],

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from baton.core.blocks import Allocation
 from baton.core.messages import Labels
-from baton.core.step import History, Sampling, Token
+from baton.core.step import Adapter, History, Sampling, Token
 
 _WORK_HORIZON = 256
 _HIT_WEIGHT = 0.25
@@ -19,7 +19,7 @@ _HOPE, _HOPE_WEIGHT = 0.9, 0.01
 class Phase(StrEnum):
     WAITING = "waiting"  # holds nothing
     FOLLOWING = "following"  # holds nothing, and waits for a prefix that another is computing
-    RECEIVING = "receiving"  # a prefill worker is filling its blocks
+    RECEIVING = "receiving"  # a prefill worker or the host tier is filling its blocks
     READY = "ready"  # nothing more will arrive; waits for a place among the running
     RUNNING = "running"
     SENDING = "sending"  # a fetch that is computed and not yet sent
@@ -61,6 +61,7 @@ class Request:
     may_hand_off: bool
     sampling: Sampling | None = None
     history: History | None = None
+    adapter: Adapter | None = None
     room: str | None = None
     peers: tuple[str, ...] = ()
 

@@ -54,6 +54,8 @@ class Scheduler:
         """The one ending. Memory follows once no step or copy holds it."""
         if request.phase is Phase.FINISHED:
             return  # An abort can cross the copy that ends a fetch.
+        if outcome.reason in (Reason.STOP, Reason.LENGTH):  # Else its memory is wanted at once.
+            self._ledger.store(request)
         self._vacate(request)
         self._table.move(request, Phase.FINISHED)
         self._context.deadlines.clear(("queue", request))
@@ -64,6 +66,7 @@ class Scheduler:
 
     def preempt(self, request: Request) -> None:
         """Take a request's memory and queue it again, at its old rank."""
+        self._ledger.store(request)
         self._vacate(request)
         self._table.move(request, Phase.WAITING)
         self._ledger.counts["preemptions"] += 1

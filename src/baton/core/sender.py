@@ -24,9 +24,9 @@ class Sender:
             if any(work.request is request for work in ledger.sends.values()):
                 continue
             end = min(request.num_computed, request.num_sent + self._chunk_tokens)
-            id, allocation = ledger.begin_copy(request, end, writes=False)
+            id, blocks = ledger.begin_copy(request, end, ledger.sends)
             chunk = Chunk(request.id, request.num_sent, end, request.num_cached)
-            ledger.context.emit(SendKV(id, allocation.blocks, chunk, request.link))
+            ledger.context.emit(SendKV(id, blocks, chunk, request.link))
 
     def sent(self, work: Work) -> None:
         """This counts even after a preemption: the send held its blocks to the end."""

@@ -21,6 +21,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
     grammar: str | None = None  # in llguidance's format
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter. A worker reads it when first needed, so it has no list to keep or lose."""
+
+    name: str
+    path: str
+    digest: str  # of its files
+
+
 class History(Struct, frozen=True):
     """What penalties, grammars and drafts depend on. A runner rebuilds its state from this alone.
 
@@ -48,6 +56,7 @@ class Slice(Struct, frozen=True):
     num_drafts: int = 0  # how many guesses the runner may append, and check in the same pass
     scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted, from start + 1 on
     num_top: int = 0  # and how many alternatives to each
+    adapter: tuple[int, Adapter] | None = None  # with its slot
 
     @property
     def end(self) -> int:
@@ -81,8 +90,10 @@ class Result(Struct, frozen=True):
 
 NO_TOKEN = -1
 GRAMMAR_FAILED = -2
+ADAPTER_FAILED = -3
 FAILURES = {
     NO_TOKEN: "The model's logits were not finite; a wider --kv-cache-dtype may help.",
     GRAMMAR_FAILED: "The grammar became too complex to follow, or allows no next token.",
+    ADAPTER_FAILED: "The worker cannot load the adapter, or its files have changed; see its log.",
 }
 """The ids that a runner returns in place of a token."""

@@ -16,6 +16,7 @@ from baton.core.messages import (
     Scored,
     Started,
     Submit,
+    cache_key,
 )
 from baton.core.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
 from baton.core.step import Token
@@ -74,7 +75,8 @@ class Streams:
         timed_out = outcomes.request_timeout(timeout_s)
         self._context.after(timeout_s, ("request", stream), lambda: self.end(stream, timed_out))
         if len(self._workers) > 1:
-            extend_hashes(stream.hashes, generation.prompt, PREFIX_BLOCK, generation.salt)
+            key = cache_key(generation.salt, generation.adapter)
+            extend_hashes(stream.hashes, generation.prompt, PREFIX_BLOCK, key)
         if self._place(stream):
             return
         if not self._expects_decoder():

@@ -126,7 +126,25 @@ class Settings(BaseModel):
         "Speed", None, "A smaller model that drafts; without one, drafts come from n-gram lookup."
     )
 
+    kv_offload_memory: Annotated[ByteSize, Field(ge=0)] | None = _setting(
+        "Speed", None, "Host memory for each worker's prefixes that outlast the pool, such as 8GiB."
+    )
+
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
+        "Scale", 1, "Into how many ranks a worker splits each layer."
+    )
+    pipeline_parallel_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
+        "Scale", 1, "Into how many stages a worker splits the layers."
+    )
+    max_loras: Annotated[int, Field(ge=1, le=1024)] = _setting(
+        "Scale", 4, "LoRA adapters that a worker runs at once; requests for others wait."
+    )
+
     check_invariants: bool = _setting("Checking", False, "Recount everything after every event.")
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def max_drafts(self) -> int:

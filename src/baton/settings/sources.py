@@ -22,7 +22,7 @@ FILE_VERSION = "1"
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 _PREFIX = "BATON_"
-_GROUPS_BY_ROLE = ("Compute", "Capacity", "Deadlines", "Speed", "Checking")
+_GROUPS_BY_ROLE = ("Compute", "Capacity", "Deadlines", "Speed", "Scale", "Checking")
 _SECRETS = ("api_key", "admin_key", "cluster_secret")
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LAYOUT = re.compile(

@@ -76,7 +76,7 @@ class Clients:
             if isinstance(effect, PromptScored):
                 client = self.all[effect.stream]
                 client.is_scored = True
-                if client.output or effect.tokens != expected_scores(client.generation.prompt):
+                if client.output or effect.tokens != expected_scores(client.generation):
                     raise Violation(f"{client.name} got wrong or late scores for its prompt")
             elif isinstance(effect, Deliver | StreamEnded):
                 client = self.all[effect.stream]
@@ -119,7 +119,7 @@ class Clients:
             (
                 _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt)))
                 for g in (other.generation for other in self.all.values())
-                if g is not ours and g.salt == ours.salt
+                if g is not ours and (g.salt, g.adapter) == (ours.salt, ours.adapter)
             ),
             default=0,
         )

@@ -1,12 +1,12 @@
 """A stand-in for the runner, in which wrong KV shows as a wrong token.
 
-Each slot holds a hash of its token and of the slot before it, and a token is drawn from all that
-its sequence reads back. Python's hashes of integers are the same in every run.
+Each slot holds a hash of its token, its adapter and the slot before it, and a token is drawn from
+all that its sequence reads back. Python's hashes of integers are the same in every run.
 """
 
 from baton.core.limits import Limits
 from baton.core.messages import Generation
-from baton.core.step import History, Result, Sampling, Slice, Step, Token
+from baton.core.step import Adapter, History, Result, Sampling, Slice, Step, Token
 from baton.sim.world import Violation
 
 VOCAB_SIZE = 50
@@ -19,6 +19,7 @@ class Device:
         self._block_size = limits.block_size
         self._memory = [[_GARBAGE] * limits.block_size for _ in range(limits.num_blocks)]
         self._num_seats = limits.num_seats
+        self._host = [[_GARBAGE] * limits.block_size for _ in range(limits.num_host_blocks)]
         self._sampled: dict[int, tuple[History | None, int, int]] = {}  # whose, where and which
 
     @property
@@ -29,9 +30,10 @@ class Device:
         seats = [s.seat for s in step.slices]
         if len(set(seats)) < len(seats) or max(seats) >= self._num_seats:
             raise Violation(f"a step uses seats {seats}, of {self._num_seats}")
-        return [self._run_slice(s) for s in step.slices]
+        slots = dict(s.adapter for s in step.slices if s.adapter)
+        return [self._run_slice(s, s.adapter and slots[s.adapter[0]]) for s in step.slices]
 
-    def _run_slice(self, s: Slice) -> Result:
+    def _run_slice(self, s: Slice, adapter: Adapter | None) -> Result:
         start, tokens = s.start, s.tokens
         if not tokens:
             history, start, last = self._sampled[s.seat]
@@ -42,8 +44,8 @@ class Device:
             tokens = [last]
         kv = self.read(s.blocks, 0, start)
         for token in tokens:
-            _extend(kv, token)
-        end, drafts = len(kv), self._draft(s, kv)
+            _extend(kv, token, adapter)
+        end, drafts = len(kv), self._draft(s, kv, adapter)
         if len(kv) > len(s.blocks) * self._block_size:
             raise Violation(f"seat {s.seat} has more rows than its blocks hold")
         self.write(s.blocks, start, kv[start:])
@@ -58,7 +60,7 @@ class Device:
         self._sampled[s.seat] = (s.history, end + len(sampled) - 1, sampled[-1])
         return Result(tuple(map(Token, sampled)), len(drafts), tuple(scores))
 
-    def _draft(self, s: Slice, kv: list[int]) -> list[int]:
+    def _draft(self, s: Slice, kv: list[int], adapter: Adapter | None) -> list[int]:
         """Guesses, right as often as `hit_rate` says. Their KV goes on `kv`, right or wrong."""
         drafts: list[int] = []
         while s.sampling and s.history and len(drafts) < s.num_drafts:
@@ -67,7 +69,7 @@ class Device:
             if draft in s.history.stop_ids:
                 break
             drafts.append(draft)
-            _extend(kv, draft)
+            _extend(kv, draft, adapter)
         return drafts
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> list[int]:
@@ -77,6 +79,14 @@ class Device:
     def write(self, blocks: tuple[int, ...], start: int, kv: list[int]) -> None:
         for at, value in enumerate(kv, start):
             self._memory[blocks[at // self._block_size]][at % self._block_size] = value
+
+    def store(self, blocks: tuple[int, ...], slots: tuple[int, ...]) -> None:
+        for block, slot in zip(blocks, slots, strict=True):
+            self._host[slot] = self._memory[block].copy()
+
+    def restore(self, blocks: tuple[int, ...], slots: tuple[int, ...]) -> None:
+        for block, slot in zip(blocks, slots, strict=True):
+            self._memory[block] = self._host[slot].copy()
 
     def scramble(self, blocks: list[int]) -> None:
         """Stale KV is often the right KV by luck, which would hide a use after free."""
@@ -88,18 +98,18 @@ def expected_output(generation: Generation, max_tokens: int) -> list[int]:
     """What the request gives with a machine to itself."""
     kv: list[int] = []
     for token in generation.prompt:
-        _extend(kv, token)
+        _extend(kv, token, generation.adapter)
     output: list[int] = []
     while len(output) < max_tokens and not (output and output[-1] in generation.stop_ids):
         output.append(_draw(kv, generation.sampling))
-        _extend(kv, output[-1])
+        _extend(kv, output[-1], generation.adapter)
     return output
 
 
-def expected_scores(prompt: list[int]) -> tuple[Token, ...]:
+def expected_scores(generation: Generation) -> tuple[Token, ...]:
     kv: list[int] = []
-    for token in prompt:
-        _extend(kv, token)
+    for token in (prompt := generation.prompt):
+        _extend(kv, token, generation.adapter)
     return tuple(_score(kv[:index], prompt[index]) for index in range(1, len(prompt)))
 
 
@@ -107,8 +117,8 @@ def _score(kv: list[int], token: int) -> Token:
     return Token(token, -float(hash((*kv, token)) % 1000))
 
 
-def _extend(kv: list[int], token: int) -> None:
-    kv.append(hash((kv[-1] if kv else 0, token)))
+def _extend(kv: list[int], token: int, adapter: Adapter | None) -> None:
+    kv.append(hash((kv[-1] if kv else 0, token, int(adapter.digest) if adapter else 0)))
 
 
 def _draw(kv: list[int], sampling: Sampling) -> int:

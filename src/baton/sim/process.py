@@ -7,14 +7,17 @@ from baton.core.audit import check_seats
 from baton.core.engine import Engine
 from baton.core.events import (
     Close,
+    Copy,
     CopyDone,
     Dial,
     Effect,
     Exit,
     Launch,
+    RestoreKV,
     Send,
     SendKV,
     StepDone,
+    StoreKV,
     Tick,
     WriteKV,
 )
@@ -148,7 +151,7 @@ class WorkerProcess(Process):
         super().__init__(self.engine, hello, world, network)
         self.spec = spec
         self.device = Device(spec.limits, spec.hit_rate)
-        self.in_flight: list[Launch | SendKV | WriteKV] = []
+        self.in_flight: list[Launch | Copy] = []
         self.is_stuck = False
         self.num_chunks_to_lose = 0
         self.on_poison: Action = lambda: None
@@ -163,7 +166,7 @@ class WorkerProcess(Process):
             num_rows = sum(s.max_rows for s in effect.step.slices)
             duration_s = world.jitter(self.spec.step_s) + num_rows * self.spec.row_s
             when = self._steps_end_at = start + duration_s
-        elif isinstance(effect, SendKV | WriteKV):
+        elif isinstance(effect, Copy):
             start = max(self._copies_end_at, world.now)
             when = self._copies_end_at = start + world.jitter(self.spec.copy_s)
         else:
@@ -172,7 +175,7 @@ class WorkerProcess(Process):
         self.in_flight.append(effect)
         world.at(when, lambda: self.run(lambda: self._complete(effect, when - start)))
 
-    def _complete(self, effect: Launch | SendKV | WriteKV, duration_s: float) -> None:
+    def _complete(self, effect: Launch | Copy, duration_s: float) -> None:
         if self.is_stuck and isinstance(effect, Launch):
             return
         self.in_flight.remove(effect)
@@ -185,6 +188,12 @@ class WorkerProcess(Process):
             case WriteKV():
                 assert isinstance(effect.payload, Payload)
                 self.device.write(effect.blocks, effect.chunk.start, effect.payload.kv)
+                self.feed(CopyDone(effect.id))
+            case StoreKV():
+                self.device.store(effect.blocks, effect.slots)
+                self.feed(CopyDone(effect.id))
+            case RestoreKV():
+                self.device.restore(effect.blocks, effect.slots)
                 self.feed(CopyDone(effect.id))
             case SendKV():
                 self._send_kv(effect)

@@ -7,13 +7,24 @@ from msgspec.structs import replace
 
 from baton.core.limits import Limits, Timeouts
 from baton.core.messages import Generation, Labels, Role
-from baton.core.step import Sampling
+from baton.core.step import Adapter, Sampling
 from baton.sim.device import VOCAB_SIZE, expected_output
 
 POISON = VOCAB_SIZE
 """A token that kills whichever worker computes it."""
 
-FAULTS = ("delay", "cut", "partition", "freeze", "crash", "stick", "lose", "terminate", "poison")
+FAULTS = (
+    "delay",
+    "cut",
+    "partition",
+    "freeze",
+    "crash",
+    "stick",
+    "lose",
+    "terminate",
+    "poison",
+    "strand",
+)
 OPERATIONS = ("leave", "abort", "pause", "flush", "remove", "switch")
 LONG_S = 100_000.0
 
@@ -106,6 +117,8 @@ def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
         lookahead=rng.random() < 0.6,
         max_drafts=rng.choice([0, 0, 1, 4]),
         target_step_s=rng.choice([None, None, 0.01, 0.1]),
+        num_host_blocks=rng.choice([0, 0, 8, 200, 200]) // block_size,
+        max_loras=rng.randint(1, 2),
     )
     return WorkerSpec(
         name,
@@ -122,6 +135,8 @@ def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
 def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> list[Arrival]:
     stems = [rng.choices(range(VOCAB_SIZE), k=32) for _ in range(3)]
     bursts = [rng.uniform(0, duration_s) for _ in range(rng.randint(1, 5))]
+    adapters = [None, *(Adapter(f"adapter-{n}", "", str(n)) for n in (1, 2, 3))]
+    adapters = adapters[: rng.choice([1, 1, 2, 4])]
     arrivals: list[Arrival] = []
     for index in range(rng.randint(2, 16)):
         prompt = rng.choice(stems)[: rng.choice([0, 4, 8, 16, rng.randint(0, 24)])]
@@ -134,6 +149,7 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
             salt=rng.choice(["", "", "", "tenant"]),
             sampling=Sampling(temperature=1, seed=rng.randint(0, 2)),
             scores_prompt=rng.random() < 0.1,
+            adapter=rng.choice(adapters),
             room=rng.choice([None, None, f"room {rng.randrange(4)}"]),
         )
         at_s = rng.choice(bursts) + rng.choice([0, rng.uniform(0, 0.1)])
@@ -141,7 +157,7 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
             earlier = rng.choice(arrivals)
             last = earlier.generation
             turn = last.prompt + expected_output(last, last.max_tokens or 8) + prompt[:2]
-            generation = replace(generation, prompt=turn, salt=last.salt)
+            generation = replace(generation, prompt=turn, salt=last.salt, adapter=last.adapter)
             at_s = earlier.at_s + rng.uniform(0, duration_s)
         gateway, num_choices = rng.randrange(num_gateways), rng.choice([1] * 7 + [3])
         arrivals.append(Arrival(min(at_s, duration_s), generation, gateway, num_choices))

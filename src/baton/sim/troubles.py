@@ -2,8 +2,9 @@
 
 from itertools import count
 
-from baton.core.events import Drain, Operate, RemoveWorker
+from baton.core.events import Drain, Operate, RemoveWorker, Stranded
 from baton.core.messages import Abort, Command, Continue, Flush, Pause, PauseMode, SetRole
+from baton.core.sender import CHUNK_BYTES
 from baton.sim.cluster import Cluster
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.scenario import POISON, make_generation
@@ -71,6 +72,20 @@ class Troubles:
         worker = self._worker()
         worker.num_chunks_to_lose = self._random.randint(1, 3)
         self._mend(lambda: setattr(worker, "num_chunks_to_lose", 0))
+
+    def strand(self) -> None:
+        """Reads of KV neither end nor fail. The transport gives up their links, and says so."""
+        worker = self._worker()
+        for name, end in list(worker.ends.items()):
+            if name in self._cluster.workers:
+                self._cluster.network.reset(end)
+
+        def add(count: int) -> None:
+            count += worker.engine.ledger.stranded.num_transfers
+            worker.feed(Stranded(count, count * CHUNK_BYTES))
+
+        worker.run(lambda: add(1))
+        self._mend(lambda: worker.run(lambda: add(-1)))
 
     def terminate(self) -> None:
         worker = self._worker()

@@ -1,0 +1,24 @@
+"""The slots in which a runner keeps LoRA adapters."""
+
+from collections import OrderedDict
+
+
+class AdapterSlots:
+    """A slot changes its adapter only while no allocation uses it, the longest idle first."""
+
+    def __init__(self, num_slots: int) -> None:
+        self.digests: OrderedDict[int, str | None] = OrderedDict.fromkeys(range(num_slots))
+        self.num_users = [0] * num_slots
+
+    def find(self, digest: str) -> int | None:
+        own = (slot for slot, held in self.digests.items() if held == digest)
+        idle = (slot for slot in self.digests if not self.num_users[slot])
+        return next(own, next(idle, None))
+
+    def take(self, slot: int, digest: str) -> None:
+        self.digests[slot] = digest
+        self.num_users[slot] += 1
+
+    def give_back(self, slot: int) -> None:
+        self.num_users[slot] -= 1
+        self.digests.move_to_end(slot)
