@@ -165,4 +165,5 @@ class Client:
 def holds_something(worker):
     blocks = worker["blocks"]
     assert blocks["free"] + blocks["cached"] + blocks["held"] == blocks["total"]
-    return blocks["held"] or worker["seats"]["held"] or any(worker["requests"].values())
+    slots = worker["seats"]["held"] + worker["adapter_slots"]["held"]
+    return blocks["held"] or slots or any(worker["requests"].values())

@@ -14,3 +14,10 @@ def tiny_model(tmp_path_factory):
 def _no_ambient_settings():
     for name in [name for name in os.environ if name.startswith("BATON_")]:
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _nixl_on_loopback(monkeypatch):
+    """Through shared memory, a transfer would never be in flight."""
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.setenv("UCX_TLS", "tcp")

@@ -79,3 +79,15 @@ def build_tokenizer():
         add_bos_token=True,
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def write_adapter(folder, model, seed=0, **options):
+    """A random LoRA adapter, saved by peft. Returns the adapted model, in float32."""
+    import peft
+
+    torch.manual_seed(seed)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**defaults | options))
+    adapted.save_pretrained(folder)
+    return adapted.eval()

@@ -50,6 +50,24 @@ class _CommandWithLists(TyperCommand):
         return super().parse_args(ctx, repeat_list_flags(args))
 
 
+class _CommandWithPairs(TyperCommand):
+    """`--lora-modules a=x b=y`, as vLLM takes it, and the flag repeated, as one value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flag, others, pairs, is_inside = "--lora-modules", [], [], False
+        for word in args:
+            if word.partition("=")[0] == flag:
+                pairs.append(word.partition("=")[2])
+                is_inside = True
+            elif is_inside and not word.startswith("-") and ("=" in word or not pairs[-1]):
+                pairs.append(word)
+            else:
+                others.append(word)
+                is_inside = False
+        value = "\n".join(pairs).strip()
+        return super().parse_args(ctx, others + [flag, value][: bool(pairs) + bool(value)])
+
+
 def _with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Give a command a flag for each setting outside the named groups, as its **flags.
 
@@ -122,7 +140,7 @@ def _parse_urls(texts: list[str] | None) -> list[str]:
         raise SetupError(str(error)) from error
 
 
-@app.command()
+@app.command(cls=_CommandWithPairs)
 @_with_settings()
 def serve(
     model: Model = None, config: ConfigFile = None, overrides: Overrides = None, **flags: Any
@@ -135,7 +153,7 @@ def serve(
     run_process(serve(configuration))
 
 
-@app.command()
+@app.command(cls=_CommandWithPairs)
 @_with_settings(without=("Cluster",))
 def worker(
     role: Annotated[RoleName, typer.Option(help="What the worker does.")],
@@ -153,7 +171,7 @@ def worker(
     run_process(run_worker(configuration.by_role[role.value], role.value, _parse_urls(prefill)))
 
 
-@app.command()
+@app.command(cls=_CommandWithPairs)
 @_with_settings(without=("Cluster", "Compute"))
 def gateway(
     model: Model = None,

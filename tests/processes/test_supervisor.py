@@ -11,13 +11,14 @@ import pytest
 from baton.core.links import Link
 from baton.core.messages import Hello
 from baton.core.placement import Worker
-from baton.launch import supervisor as module
+from baton.launch import keeper as module
+from baton.launch.supervisor import Supervisor
 from baton.settings import Settings
 
 
 @pytest.fixture
 def supervisor():
-    supervisor = module.Supervisor("decode-0", "decode", Settings(model="m"), 0)
+    supervisor = Supervisor("decode-0", "decode", Settings(model="m"), 0)
     with supervisor._sock:
         yield supervisor
 
@@ -43,8 +44,9 @@ async def test_back_off_doubles_to_a_cap_and_starts_over_after_a_good_run(
 
     monkeypatch.setattr(module, "asyncio", SimpleNamespace(sleep=sleep))
     monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(supervisor, "_restart", live)
-    await supervisor.keep_alive(live(), worker)
+    monkeypatch.setattr(supervisor, "spawn", lambda: None)
+    monkeypatch.setattr(supervisor, "_watch", live)
+    await supervisor.keep_alive(live(), worker, move=None)
     assert waits == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 0.1]
 
 
@@ -62,6 +64,7 @@ async def test_a_restart_that_never_comes_up_is_killed(
         return started[0]
 
     monkeypatch.setattr(subprocess, "Popen", start_stuck)
-    problem = await asyncio.wait_for(supervisor._restart(worker, load_timeout_s=0.01), 60)
+    supervisor.spawn()
+    problem = await asyncio.wait_for(supervisor._watch(worker, load_timeout_s=0.01), 60)
     assert problem == "decode-0 was killed because it did not respond."
     assert started[0].returncode == -signal.SIGKILL

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from baton.api.adapters import Adapters
 from baton.api.assistant import THINK, Markup
 from baton.api.echo import Echo, make_echo
 from baton.api.errors import ApiError
@@ -42,6 +43,7 @@ class ServedModel:
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         config = read_config(checkpoint)
         self.name = settings.served_model_name or settings.model
+        self.adapters = Adapters(self.name, config, settings.lora_modules or {})
         self.created = int(time.time())
         self.tokenizer = Tokenizer(checkpoint, config.vocab_size)
         self.template = ChatTemplate(self.tokenizer, settings)
@@ -55,7 +57,7 @@ class ServedModel:
         self._defaults = checkpoint.read_json("generation_config.json")
 
     def prepare(self, body: ChatBody | CompletionBody, client_id: str | None) -> Order:
-        self.check_name(body.model)
+        adapter = self.adapters.find(body.model)
         max_tokens = _first(body.max_completion_tokens, body.max_tokens)
         markup: Markup | None = None
         echoes: tuple[Echo, ...] = ()
@@ -99,16 +101,13 @@ class ServedModel:
                 priority=body.priority,
                 salt=body.cache_salt,
                 scores_prompt=body.echo and logprobs is not None and choice == 0,
+                adapter=adapter,
             )
             for prompt in prompts
             for choice in range(body.n)
         ]
-        return Order(id, int(time.time()), self.name, body, generations, markup, echoes)
-
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, "", self.name):
-            problem = f"The model {name!r:.200} does not exist; this server has {self.name!r}."
-            raise ApiError(404, problem, param="model", code="model_not_found")
+        name = adapter.name if adapter else self.name
+        return Order(id, int(time.time()), name, body, generations, markup, echoes)
 
     def encode(self, prompt: Prompt, param: str, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):

@@ -125,6 +125,7 @@ class Log(_Record, frozen=True):
 
 class Exit(_Record, frozen=True):
     problem: str | None = None
+    is_stuck: bool = False
 
 
 # Effects of the engine.

@@ -130,5 +130,5 @@ class Ledger:
         timeout_s = self.timeouts.step_s
         if kind == "copy":
             timeout_s += self.timeouts.peer_s  # A silent receiver loses its link first.
-        stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).")
+        stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).", is_stuck=True)
         self.context.after(timeout_s, (kind, None), lambda: self.context.emit(stuck))

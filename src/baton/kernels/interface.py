@@ -150,8 +150,10 @@ class Kernels(ABC, Generic[Matrix, Plan]):
         """matrix(norm(x))"""
 
     @abstractmethod
-    def norm_gated(self, x: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
-        """silu(gate(norm(x))) * up(norm(x))"""
+    def norm_gated(
+        self, x: Tensor, norm: Norm, matrix: Matrix, extra: Tensor | None = None
+    ) -> Tensor:
+        """silu(gate(norm(x))) * up(norm(x)). A row of `extra` adds to [gate | up] first."""
 
     @abstractmethod
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> None:

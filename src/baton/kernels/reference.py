@@ -82,8 +82,11 @@ class ReferenceKernels(Kernels[Linear, ReferencePlan]):
     def norm_linear(self, x: Tensor, norm: Norm, matrix: Linear) -> Tensor:
         return matrix(_normalize(x, norm))
 
-    def norm_gated(self, x: Tensor, norm: Norm, matrix: Linear) -> Tensor:
-        gate, up = matrix(_normalize(x, norm)).chunk(2, dim=-1)
+    def norm_gated(
+        self, x: Tensor, norm: Norm, matrix: Linear, extra: Tensor | None = None
+    ) -> Tensor:
+        both = matrix(_normalize(x, norm))
+        gate, up = (both if extra is None else both + extra).chunk(2, dim=-1)
         return functional.silu(gate) * up
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Linear) -> None:

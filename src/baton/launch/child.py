@@ -35,7 +35,7 @@ class Report(Struct, frozen=True):
 
 
 def main() -> None:
-    _die_with_parent_when_frozen()
+    die_with_parent_when_frozen()
     if not (line := sys.stdin.buffer.readline()):
         return
     threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -63,7 +63,7 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _die_with_parent_when_frozen() -> None:
+def die_with_parent_when_frozen() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -1,68 +1,81 @@
-"""The local workers of `baton serve`, from their start to their end."""
+"""The workers of `baton serve`, from their start to their end."""
 
 import asyncio
 import logging
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from baton.core.events import AddWorker, Unresponsive, WorkerRemoved
+from baton.core.events import AddWorker, RemoveWorker, Unresponsive, WorkerRemoved
 from baton.core.messages import Hello
+from baton.core.placement import Worker
 from baton.core.router import Router
 from baton.errors import SetupError
 from baton.launch.console import Loading
-from baton.launch.supervisor import Supervisor
+from baton.launch.keeper import Keeper
 
 log = logging.getLogger(__name__)
 
+Feed = Callable[[AddWorker | RemoveWorker], None]
+
 
 class Fleet:
-    def __init__(self, supervisors: list[Supervisor]) -> None:
-        self._supervisors = {supervisor.url: supervisor for supervisor in supervisors}
+    def __init__(self, keepers: Sequence[Keeper]) -> None:
+        self._keepers = {keeper.url: keeper for keeper in keepers}
         self._restarts: dict[str, asyncio.Task[None]] = {}
 
     @property
     def workers(self) -> list[AddWorker]:
-        return [AddWorker(s.url, s.role, s.id, supervised=True) for s in self._supervisors.values()]
+        return [AddWorker(s.url, s.role, s.id, supervised=True) for s in self._keepers.values()]
 
     def spawn(self) -> None:
-        for supervisor in self._supervisors.values():
-            supervisor.spawn()
+        for keeper in self._keepers.values():
+            keeper.spawn()
 
-    async def start(self, router: Router, stopped: asyncio.Task[None]) -> bool:
+    async def start(self, router: Router, feed: Feed, stopped: asyncio.Task[None]) -> bool:
         """Wait until all are up, and restart them from then on. False if `stopped` came first.
 
         A worker that fails before then would only fail again, so that is an error.
         """
-        supervisors = list(self._supervisors.values())
-        with Loading([supervisor.id for supervisor in supervisors]) as loading:
-            ended = [
-                asyncio.create_task(s.wait(partial(loading.update, s.id))) for s in supervisors
-            ]
+        keepers = list(self._keepers.values())
+        with Loading([keeper.id for keeper in keepers]) as loading:
+            ended = [asyncio.create_task(s.wait(partial(loading.update, s.id))) for s in keepers]
             while any(worker.link.is_starting for worker in router.workers.values()):
                 done, _ = await asyncio.wait([stopped, *ended], timeout=0.02)
                 if stopped in done:
                     return False
                 for task in done:
                     raise SetupError(task.result())
-        for supervisor, end in zip(supervisors, ended, strict=True):
-            if worker := router.workers.get(supervisor.url):
+        for keeper, end in zip(keepers, ended, strict=True):
+            if worker := router.workers.get(keeper.url):
                 log.info(f"{worker.id} is up at {worker.url}{_describe(worker.link.hello)}.")
-                restart = supervisor.keep_alive(end, worker)
-                self._restarts[supervisor.url] = asyncio.create_task(restart)
+                restart = keeper.keep_alive(end, worker, partial(self._move, router, feed))
+                self._restarts[keeper.id] = asyncio.create_task(restart)
             else:
-                supervisor.terminate()  # An operator has removed it already.
+                keeper.terminate()  # An operator has removed it already.
         return True
 
     def obey(self, verdict: Unresponsive | WorkerRemoved) -> None:
+        if (keeper := self._keepers.get(verdict.url)) is None:
+            return  # An operator added it, or it has moved.
         if isinstance(verdict, Unresponsive):
-            self._supervisors[verdict.url].kill(verdict.pid)
-        elif verdict.url in self._restarts:
-            self._supervisors[verdict.url].retire()
+            keeper.kill(verdict.pid)
+        elif keeper.id in self._restarts:
+            keeper.retire()
 
     def stop(self) -> None:
-        for supervisor in self._supervisors.values():
-            supervisor.terminate()
-        for supervisor in self._supervisors.values():
-            supervisor.reap()
+        for keeper in self._keepers.values():
+            keeper.terminate()
+        for keeper in self._keepers.values():
+            keeper.reap()
+
+    def _move(self, router: Router, feed: Feed, old: Worker) -> Worker:
+        """The new address comes first, so that waiting streams never lack a worker to wait for."""
+        keeper = self._keepers.pop(old.url)
+        self._keepers[keeper.url] = keeper
+        log.info(f"{keeper.id} moves to {keeper.url}.")
+        feed(AddWorker(keeper.url, keeper.role, keeper.id, supervised=True))
+        feed(RemoveWorker(old.url))
+        return router.workers[keeper.url]
 
 
 def _describe(hello: Hello | None) -> str:

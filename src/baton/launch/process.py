@@ -19,13 +19,18 @@ def print_error(problem: str) -> None:
     print(f"baton: {' '.join(problem.split())}", file=sys.stderr)
 
 
+def raise_file_limit() -> None:
+    """Each client takes a descriptor."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
+
+
 def run_process(
     main: Coroutine[Any, Any, None], on_error: Callable[[str], None] = print_error
 ) -> NoReturn:
     """Exits without waiting for threads: one may be loading weights, or stuck in a step."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # Each client takes a descriptor.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
+    raise_file_limit()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would ignore it.
     gc.disable()  # Until the server runs: collecting would take a sixth of the imports' time.
     status = 1

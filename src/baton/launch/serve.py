@@ -2,14 +2,21 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import signal
 import socket
+from collections import Counter
+from collections.abc import Sequence
+from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 from baton.core.messages import Role
+from baton.errors import SetupError
 from baton.launch.console import announce
 from baton.launch.fleet import Fleet
+from baton.launch.keeper import Keeper, Wish
 from baton.launch.supervisor import Supervisor
 from baton.model.checkpoint import Checkpoint
 from baton.settings import Settings
@@ -27,17 +34,17 @@ async def serve(configuration: Configuration) -> None:
     listen(sock)
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     log.info(f"Loading {settings.model}.")
-    if not checkpoint.has_weights:
+    on_ray = settings.distributed_executor_backend == "ray"
+    if not (checkpoint.has_weights or on_ray):
         from baton.model.config import read_config
 
         read_config(checkpoint)  # Refuse a model before downloading it.
         checkpoint.weight_files()
-    shared = {
-        "model": str(checkpoint.folder),
-        "served_model_name": settings.served_model_name or settings.model,
-        "cluster_secret": settings.cluster_secret or secrets.token_hex(32),
-    }
-    fleet = Fleet(_plan_workers(configuration, shared))
+    shared = _share(settings, checkpoint, on_ray=on_ray)
+    wishes = _list_workers(configuration, shared)
+    fleet = Fleet(
+        await _place_on_ray(wishes, settings.queue_timeout) if on_ray else _place_here(wishes)
+    )
     try:
         fleet.spawn()
         # The context limit comes from the workers, whose roles may override the shared one.
@@ -48,34 +55,82 @@ async def serve(configuration: Configuration) -> None:
         fleet.stop()
 
 
-def _plan_workers(configuration: Configuration, shared: dict[str, Any]) -> list[Supervisor]:
+def _share(settings: Settings, checkpoint: Checkpoint, *, on_ray: bool) -> dict[str, Any]:
+    is_on_hub, adapters = not os.path.isdir(_absolute(settings.model)), settings.lora_modules or {}
+    return {  # Another node has another working directory, and a download cache of its own.
+        "model": settings.model if on_ray and is_on_hub else str(checkpoint.folder.absolute()),
+        "lora_modules": {name: _absolute(path) for name, path in adapters.items()},
+        "chat_template": settings.chat_template and _absolute(settings.chat_template),
+        "served_model_name": settings.served_model_name or settings.model,
+        "cluster_secret": settings.cluster_secret or secrets.token_hex(32),
+    }
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[Wish]:
     settings = configuration.shared
     counts: dict[Role, int] = {"prefill": settings.num_prefill, "decode": settings.num_decode}
     workers = [(f"{role}-{i}", role) for role, count in counts.items() for i in range(count)]
-    devices = share_devices([configuration.by_role[role].device for _, role in workers])
+    wishes = []
+    for port, (id, role) in enumerate(workers, settings.port + 1):
+        own = configuration.by_role[role].model_copy(update=shared)
+        wishes.append((id, role, own, port if settings.port and port < 65536 else 0))
+    return wishes
+
+
+def _place_here(wishes: list[Wish]) -> list[Supervisor]:
+    sizes = [settings.num_ranks for _, _, settings, _ in wishes]
+    devices = share_devices([settings.device for _, _, settings, _ in wishes], sizes=sizes)
+    users = Counter(chain.from_iterable(map(_span, devices, sizes)))
     supervisors = []
-    for index, ((id, role), device) in enumerate(zip(workers, devices, strict=True)):
-        own = configuration.by_role[role]
-        num_sharing = max(own.workers_per_device, devices.count(device))
-        own = own.model_copy(update=shared | {"device": device, "workers_per_device": num_sharing})
-        port = settings.port + 1 + index
-        supervisors.append(Supervisor(id, role, own, port if settings.port and port < 65536 else 0))
+    for (id, role, own, port), device in zip(wishes, devices, strict=True):
+        num_sharing = max(own.workers_per_device, *(users[d] for d in _span(device, own.num_ranks)))
+        own = own.model_copy(update={"device": device, "workers_per_device": num_sharing})
+        supervisors.append(Supervisor(id, role, own, port))
     return supervisors
 
 
-def share_devices(wishes: list[str], num_gpus: int | None = None) -> list[str]:
-    """Each worker that names no particular GPU takes the one with the fewest workers."""
+async def _place_on_ray(wishes: list[Wish], timeout_s: float) -> Sequence[Keeper]:
+    if not find_spec("ray"):
+        raise SetupError(
+            "--distributed-executor-backend ray needs Ray: pip install 'baton-serve[ray]'"
+        )
+    from baton.launch.ray.placement import place_workers
+
+    return await place_workers(wishes, timeout_s)
+
+
+def share_devices(
+    wishes: list[str], num_gpus: int | None = None, sizes: list[int] | None = None
+) -> list[str]:
+    """Each worker's first device. One that names none takes the row of GPUs that is used least."""
     if num_gpus is None and any(wish in ("auto", "cuda") for wish in wishes):
         import torch
 
         num_gpus = torch.cuda.device_count()
-    gpus, devices = [f"cuda:{index}" for index in range(num_gpus or 0)], list(wishes)
-    for index, wish in enumerate(wishes):
-        if wish in ("auto", "cuda") and gpus:
-            devices[index] = min(gpus, key=devices.count)
+    devices, sizes = list(wishes), sizes or [1] * len(wishes)
+    for index, (wish, size) in enumerate(zip(wishes, sizes, strict=True)):
+        if wish in ("auto", "cuda") and num_gpus:
+            if size > num_gpus:
+                raise SetupError(
+                    f"A worker of {size} ranks needs {size} GPUs; torch sees {num_gpus}."
+                )
+            users = Counter(chain.from_iterable(map(_span, devices, sizes)))
+            firsts = [f"cuda:{first}" for first in range(num_gpus - size + 1)]
+            loads = [sum(users[gpu] for gpu in _span(first, size)) for first in firsts]
+            devices[index] = firsts[loads.index(min(loads))]
         elif wish == "auto":
             devices[index] = "cpu"
     return devices
+
+
+def _span(device: str, num_ranks: int) -> list[str]:
+    """The devices of a worker's ranks."""
+    kind, _, first = device.partition(":")
+    return [f"{kind}:{int(first) + rank}" for rank in range(num_ranks)] if first else [device]
 
 
 async def _run_gateway(
@@ -90,6 +145,6 @@ async def _run_gateway(
     async with open_gateway(settings, model, sock, fleet.workers) as shell:
         stopped = asyncio.create_task(run_until_stopped([shell.driver], settings))
         shell.on_verdict = fleet.obey
-        if await fleet.start(shell.router, stopped):
+        if await fleet.start(shell.router, shell.driver.feed, stopped):
             announce(url_of(sock), model.name, needs_key=bool(settings.api_key))
         await stopped

@@ -65,6 +65,25 @@ class ModelConfig:
         window = windows.pop() if len(windows) == 1 else self.windows
         return f"theta {self.rope_theta}, scaling {self.rope_scaling}, window {window}"
 
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each matrix in the layers, by its name in a checkpoint."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        shapes = {
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_proj": (inner, hidden),
+            "mlp.up_proj": (inner, hidden),
+            "mlp.down_proj": (hidden, inner),
+        }
+        return {
+            f"model.layers.{index}.{name}": shape
+            for index in range(self.num_layers)
+            for name, shape in shapes.items()
+        }
+
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
     raw = checkpoint.read_json("config.json")

@@ -1,29 +1,19 @@
 """The one decoder: Llama, Mistral, Qwen2 and Qwen3 differ only in their `ModelConfig`."""
 
 import math
-from dataclasses import dataclass
-from typing import Generic, Protocol
+from collections.abc import Callable, Sequence
+from typing import Generic
 
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Attention, Kernels, Matrix, Norm, Plan
+from baton.kernels.interface import Kernels, Matrix, Norm, Plan
 from baton.model.config import ModelConfig
+from baton.model.layers import Loader, PackedAdapter, TensorSource
+from baton.model.shards import WHOLE, Shard
 
-
-class TensorSource(Protocol):
-    def __call__(self, name: str, *shape: int) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class Layer(Generic[Matrix]):
-    attention_norm: Norm
-    qkv: Matrix
-    attention: Attention
-    output: Matrix
-    mlp_norm: Norm
-    gate_up: Matrix
-    down: Matrix
+Uses = Sequence[tuple[PackedAdapter[Matrix], Tensor]]
+"""The adapters in a step, each with the rows that it is for."""
 
 
 class Decoder(Generic[Matrix, Plan]):
@@ -33,82 +23,76 @@ class Decoder(Generic[Matrix, Plan]):
         kernels: Kernels[Matrix, Plan],
         take: TensorSource,
         weight_dtype: torch.dtype,
+        shard: Shard = WHOLE,
     ) -> None:
         self.config = config
         self.kernels = kernels
+        self.shard = shard
         self.frequencies = _rotary_frequencies(config).to(kernels.device)
-        load = _Loader(config, kernels, take, weight_dtype)
-        table = (config.vocab_size, config.hidden_size)
-        self._embedding = load.linear("model.embed_tokens", *table)
-        self._layers = [load.layer(index) for index in range(config.num_layers)]
-        self._norm = load.norm("model.norm", config.hidden_size)
-        self._head = self._embedding if config.tied_embeddings else load.linear("lm_head", *table)
+        self.sum_shards: Callable[[Tensor], Tensor] | None = None  # Tensor shards need it.
+        load = Loader(config, kernels, take, weight_dtype, shard)
+        if shard.rank == 0:
+            self._embedding = load.table("model.embed_tokens")
+            self._norm = load.norm("model.norm", config.hidden_size)
+            self._head = self._embedding if config.tied_embeddings else load.table("lm_head")
+        self._layers = [load.layer(index) for index in shard.layers(config)]
 
-    def forward(self, plan: Plan) -> Tensor:
+    def forward(self, plan: Plan, uses: Uses[Matrix] = ()) -> Tensor:
         """Write the step's KV to the cache, and return the logits of the rows that want them."""
-        kernels = self.kernels
-        x = kernels.embed(self._embedding, plan)
+        x = self.embed(plan)
+        self.run_layers(x, plan, uses)
+        return self.logits(x, plan)
+
+    def embed(self, plan: Plan) -> Tensor:
+        return self.kernels.embed(self._embedding, plan)
+
+    def run_layers(self, x: Tensor, plan: Plan, uses: Uses[Matrix]) -> None:
+        """Take `x` through this rank's layers, in place."""
+        kernels, adapt = self.kernels, self._adapt
         for index, layer in enumerate(self._layers):
+            extra = adapt(x, layer.attention_norm, uses, (index, "qkv")) if uses else None
             qkv = kernels.norm_linear(x, layer.attention_norm, layer.qkv)
-            kernels.add_linear(x, kernels.attend(qkv, layer.attention, index, plan), layer.output)
-            kernels.add_linear(x, kernels.norm_gated(x, layer.mlp_norm, layer.gate_up), layer.down)
-        return kernels.logits(x, self._norm, self._head, plan)
+            if extra is not None:
+                qkv += extra
+            mixed = kernels.attend(qkv, layer.attention, index, plan)
+            extra = adapt(mixed, None, uses, (index, "output")) if uses else None
+            self._add(x, mixed, layer.output, extra)
+            extra = adapt(x, layer.mlp_norm, uses, (index, "gate_up")) if uses else None
+            gated = kernels.norm_gated(x, layer.mlp_norm, layer.gate_up, extra)
+            extra = adapt(gated, None, uses, (index, "down")) if uses else None
+            self._add(x, gated, layer.down, extra)
 
+    def logits(self, x: Tensor, plan: Plan) -> Tensor:
+        return self.kernels.logits(x, self._norm, self._head, plan)
 
-@dataclass(frozen=True)
-class _Loader(Generic[Matrix, Plan]):
-    """Maps the checkpoint's tensor names to packed layers."""
+    def _add(self, residual: Tensor, x: Tensor, matrix: Matrix, extra: Tensor | None) -> None:
+        """A tensor shard has some of the matrix's inputs, and so one term of the product."""
+        total = residual if self.sum_shards is None else torch.zeros_like(residual)
+        self.kernels.add_linear(total, x, matrix)
+        if extra is not None:
+            total += extra
+        if self.sum_shards is not None:
+            residual += self.sum_shards(total)
 
-    config: ModelConfig
-    kernels: Kernels[Matrix, Plan]
-    take: TensorSource
-    dtype: torch.dtype
-
-    def layer(self, index: int) -> Layer[Matrix]:
-        c = self.config
-        layer = f"model.layers.{index}"
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        q_size, kv_size = c.num_heads * c.head_dim, c.num_kv_heads * c.head_dim
-        qkv = {f"{attn}.q_proj": q_size, f"{attn}.k_proj": kv_size, f"{attn}.v_proj": kv_size}
-        gate_up = dict.fromkeys([f"{mlp}.gate_proj", f"{mlp}.up_proj"], c.intermediate_size)
-        gate, up = self._weights(gate_up, c.hidden_size)
-        return Layer(
-            attention_norm=self.norm(f"{layer}.input_layernorm", c.hidden_size),
-            qkv=self.kernels.pack(
-                torch.cat(self._weights(qkv, c.hidden_size)), self._bias(qkv, c.qkv_bias)
-            ),
-            attention=Attention(
-                num_heads=c.num_heads,
-                num_kv_heads=c.num_kv_heads,
-                head_dim=c.head_dim,
-                window=c.windows[index],
-                q_norm=self.norm(f"{attn}.q_norm", c.head_dim) if c.qk_norm else None,
-                k_norm=self.norm(f"{attn}.k_norm", c.head_dim) if c.qk_norm else None,
-            ),
-            output=self.linear(f"{attn}.o_proj", c.hidden_size, q_size, c.output_bias),
-            mlp_norm=self.norm(f"{layer}.post_attention_layernorm", c.hidden_size),
-            gate_up=self.kernels.pack_gated(gate, up, self._bias(gate_up, c.mlp_bias)),
-            down=self.linear(f"{mlp}.down_proj", c.hidden_size, c.intermediate_size, c.mlp_bias),
-        )
-
-    def linear(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Matrix:
-        (weight,) = self._weights({name: outputs}, inputs)
-        return self.kernels.pack(weight, self._bias({name: outputs}, has_bias))
-
-    def norm(self, name: str, width: int) -> Norm:
-        weight = self.take(f"{name}.weight", width)
-        weight = weight.to(self.kernels.device, self.kernels.dtype, copy=True)
-        return Norm(weight, self.config.norm_eps)
-
-    def _weights(self, outputs: dict[str, int], inputs: int) -> list[Tensor]:
-        return [
-            self.take(f"{name}.weight", n, inputs).to(self.dtype) for name, n in outputs.items()
-        ]
-
-    def _bias(self, outputs: dict[str, int], present: bool) -> Tensor | None:
-        if not present:
-            return None
-        return torch.cat([self.take(f"{name}.bias", n) for name, n in outputs.items()])
+    def _adapt(
+        self, x: Tensor, norm: Norm | None, uses: Uses[Matrix], site: tuple[int, str]
+    ) -> Tensor | None:
+        """What adapters add to a product. The kernels do it, so that company changes no bit."""
+        kernels, extra = self.kernels, None
+        for adapter, rows in uses:
+            if (update := adapter.get(site)) is None:
+                continue
+            if norm is None:
+                inner = x.new_zeros(len(rows), update.rank)
+                kernels.add_linear(inner, x[rows], update.a)
+            else:
+                inner = kernels.norm_linear(x[rows], norm, update.a)
+            outer = x.new_zeros(len(rows), update.num_outputs)
+            kernels.add_linear(outer, inner, update.b)
+            if extra is None:
+                extra = x.new_zeros(len(x), update.num_outputs)
+            extra[rows] = outer
+        return extra
 
 
 def _rotary_frequencies(config: ModelConfig) -> Tensor:

@@ -20,7 +20,7 @@ class Weights:
     def __init__(self, files: list[Path], on_progress: Callable[[float], None]) -> None:
         self._on_progress = on_progress
         self._unread: dict[str, Path] = {}
-        self._digests: dict[str, str] = {}
+        self.digests: dict[str, str] = {}  # of the tensors that this rank or another has taken
         self._sizes: dict[str, int] = {}
         dtypes: dict[str, torch.dtype] = {}
         for file in files:
@@ -42,16 +42,17 @@ class Weights:
             raise SetupError(
                 f"Tensor {name} has shape {list(tensor.shape)}; config.json implies {list(shape)}."
             )
-        self._digests[name] = xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
+        self.digests[name] = xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
         self._num_read += self._sizes[name]
         self._on_progress(self._num_read / self.num_parameters)
         return tensor
 
     def close(self) -> str:
-        """The digest of all that was taken. A tensor left over betrays an unknown option."""
-        for name in sorted(self._unread.keys() - {"lm_head.weight"}):  # Tied heads are saved too.
+        """The digest of all in `digests`. A tensor left over betrays an unknown option."""
+        taken = {*self.digests, "lm_head.weight"}  # Tied heads are saved too.
+        for name in sorted(self._unread.keys() - taken):
             raise SetupError(f"The checkpoint's tensor {name} is not supported.")
-        return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+        return xxhash.xxh3_128_hexdigest(repr(sorted(self.digests.items())).encode())
 
 
 def _list_tensors(path: Path) -> list[tuple[str, torch.dtype, int]]:

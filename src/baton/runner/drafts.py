@@ -72,7 +72,7 @@ class ModelDrafter:
         drafts: list[list[int]] = [[] for _ in wants]
         spans = self._catch_up(wants)
         while spans:
-            logits = self.model.forward(list(spans.values()))
+            logits = self.model.begin(list(spans.values())).logits()
             ends = {i: s.start + len(s.tokens) for i, s in spans.items() if s.logit_rows}
             if not ends:
                 self.model.decoder.kernels.download([])

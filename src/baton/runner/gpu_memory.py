@@ -10,6 +10,7 @@ import torch
 from baton.core.limits import Limits
 from baton.errors import SetupError
 from baton.model.decoder import Decoder
+from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 
 DRIVER_BYTES = 1 << 30
@@ -28,13 +29,17 @@ def measure_peak(
     limits: Limits,
     kv_dtype: torch.dtype,
     draft_decoder: Decoder[Any, Any] | None = None,
+    group: Group | None = None,
 ) -> int:
-    """The most that this process will hold without a pool, from a warm-up on a single block."""
+    """The most that this process will hold without a pool, from a warm-up on a single block.
+
+    No other rank of a group needs more than rank 0, which also has the embedding and the head.
+    """
     device = decoder.kernels.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     at_rest = torch.cuda.memory_reserved(device)
-    Runner(decoder, limits, kv_dtype, num_blocks=1, draft_decoder=draft_decoder).warm_up()
+    Runner(decoder, limits, kv_dtype, 1, draft_decoder, group).warm_up()
     for_steps = torch.cuda.max_memory_reserved(device) - at_rest
     gc.collect()
     torch.cuda.empty_cache()

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from baton.kernels import select_kernels
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import ModelConfig, read_config
 from baton.model.decoder import Decoder
+from baton.model.shards import WHOLE, Shard
 from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory, measure_peak
+from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.runner.sizing import count_threads, fit_limits
 from baton.settings import Settings
@@ -35,6 +37,7 @@ def load_runner(
     settings: Settings,
     checkpoint: Checkpoint,
     on_progress: Callable[[float], None] = lambda fraction: None,
+    group: Group | None = None,
 ) -> tuple[Runner, dict[str, str]]:
     """A runner that is ready for steps, and the fingerprint of the KV that it computes.
 
@@ -44,14 +47,18 @@ def load_runner(
     device = find_device(settings.device)
     weights = Weights(checkpoint.weight_files(), on_progress)
     draft = _find_draft(settings.speculative_model, checkpoint)
-    runner = start_runner(settings, config, weights, device, draft)
+    if group:
+        Shard(0, settings.tensor_parallel_size, settings.pipeline_parallel_size).check(config)
+        group.start(settings.model_copy(update={"device": str(device)}))
+    runner = start_runner(settings, config, weights, device, draft, group)
+    weights.digests |= group.digests if group else {}
     fingerprint = {
         "weights": weights.close(),
         "positions": config.positions,
         "heads": f"{config.num_heads}/{config.num_kv_heads} x {config.head_dim}",
         "norm epsilon": str(config.norm_eps),
         "dtype": str(_weight_dtype(settings, weights, device)).removeprefix("torch."),
-        "KV dtype": str(runner.pool.cache.keys.dtype).removeprefix("torch."),
+        "KV dtype": str(runner.cache.keys.dtype).removeprefix("torch."),
     }
     return runner, fingerprint
 
@@ -62,6 +69,7 @@ def start_runner(
     weights: WeightSource,
     device: torch.device,
     draft: tuple[ModelConfig, WeightSource] | None = None,
+    group: Group | None = None,
 ) -> Runner:
     on_cpu = device.type == "cpu"
     dtype = _weight_dtype(settings, weights, device)
@@ -69,17 +77,24 @@ def start_runner(
     with explain_out_of_memory(device):
         kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
-        num_parameters = weights.num_parameters + (draft[1].num_parameters if draft else 0)
-        weight_bytes = num_parameters * held_dtype.itemsize
+        shard = group.shard if group else WHOLE
+        num_parameters = shard.count_parameters(config, weights.num_parameters)
+        weight_bytes = (
+            num_parameters + (draft[1].num_parameters if draft else 0)
+        ) * held_dtype.itemsize
         fit = partial(fit_limits, settings, config, device, kv_dtype, weight_bytes)
         draft_config = draft[0] if draft else None
         limits = fit(0, draft_config)
-        decoder = Decoder(config, kernels, weights.take, dtype)
+        decoder = Decoder(config, kernels, weights.take, dtype, shard)
         draft_decoder = Decoder(draft[0], kernels, draft[1].take, dtype) if draft else None
+        if group:
+            group.connect(device)
+            if shard.tensor_size > 1:
+                decoder.sum_shards = group.peers.sum_shards
         if not on_cpu:
-            peak_bytes = measure_peak(decoder, limits, kv_dtype, draft_decoder)
+            peak_bytes = measure_peak(decoder, limits, kv_dtype, draft_decoder, group)
             limits = fit(peak_bytes - weight_bytes, draft_config)
-        runner = Runner(decoder, limits, kv_dtype, draft_decoder=draft_decoder)
+        runner = Runner(decoder, limits, kv_dtype, draft_decoder=draft_decoder, group=group)
         if not on_cpu:
             runner.warm_up()
     if settings.max_model_len is None and limits.max_model_len < config.max_positions:
@@ -88,6 +103,15 @@ def start_runner(
             "which is what the KV pool holds. Raise --kv-cache-memory for more."
         )
     return runner
+
+
+def load_shard(
+    settings: Settings, config: ModelConfig, weights: Weights, device: torch.device, shard: Shard
+) -> Decoder[Any, Any]:
+    """For a rank after the first."""
+    dtype = _weight_dtype(settings, weights, device)
+    kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
+    return Decoder(config, kernels, weights.take, dtype, shard)
 
 
 def find_device(name: str) -> torch.device:

@@ -1,5 +1,9 @@
-"""A decoder with a paged KV cache of its own."""
+"""A model with a paged KV cache, on one rank or on several."""
 
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -9,8 +13,18 @@ from msgspec import Struct
 from torch import Tensor
 
 from baton.core.limits import Limits
-from baton.kernels.interface import Batch, StepShape
+from baton.core.step import Adapter
+from baton.errors import SetupError
+from baton.kernels.interface import Batch
+from baton.model.adapters import AdapterFiles
 from baton.model.decoder import Decoder
+from baton.runner.pool import Pool
+from baton.runner.ranks.group import Group
+from baton.runner.ranks.messages import Allocate, PutAdapter, Run
+from baton.runner.ranks.pool import ShardedPool
+from baton.runner.stage import Stage
+
+log = logging.getLogger(__name__)
 
 
 class Span(Struct, frozen=True):
@@ -21,30 +35,67 @@ class Span(Struct, frozen=True):
     start: int
     tokens: list[int]
     logit_rows: range  # counted from its first
+    adapter_slot: int | None = None
+
+
+@dataclass(frozen=True)
+class Pass:
+    logits: Callable[[], Tensor]  # They last until the kernels' next pass.
+    wait: Callable[[], None] = lambda: None  # for the later stages, before `logits`; on any thread
 
 
 class PagedModel:
     def __init__(
-        self, decoder: Decoder[Any, Any], limits: Limits, kv_dtype: torch.dtype, num_blocks: int
+        self,
+        decoder: Decoder[Any, Any],
+        limits: Limits,
+        kv_dtype: torch.dtype,
+        num_blocks: int,
+        group: Group | None = None,
     ) -> None:
         self.decoder = decoder
-        self._limits = limits
-        c, kernels = decoder.config, decoder.kernels
-        shape = (c.num_layers, num_blocks, limits.block_size, c.num_kv_heads, c.head_dim)
-        self.cache = kernels.new_cache(shape, kv_dtype)
-        largest = StepShape(
-            limits.max_num_batched_tokens,
-            limits.max_running,
-            limits.max_blocks_per_seat,
-            c.vocab_size,
-        )
-        self._forward = kernels.bind(decoder.forward, self.cache, decoder.frequencies, largest)
         self.tables = np.zeros((limits.num_seats, limits.max_blocks_per_seat), np.int32)
         self._table_sources: list[tuple[int, ...]] = [()] * limits.num_seats
+        self._limits = limits
+        self._group = group
+        self._digests: dict[int, str] = {}  # by adapter slot
+        self._stage = Stage(decoder, limits, kv_dtype, num_blocks)
+        self.cache = self._stage.pool.cache  # this rank's
+        self.pool: Pool = self._stage.pool
+        if group:
+            group.call_all(Allocate(limits, str(kv_dtype).removeprefix("torch."), num_blocks))
+            self.pool = ShardedPool(self._stage.pool, group)
 
-    def forward(self, spans: list[Span]) -> Tensor:
-        """Write the spans' KV and return their logits, which last until the kernels' next pass."""
-        return self._forward(self._batch(spans))
+    def begin(self, spans: list[Span]) -> Pass:
+        """Run this rank's share. The spans' KV is written once the pass has been waited for."""
+        batch, slots = self._batch(spans), [span.adapter_slot for span in spans]
+        if self._group is None:
+            logits = self._stage.run_whole(batch, slots)
+            return Pass(lambda: logits)
+        self._group.tell_all(Run.of(batch, slots))
+        x, plan = self._stage.run_share(batch, slots, self._group.peers)
+        if self.decoder.shard.num_stages == 1:
+            return Pass(partial(self.decoder.logits, x, plan))
+        x = torch.empty_like(x)
+        return Pass(partial(self.decoder.logits, x, plan), partial(self._group.peers.take_back, x))
+
+    def has_adapter(self, slot: int, adapter: Adapter) -> bool:
+        """Read the adapter into its slot unless it is there. If that fails, warn."""
+        if self._digests.get(slot) == adapter.digest:
+            return True
+        self._digests.pop(slot, None)
+        try:
+            files = AdapterFiles.read(adapter.path)
+            if files.digest != adapter.digest:
+                raise SetupError(f"{adapter.path} has changed since it was loaded. Load it again.")
+            self._stage.put_adapter(slot, files)
+        except (SetupError, MemoryError, torch.OutOfMemoryError) as error:
+            log.warning(f"Cannot run the adapter {adapter.name}: {error}")
+            return False
+        if self._group:
+            self._group.tell_all(PutAdapter(slot, files))
+        self._digests[slot] = adapter.digest
+        return True
 
     def _batch(self, spans: list[Span]) -> Batch:
         for s in spans:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,8 +11,19 @@ from torch import Tensor
 from baton.kernels.interface import Cache
 
 
+class Pool(Protocol):
+    """A range's bytes are [keys | values, layer, token, head, element], whatever the block size."""
+
+    @property
+    def bytes_per_token(self) -> int: ...
+
+    def read(self, blocks: tuple[int, ...], start: int, end: int) -> memoryview: ...
+
+    def write(self, blocks: tuple[int, ...], start: int, end: int, payload: memoryview) -> None: ...
+
+
 class KVPool:
-    """A range's bytes are [keys | values, layer, token, head, element], whatever the block size.
+    """The pool of one rank.
 
     Copies run on their own thread, beside the steps. When one returns, it has ended: the engine
     drops its hold on the blocks. On a GPU they pass through pinned memory on a stream of their

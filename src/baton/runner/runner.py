@@ -1,6 +1,8 @@
 """Runs the engine's steps on the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -8,11 +10,11 @@ import torch
 from torch import Tensor
 
 from baton.core.limits import Limits
-from baton.core.step import GRAMMAR_FAILED, Result, Sampling, Slice, Step, Token
+from baton.core.step import ADAPTER_FAILED, GRAMMAR_FAILED, Result, Sampling, Slice, Step, Token
 from baton.model.decoder import Decoder
 from baton.runner.drafts import Drafter, ModelDrafter, NgramDrafter
-from baton.runner.paged import PagedModel, Span
-from baton.runner.pool import KVPool
+from baton.runner.paged import PagedModel, Pass, Span
+from baton.runner.ranks.group import Group
 from baton.runner.sampler import sample
 from baton.runner.sequence import Sequence
 from baton.runner.steering import Steering, is_steered
@@ -25,9 +27,10 @@ class _Part:
     slice: Slice
     sequence: Sequence | None
     start: int
-    tokens: list[int]  # none if the sequence has ended
+    tokens: list[int]  # none if the sequence has ended, or its adapter failed
     drafts: list[int] = field(default_factory=list)
     first_row: int = 0  # of its logits
+    without_rows: Result = field(default_factory=Result)
 
     @property
     def span(self) -> Span:
@@ -35,11 +38,20 @@ class _Part:
         s, tokens = self.slice, self.tokens + self.drafts
         first = 0 if s.scored else len(self.tokens) - 1
         logit_rows = range(first, len(tokens) if s.sampling else len(s.scored))
-        return Span(s.seat, s.blocks, self.start, tokens, logit_rows)
+        slot = s.adapter[0] if s.adapter else None
+        return Span(s.seat, s.blocks, self.start, tokens, logit_rows, slot)
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A step that has left this rank. Others may begin while it is in a pipeline's later stages."""
+
+    wait: Callable[[], None]  # on any one thread, in the order of the steps
+    finish: Callable[[], list[Result]]  # after that, on the steps' thread
 
 
 class Runner:
-    """Steps run one at a time, on one thread, in the order of their launch."""
+    """Steps begin on one thread, in the order of their launch, and finish in that order."""
 
     def __init__(
         self,
@@ -48,13 +60,14 @@ class Runner:
         kv_dtype: torch.dtype,
         num_blocks: int | None = None,
         draft_decoder: Decoder[Any, Any] | None = None,
+        group: Group | None = None,
     ) -> None:
         """A smaller `num_blocks` than the limits' makes a runner that is fit only to warm up."""
         self.decoder = decoder
         self.limits = limits
         num_blocks = num_blocks or limits.num_blocks
-        self._model = PagedModel(decoder, limits, kv_dtype, num_blocks)
-        self.pool = KVPool(self._model.cache)
+        self._model = PagedModel(decoder, limits, kv_dtype, num_blocks, group)
+        self.pool, self.cache = self._model.pool, self._model.cache
         self.steering = Steering(decoder.kernels)
         self._sequences: list[Sequence | None] = [None] * limits.num_seats
         self._drafter: Drafter = NgramDrafter()
@@ -67,16 +80,29 @@ class Runner:
         """The length of each buffer that is indexed by seat, for the check at start-up."""
         return {"block tables": len(self._model.tables), "sequences": len(self._sequences)}
 
-    @torch.no_grad()
     def run(self, step: Step) -> list[Result]:
         """On return, the step's KV is written."""
+        flight = self.begin(step)
+        flight.wait()
+        return flight.finish()
+
+    @torch.no_grad()
+    def begin(self, step: Step) -> Flight:
         parts = [self._resolve(s) for s in step.slices]
+        for part in parts:
+            if part.slice.adapter and not self._model.has_adapter(*part.slice.adapter):
+                part.tokens, part.without_rows = [], Result((Token(ADAPTER_FAILED),))
         live = [part for part in parts if part.tokens]
         if not live:
-            return [Result()] * len(parts)
+            return Flight(lambda: None, lambda: [part.without_rows for part in parts])
         self._draft(live)
-        tokens = self._sample(self._model.forward([part.span for part in live]), live)
-        return [_accept(part, tokens) if part.tokens else Result() for part in parts]
+        begun = self._model.begin([part.span for part in live])
+        return Flight(begun.wait, partial(self._finish, begun, parts))
+
+    @torch.no_grad()
+    def _finish(self, begun: Pass, parts: list[_Part]) -> list[Result]:
+        tokens = self._sample(begun.logits(), [part for part in parts if part.tokens])
+        return [_accept(part, tokens) if part.tokens else part.without_rows for part in parts]
 
     def warm_up(self) -> None:
         """Compile every kernel and take the memory of the largest step. It overwrites block 0."""
@@ -91,7 +117,7 @@ class Runner:
             self.run(Step(0, [Slice(i, blocks, 0, p, sampling) for i, p in enumerate(prompts)]))
             if isinstance(self._drafter, ModelDrafter):
                 spans = [Span(i, blocks, 0, p, range(1)) for i, p in enumerate(prompts)]
-                logits = self._drafter.model.forward(spans)
+                logits = self._drafter.model.begin(spans).logits()
                 sample(self.decoder.kernels, logits, [(sampling, 0)] * len(spans))
 
         num_tokens = limits.max_num_batched_tokens

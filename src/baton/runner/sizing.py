@@ -23,20 +23,16 @@ def count_threads(settings: Settings) -> int:
     match _read_cgroup("cpu.max"):
         case [quota, period] if quota.isdecimal():
             cores = min(cores, -(-int(quota) // int(period)))
-    return max(1, cores // settings.workers_per_device)
+    return max(1, cores // (settings.workers_per_device * settings.num_ranks))
 
 
 def memory_budget(settings: Settings, device: torch.device) -> int:
-    """The bytes that this worker may use in all. On a CPU, ask before loading weights."""
+    """The bytes that each rank of this worker may use. On a CPU, ask before loading weights."""
     if device.type == "cuda":
         # A share of the total, not of what is free, so that it is the same whoever starts first.
         total = torch.cuda.get_device_properties(device).total_memory
         return int(total * settings.gpu_memory_utilization / settings.workers_per_device)
-    available: int = psutil.virtual_memory().available
-    match _read_cgroup("memory.max"):
-        case [limit] if limit.isdecimal():
-            available = min(available, int(limit))
-    return available // settings.workers_per_device
+    return _available_memory() // (settings.workers_per_device * settings.num_ranks)
 
 
 def fit_limits(
@@ -48,15 +44,20 @@ def fit_limits(
     working_bytes: int = 0,
     draft: ModelConfig | None = None,
 ) -> Limits:
-    """`working_bytes` is what the worker needs beside its weights and its pool."""
+    """For one rank. `working_bytes` is what it needs beside its weights and its pool."""
     on_cpu = device.type == "cpu"
     if (settings.max_model_len or 0) > config.max_positions:
         raise SetupError(
             f"max_model_len ({settings.max_model_len:,}) exceeds the model's "
             f"{config.max_positions:,} positions."
         )
-    token_size = sum(2 * c.num_layers * c.num_kv_heads * c.head_dim for c in (config, draft) if c)
-    block_bytes = token_size * kv_dtype.itemsize * settings.block_size
+    whole_block_bytes, draft_block_bytes = (
+        2 * c.num_layers * c.num_kv_heads * c.head_dim * kv_dtype.itemsize * settings.block_size
+        if c
+        else 0
+        for c in (config, draft)
+    )
+    block_bytes = whole_block_bytes // settings.num_ranks + draft_block_bytes
     budget = memory_budget(settings, device)
     spare = budget - weight_bytes - working_bytes
     default_bytes = min(spare // 2, _MAX_DEFAULT_CPU_POOL) if on_cpu else spare
@@ -75,7 +76,7 @@ def fit_limits(
             f"({_size(num_blocks * block_bytes)}) exceed this worker's {_size(budget)} on "
             f"{device}. Use a smaller --kv-cache-memory{knobs}, fewer workers or a smaller model."
         )
-    pool_tokens = num_blocks * settings.block_size
+    pool_tokens, num_stages = num_blocks * settings.block_size, settings.pipeline_parallel_size
     return Limits(
         max_model_len=settings.max_model_len or min(config.max_positions, pool_tokens),
         max_num_seqs=settings.max_num_seqs or (64 if on_cpu else 256),
@@ -85,11 +86,34 @@ def fit_limits(
         max_inflight_loads=settings.max_inflight_loads,
         max_queued_requests=settings.max_queued_requests,
         min_remote_tokens=settings.min_remote_tokens,
-        steps_in_flight=2,  # One runs, and the next is ready the moment that it ends.
-        lookahead=True,
+        # Each stage has a step; or one runs, and the next is ready the moment that it ends.
+        steps_in_flight=max(2, num_stages),
+        lookahead=num_stages == 1,
+        num_host_blocks=_count_host_blocks(settings, whole_block_bytes),
+        max_loras=settings.max_loras,
         max_drafts=settings.max_drafts,
         target_step_s=settings.target_itl_ms and settings.target_itl_ms / 1000,
     )
+
+
+def _count_host_blocks(settings: Settings, block_bytes: int) -> int:
+    wanted = settings.kv_offload_memory or 0
+    if 0 < wanted < block_bytes:
+        raise SetupError(f"--kv-offload-memory is less than one block ({_size(block_bytes)}).")
+    if wanted > (available := _available_memory()):
+        raise SetupError(
+            f"Too little memory: --kv-offload-memory ({_size(wanted)}) exceeds the "
+            f"{_size(available)} that this machine has free."
+        )
+    return wanted // block_bytes
+
+
+def _available_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    match _read_cgroup("memory.max"):
+        case [limit] if limit.isdecimal():
+            available = min(available, int(limit))
+    return available
 
 
 def _read_cgroup(name: str) -> list[str]:

@@ -16,7 +16,7 @@ from baton.core.limits import Limits
 from baton.core.messages import Hello
 from baton.core.router import Router
 from baton.settings import Settings
-from baton.transport.link import MemoryLink, TcpLink
+from baton.transport.link import MemoryLink, OnEvent, TcpLink
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class Driver:
     ) -> None:
         self.links: dict[str, TcpLink | MemoryLink] = {}
         self.neighbours: dict[str, Driver] = {}  # those in this process, by the name to dial
+        self.new_link: Callable[[str, Hello, str, OnEvent], TcpLink] = TcpLink
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[str | None] = self._loop.create_future()  # with its problem
         self._machine = machine
@@ -74,15 +75,19 @@ class Driver:
             self.crash(error)
         self._arm_timer()
 
+    def stop(self, problem: str | None) -> None:
+        if not self.exited.done():
+            self.exited.set_result(problem)
+
     def crash(self, error: BaseException) -> None:
         """A broken invariant stops the process: its requests are safer on another."""
         if not self.exited.done():
             log.error("Internal error", exc_info=error)
-            self.exited.set_result(f"Stopped by an internal error: {error!r}")
+            self.stop(f"Stopped by an internal error: {error!r}")
 
     async def accept(self, sock: socket.socket) -> None:
         name = f"caller {next(self._callers)}"
-        link = self.links[name] = TcpLink(name, self._hello, self._secret, self.feed)
+        link = self.links[name] = self.new_link(name, self._hello, self._secret, self.feed)
         try:
             await asyncio.wait([link.accept(sock)])
         finally:
@@ -111,9 +116,8 @@ class Driver:
                     pass  # On the way out, every link closes.
                 case Log():
                     log.log(logging.WARNING if effect.warning else logging.INFO, effect.text)
-                case Exit():
-                    if not self.exited.done():
-                        self.exited.set_result(effect.problem)
+                case Exit() if not effect.is_stuck:  # Else the shell may know what sticks.
+                    self.stop(effect.problem)
                 case _:
                     others.append(effect)
         for name in unflushed & self.links.keys():
@@ -128,7 +132,7 @@ class Driver:
             theirs = neighbour.links[caller] = MemoryLink(caller, neighbour.feed)
             ours.join(theirs, self._hello, neighbour._hello)
         else:
-            link = self.links[name] = TcpLink(name, self._hello, self._secret, self.feed)
+            link = self.links[name] = self.new_link(name, self._hello, self._secret, self.feed)
             link.dial()
 
     def _arm_timer(self) -> None:

@@ -2,69 +2,128 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 from baton.core.engine import Engine
-from baton.core.events import CopyDone, Effect, Launch, SendKV, StepDone, WriteKV
+from baton.core.events import (
+    CopyDone,
+    Effect,
+    Exit,
+    Launch,
+    RestoreKV,
+    SendKV,
+    StepDone,
+    StoreKV,
+    WriteKV,
+)
 from baton.core.messages import Hello, Role
-from baton.runner.runner import Runner
+from baton.core.step import Step
+from baton.runner.offload import HostMemory
+from baton.runner.ranks.collectives import RankLost
+from baton.runner.ranks.group import Group
+from baton.runner.runner import Flight, Runner
 from baton.server.driver import Driver
 from baton.settings import Settings
 from baton.transport.link import TcpLink
 
 
 class EngineShell:
+    """Threads report from where they work, so that reports keep the order of the work."""
+
     def __init__(
-        self, role: Role, hello: Hello, settings: Settings, runner: Runner, step_thread: Executor
+        self,
+        role: Role,
+        hello: Hello,
+        settings: Settings,
+        runner: Runner,
+        step_thread: Executor,
+        group: Group | None,
     ) -> None:
         self.engine = Engine(role, runner.limits, settings.timeouts, runner.pool.bytes_per_token)
         self.driver = Driver(self.engine, hello, settings, self._perform)
         self._runner = runner
+        self._group = group
+        self._working = group.working if group else nullcontext
+        self._host = HostMemory(runner.pool, runner.limits, runner.decoder.config.num_layers)
         self._step_thread = step_thread
         self._copy_thread = ThreadPoolExecutor(1, "copy")
+        is_pipeline = settings.pipeline_parallel_size > 1
+        self._wait_thread = ThreadPoolExecutor(1, "wait") if is_pipeline else None
         self._loop = asyncio.get_running_loop()
         self._sends: set[asyncio.Task[None]] = set()
+        if group:
+            failure = asyncio.wrap_future(group.failure)
+            failure.add_done_callback(lambda _: self.driver.stop(failure.result()))
 
     def _perform(self, effect: Effect) -> None:
         match effect:
             case Launch():
-                self._step_thread.submit(self._work, effect)
-            case WriteKV():
-                self._copy_thread.submit(self._work, effect)
+                self._step_thread.submit(self._guard, self._begin, effect.step)
+            case WriteKV() | StoreKV() | RestoreKV():
+                self._copy_thread.submit(self._guard, self._copy, effect)
             case SendKV():
                 self._spawn(self._send(effect))
+            case Exit():
+                culprit = f" {self._group.blame()}" if self._group else ""
+                self.driver.stop(f"{effect.problem}{culprit}")
 
-    def _work(self, effect: Launch | WriteKV) -> None:
-        """On a thread. It reports from there, so that reports keep the order of the work."""
-        done: StepDone | CopyDone
-        try:
-            if isinstance(effect, Launch):
-                began_at = time.monotonic()
-                results = self._runner.run(effect.step)
-                done = StepDone(results, time.monotonic() - began_at)
-            else:
-                assert isinstance(effect.payload, memoryview)
-                chunk, done = effect.chunk, CopyDone(effect.id)
-                self._runner.pool.write(effect.blocks, chunk.start, chunk.end, effect.payload)
-        except Exception as error:
-            self._loop.call_soon_threadsafe(self.driver.crash, error)
+    def _begin(self, step: Step) -> None:
+        began_at = time.monotonic()
+        with self._working():
+            flight = self._runner.begin(step)
+        if self._wait_thread:
+            self._wait_thread.submit(self._guard, self._wait, flight, began_at)
         else:
-            self._loop.call_soon_threadsafe(self.driver.feed, done)
+            self._finish(flight, began_at)
+
+    def _wait(self, flight: Flight, began_at: float) -> None:
+        flight.wait()
+        self._step_thread.submit(self._guard, self._finish, flight, began_at)
+
+    def _finish(self, flight: Flight, began_at: float) -> None:
+        with self._working():
+            done = StepDone(flight.finish(), time.monotonic() - began_at)
+        self._loop.call_soon_threadsafe(self.driver.feed, done)
+
+    def _copy(self, effect: WriteKV | StoreKV | RestoreKV) -> None:
+        match effect:
+            case WriteKV(chunk=chunk):
+                assert isinstance(effect.payload, memoryview)
+                self._runner.pool.write(effect.blocks, chunk.start, chunk.end, effect.payload)
+            case StoreKV():
+                self._host.store(effect.blocks, effect.slots)
+            case RestoreKV():
+                self._host.restore(effect.blocks, effect.slots)
+        self._loop.call_soon_threadsafe(self.driver.feed, CopyDone(effect.id))
 
     async def _send(self, effect: SendKV) -> None:
         chunk, read = effect.chunk, self._runner.pool.read
         try:
             payload = await self._loop.run_in_executor(
-                self._copy_thread, read, effect.blocks, chunk.start, chunk.end
+                self._copy_thread, self._guard, read, effect.blocks, chunk.start, chunk.end
             )
+            if payload is None:
+                return
             if isinstance(link := self.driver.links.get(effect.link), TcpLink):
                 await link.send_kv(chunk, payload)
         except Exception as error:
             self.driver.crash(error)
         else:
             self.driver.feed(CopyDone(effect.id))
+
+    def _guard(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """On a thread. None if the work failed, which stops the worker."""
+        try:
+            return work(*arguments)
+        except RankLost as error:
+            assert self._group is not None
+            self._group.explain(error)
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self.driver.crash, error)
+        return None
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -13,6 +13,7 @@ from baton.api.body import MAX_BODY_BYTES
 from baton.api.served import ServedModel
 from baton.core.events import Drain
 from baton.errors import SetupError
+from baton.server.adapter_routes import AdapterRoutes
 from baton.server.driver import Driver
 from baton.server.generation_routes import GenerationRoutes
 from baton.server.http import BodyReader, is_worth_logging, openai_errors, require_keys
@@ -32,7 +33,7 @@ async def front_end(
     shell: RouterShell, model: ServedModel, settings: Settings, *, on_loopback: bool
 ) -> AsyncIterator[web.Server]:
     """Yields the factory that takes over HTTP connections."""
-    guarded = OperatorRoutes(shell).routes
+    guarded = OperatorRoutes(shell).routes + AdapterRoutes(model.adapters).routes
     keys = require_keys(settings, {route.handler for route in guarded}, on_loopback=on_loopback)
     app = web.Application(middlewares=[openai_errors, keys], client_max_size=MAX_BODY_BYTES + 1)
     # A burst that the workers could run at once must not be refused for a short queue's sake.

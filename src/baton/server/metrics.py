@@ -1,6 +1,7 @@
 """/metrics, under vLLM's names wherever vLLM has one."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aiohttp import web
@@ -11,6 +12,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from baton.api.order import Order
 from baton.core.events import StreamEnded
 from baton.core.messages import Generation, Inspect, Reason
+from baton.core.placement import Stream
 from baton.server.router_shell import RouterShell
 
 _SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5]
@@ -137,6 +139,15 @@ class Metrics:
         streams = self._shell.router.streams
         add("baton:resumes_total", "Streams that moved to another worker.", streams.num_resumes)
         add("baton:streams_unplaced", "Streams that wait for a worker.", len(streams.unplaced))
+        pools = [worker.limits for worker in streams.decoders if worker.limits]
+        add(
+            "vllm:lora_requests_info",
+            "The adapters that requests use; the value is the time.",
+            time.time(),
+            max_lora=min((limits.max_loras for limits in pools), default=0),
+            running_lora_adapters=_adapters(s for s in streams.by_id.values() if s.output),
+            waiting_lora_adapters=_adapters(s for s in streams.by_id.values() if not s.output),
+        )
         for worker in self._shell.router.operated:
             state, limits, of = self._states.get(worker.url), worker.limits, {"engine": worker.id}
             add("baton:worker_up", "1 if the worker answers.", bool(state), **of, role=worker.role)
@@ -162,3 +173,7 @@ class Metrics:
             for result in ("completed", "failed", "cancelled"):
                 add("baton:handoffs_total", "Handoffs.", handoffs[result], **of, result=result)
         return iter(families.values())
+
+
+def _adapters(streams: Iterable[Stream]) -> str:
+    return ",".join(sorted({s.generation.adapter.name for s in streams if s.generation.adapter}))

@@ -10,6 +10,7 @@ from baton.api.messages import Conversation
 from baton.api.schemas import DetokenizeBody, TokenizeBody
 from baton.api.served import ServedModel
 from baton.core.router import Router
+from baton.core.step import Adapter
 from baton.server.http import BodyReader, json_response
 
 
@@ -29,11 +30,11 @@ class ModelRoutes:
         ]
 
     async def list_models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        cards = map(self._card, [None, *self._model.adapters.by_name.values()])
+        return json_response({"object": "list", "data": list(cards)})
 
     async def get_model(self, request: web.Request) -> web.Response:
-        self._model.check_name(request.match_info["name"])
-        return json_response(self._card())
+        return json_response(self._card(self._model.adapters.find(request.match_info["name"])))
 
     async def tokenize(self, request: web.Request) -> web.Response:
         answer = await self._reader.read(request, self._tokenize)
@@ -42,18 +43,19 @@ class ModelRoutes:
     async def detokenize(self, request: web.Request) -> web.Response:
         return json_response(await self._reader.read(request, self._detokenize))
 
-    def _card(self) -> dict[str, Any]:
+    def _card(self, adapter: Adapter | None) -> dict[str, Any]:
         return {
-            "id": self._model.name,
+            "id": adapter.name if adapter else self._model.name,
             "object": "model",
             "created": self._model.created,
             "owned_by": "baton",
+            "parent": self._model.name if adapter else None,
             "max_model_len": self._streams.max_model_len,
         }
 
     def _tokenize(self, raw: bytes) -> dict[str, Any]:
         body, model = parse_body(raw, TokenizeBody), self._model
-        model.check_name(body.model)
+        model.adapters.find(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "Give either prompt or messages.", param="prompt")
         if body.prompt is not None:
@@ -70,6 +72,6 @@ class ModelRoutes:
 
     def _detokenize(self, raw: bytes) -> dict[str, Any]:
         body = parse_body(raw, DetokenizeBody)
-        self._model.check_name(body.model)
+        self._model.adapters.find(body.model)
         self._model.check_ids(body.tokens, "tokens")
         return {"prompt": self._model.tokenizer.decode(body.tokens)}

@@ -4,22 +4,29 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 
 from baton.api.served import ServedModel
 from baton.core.audit import check_seats
 from baton.core.events import AddWorker
 from baton.core.messages import Role
+from baton.core.sender import CHUNK_BYTES
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
+from baton.runner.ranks.collectives import RankLost
+from baton.runner.ranks.group import Group
+from baton.runner.ranks.hosts import RankHost, ThisMachine
+from baton.runner.runner import Runner
 from baton.server.driver import Driver, make_hello
 from baton.server.engine_shell import EngineShell
 from baton.server.front_end import front_end
 from baton.server.router_shell import RouterShell
 from baton.settings import Settings
 from baton.transport.listener import is_loopback, listen, split_port, url_of
+from baton.transport.nixl_agent import NixlAgent, import_nixl
+from baton.transport.nixl_link import NixlLink
 
 
 @asynccontextmanager
@@ -30,9 +37,12 @@ async def open_worker(
     sock: socket.socket,
     prefill_urls: list[str],
     on_progress: Callable[[float], None],
+    rank_host: RankHost | None = None,
 ) -> AsyncIterator[list[Driver]]:
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
+    if settings.kv_transport == "nixl":
+        import_nixl()  # Before the model takes minutes to load.
     if role == "prefill":  # It never samples. After a switch of role it drafts by n-grams.
         drafting = {"speculative_model": None, "speculative_tokens": settings.max_drafts}
         settings = settings.model_copy(update=drafting)
@@ -40,26 +50,46 @@ async def open_worker(
     step_thread = ThreadPoolExecutor(1, "step")
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     model = ServedModel(settings, checkpoint)
-    runner, fingerprint = await loop.run_in_executor(
-        step_thread, load_runner, settings, checkpoint, on_progress
-    )
-    runner.steering.vocabulary = model.tokenizer.grammar_vocabulary
+    async with AsyncExitStack() as stack:
+        group = Group(id, rank_host or ThisMachine()) if settings.num_ranks > 1 else None
+        if group:
+            stack.callback(group.close)
+        load = partial(_load, settings, checkpoint, on_progress, group)
+        runner, fingerprint = await loop.run_in_executor(step_thread, load)
+        runner.steering.vocabulary = model.tokenizer.grammar_vocabulary
+        fingerprint |= model.fingerprint | {"KV transport": settings.kv_transport}
+        hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
+        engine = EngineShell(role, hello, settings, runner, step_thread, group)
+        if settings.kv_transport == "nixl":
+            chunk_bytes = max(CHUNK_BYTES, runner.pool.bytes_per_token)
+            max_stranded, feed = settings.max_inflight_loads, engine.driver.feed
+            agent = NixlAgent(chunk_bytes, max_stranded, feed, on_loopback=is_loopback(sock))
+            engine.driver.new_link = partial(NixlLink, agent)
+        front = RouterShell(make_hello(id, settings, fingerprint), settings, home=url)
+        front.driver.neighbours[url] = engine.driver
+        front.driver.feed(AddWorker(url, role))
+        for prefill_url in prefill_urls:
+            front.driver.feed(AddWorker(prefill_url, "prefill"))
+        routes = front_end(front, model, settings, on_loopback=is_loopback(sock))
+        on_http = partial(loop.connect_accepted_socket, await stack.enter_async_context(routes))
+        listen(sock)
+        stack.callback(engine.driver.close)
+        stack.callback(asyncio.create_task(split_port(sock, on_http, engine.driver.accept)).cancel)
+        yield [engine.driver, front.driver]
+
+
+def _load(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    on_progress: Callable[[float], None],
+    group: Group | None,
+) -> tuple[Runner, dict[str, str]]:
+    try:
+        with group.working() if group else nullcontext():
+            runner, fingerprint = load_runner(settings, checkpoint, on_progress, group)
+    except RankLost as error:
+        assert group is not None
+        raise SetupError(group.explain(error)) from error
     if problem := check_seats(runner.limits, runner.seat_buffers):
         raise SetupError(problem)
-    fingerprint |= model.fingerprint
-    hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
-    engine = EngineShell(role, hello, settings, runner, step_thread)
-    front = RouterShell(make_hello(id, settings, fingerprint), settings, home=url)
-    front.driver.neighbours[url] = engine.driver
-    front.driver.feed(AddWorker(url, role))
-    for prefill_url in prefill_urls:
-        front.driver.feed(AddWorker(prefill_url, "prefill"))
-    async with front_end(front, model, settings, on_loopback=is_loopback(sock)) as http:
-        listen(sock)
-        on_http = partial(loop.connect_accepted_socket, http)
-        accepting = asyncio.create_task(split_port(sock, on_http, engine.driver.accept))
-        try:
-            yield [engine.driver, front.driver]
-        finally:
-            accepting.cancel()
-            engine.driver.close()
+    return runner, fingerprint

@@ -1,8 +1,9 @@
 """Every setting: its name, type, default and help. Flags, variables and YAML derive from this."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from baton.core.limits import Timeouts
 
@@ -20,8 +21,26 @@ def _check_device(name: str) -> str:
     return name
 
 
+def _split_pairs(value: object) -> object:
+    """Pairs come a line each, or with commas between."""
+    if not isinstance(value, str):
+        return value
+    paths: dict[str, str] = {}
+    for pair in filter(str.strip, re.split(r"\n|,(?=[^,=/]*=)", value)):
+        name, _, path = map(str.strip, pair.partition("="))
+        if not (name and path):
+            raise ValueError("should be NAME=PATH")
+        if paths.setdefault(name, path) != path:
+            raise ValueError(f"{name} has two paths")
+    return paths
+
+
 def _setting(group: str, default: object, description: str) -> Any:
     return Field(default, description=description, json_schema_extra={"group": group})
+
+
+PAIRS = "lora_modules"
+"""The one setting that has several values."""
 
 
 class Settings(BaseModel):
@@ -46,8 +65,18 @@ class Settings(BaseModel):
 
     num_prefill: CountOrZero = _setting("Cluster", 1, "Prefill workers; 0 turns the split off.")
     num_decode: Count = _setting("Cluster", 1, "Decode workers.")
+    distributed_executor_backend: Literal["mp", "ray"] = _setting(
+        "Cluster", "mp", "Where workers and ranks run: on this machine, or over a Ray cluster."
+    )
+
+    kv_transport: Literal["tcp", "nixl"] = _setting(
+        "Handoff", "tcp", "What carries KV between workers."
+    )
 
     revision: str | None = _setting("Model", None, "A branch, tag or commit on the hub.")
+    lora_modules: Annotated[dict[str, str] | None, BeforeValidator(_split_pairs)] = _setting(
+        "Model", None, "LoRA adapters to serve, each as NAME=PATH."
+    )
     chat_template: str | None = _setting(
         "Model", None, "A Jinja file to use in place of the model's chat template."
     )
@@ -90,7 +119,7 @@ class Settings(BaseModel):
         "Capacity", 16, "Tokens in a KV block."
     )
     kv_cache_memory: Annotated[ByteSize, Field(gt=0)] | None = _setting(
-        "Capacity", None, "The size of each worker's KV pool, such as 2GiB."
+        "Capacity", None, "The size of the KV pool of each worker, or of each rank, such as 2GiB."
     )
     num_kv_blocks: Count | None = _setting(
         "Capacity", None, "The size of the KV pool in blocks; wins over --kv-cache-memory."

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from baton.core.messages import Role
 from baton.errors import SetupError
-from baton.settings.definition import Settings, group_of
+from baton.settings.definition import PAIRS, Settings, group_of
 
 log = logging.getLogger(__name__)
 
@@ -170,6 +170,8 @@ def _read_section(file: Path, section: yaml.Node, role: Role | None) -> Iterator
             continue
         if role is None and name in ROLES:
             yield from _read_section(file, value, name)
+        elif name == PAIRS and not isinstance(value, yaml.ScalarNode):
+            yield Entry(name, _join_pairs(value, origin), origin, role)
         elif not isinstance(value, yaml.ScalarNode):
             _check_name(Entry(name, "", origin))
             raise SetupError(f"{origin} takes a single value.")
@@ -177,3 +179,11 @@ def _read_section(file: Path, section: yaml.Node, role: Role | None) -> Iterator
             yield Entry(name, value.value, origin, role)
         elif value.value != FILE_VERSION:
             raise SetupError(f"{origin} is {value.value}; this Baton reads version {FILE_VERSION}.")
+
+
+def _join_pairs(node: yaml.Node, origin: str) -> str:
+    """From a list of NAME=PATH, or from lines of NAME: PATH."""
+    rows = node.value if isinstance(node, yaml.MappingNode) else [[item] for item in node.value]
+    if not all(isinstance(cell, yaml.ScalarNode) for row in rows for cell in row):
+        raise SetupError(f"{origin} takes lines of NAME: PATH, or a list of NAME=PATH.")
+    return "\n".join("=".join(cell.value for cell in row) for row in rows)

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -20,11 +21,12 @@ OnEvent = Callable[[LinkUp | LinkDown | Received], None]
 
 _MESSAGES_PER_FRAME = 256
 _encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(list[Message])
 
 
 class TcpLink:
     """Reports `LinkUp`, then messages, then `LinkDown`, and nothing at all once closed."""
+
+    _decoder: msgspec.msgpack.Decoder[list[Any]] = msgspec.msgpack.Decoder(list[Message])
 
     def __init__(self, name: str, hello: Hello, secret: str, on_event: OnEvent) -> None:
         self._name = name
@@ -53,7 +55,7 @@ class TcpLink:
         """One chunk is buffered at a time, however many wait, so that heartbeats get through."""
         if self._frames:
             await self._frames.drain()
-            self._frames.write(_encoder.encode([chunk]), payload)
+            self._write(chunk, payload)
             await self._frames.drain()
 
     def close(self) -> None:
@@ -90,14 +92,24 @@ class TcpLink:
         return (await loop.create_connection(Frames, url.hostname or "", url.port or 80))[1]
 
     def _deliver(self, body: memoryview, payload: memoryview) -> None:
-        assert self._frames is not None
         try:
-            messages = _decoder.decode(body)
+            messages = self._decoder.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            self._frames.close(f"it sent a malformed message ({error})")
+            self._fail(f"it sent a malformed message ({error})")
             return
         for message in messages:
-            self._on_event(Received(self._name, message, payload))
+            self._receive(message, payload)
+
+    def _receive(self, message: Message, payload: memoryview) -> None:
+        self._on_event(Received(self._name, message, payload))
+
+    def _write(self, message: object, payload: memoryview | bytes = b"") -> None:
+        assert self._frames is not None
+        self._frames.write(_encoder.encode([message]), payload)
+
+    def _fail(self, problem: str) -> None:
+        assert self._frames is not None
+        self._frames.close(problem)
 
 
 class MemoryLink:

@@ -55,6 +55,7 @@ def linear(
     eps: float,
     out: NDArray[np.float32],
     accumulate: bool,
+    extra: NDArray[np.float32] | None = None,
     /,
 ) -> None: ...
 def attend(

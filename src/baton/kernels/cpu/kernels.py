@@ -94,8 +94,10 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
     def norm_linear(self, x: Tensor, norm: Norm, matrix: CpuMatrix) -> Tensor:
         return self._norm_linear(as_array(x), norm, matrix, self._projected)
 
-    def norm_gated(self, x: Tensor, norm: Norm, matrix: CpuMatrix) -> Tensor:
-        return self._norm_linear(as_array(x), norm, matrix, self._gated)
+    def norm_gated(
+        self, x: Tensor, norm: Norm, matrix: CpuMatrix, extra: Tensor | None = None
+    ) -> Tensor:
+        return self._norm_linear(as_array(x), norm, matrix, self._gated, extra)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: CpuMatrix) -> None:
         _native.linear(
@@ -142,10 +144,16 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
         return CpuMatrix(native, *weight.shape)
 
     def _norm_linear(
-        self, x: NDArray[np.float32], norm: Norm, matrix: CpuMatrix, result: Result
+        self,
+        x: NDArray[np.float32],
+        norm: Norm,
+        matrix: CpuMatrix,
+        result: Result,
+        extra: Tensor | None = None,
     ) -> Tensor:
         out = result.resize(len(x), matrix.num_outputs)
-        _native.linear(self._context, matrix.native, x, as_array(norm.weight), norm.eps, out, False)
+        weight, addend = as_array(norm.weight), None if extra is None else as_array(extra)
+        _native.linear(self._context, matrix.native, x, weight, norm.eps, out, False, addend)
         return result.tensor
 
 

@@ -55,8 +55,13 @@ class CudaKernels(Kernels[Linear, CudaPlan]):
     def norm_linear(self, x: Tensor, norm: Norm, matrix: Linear) -> Tensor:
         return matrix(rowwise.normalize(x, norm, self.card))
 
-    def norm_gated(self, x: Tensor, norm: Norm, matrix: Linear) -> Tensor:
-        return rowwise.gate(self.norm_linear(x, norm, matrix), self.card)
+    def norm_gated(
+        self, x: Tensor, norm: Norm, matrix: Linear, extra: Tensor | None = None
+    ) -> Tensor:
+        both = self.norm_linear(x, norm, matrix)
+        if extra is not None:
+            both += extra
+        return rowwise.gate(both, self.card)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Linear) -> None:
         residual.addmm_(x, matrix.weight.T)

@@ -76,6 +76,7 @@ static __attribute__((noinline)) void multiply(DType dtype, int num_rows, const 
 INLINE void put_outputs(const Tile *tile, int num_rows, vec sums[][2]) {
     const Matrix m = *tile->linear->matrix;
     const float *bias = m.bias + tile->panel * PANEL_WIDTH;
+    const float *extra = tile->linear->extra;
     bool accumulate = tile->linear->accumulate;
     int num_vectors = m.gated ? 1 : 2;
     for (int i = 0; i < num_vectors; i++) {
@@ -83,7 +84,15 @@ INLINE void put_outputs(const Tile *tile, int num_rows, vec sums[][2]) {
         float *to = tile->linear->out + tile->row * m.num_outputs + output;
         for (int r = 0; r < num_rows; r++, to += m.num_outputs) {
             vec y = sums[r][i] + load(bias + i * LANES);
-            if (m.gated) y = silu(y) * (sums[r][1] + load(bias + LANES));
+            if (m.gated) {
+                vec up = sums[r][1] + load(bias + LANES);
+                if (extra) {
+                    const float *row = extra + (tile->row + r) * 2 * m.num_outputs + output;
+                    y += load_up_to(row, count, 0);
+                    up += load_up_to(row + m.num_outputs, count, 0);
+                }
+                y = silu(y) * up;
+            }
             store_up_to(to, count, accumulate ? load_up_to(to, count, 0) + y : y);
         }
     }

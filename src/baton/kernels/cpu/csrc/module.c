@@ -198,11 +198,11 @@ static PyObject *embed(PyObject *module, PyObject *args) {
 static PyObject *linear(PyObject *module, PyObject *args) {
     Context *context;
     OwnedMatrix *owned;
-    PyObject *x, *norm, *out;
+    PyObject *x, *norm, *out, *extra = Py_None;
     float eps;
     int accumulate;
-    if (!PyArg_ParseTuple(args, "O&O&OOfOp", to_context, &context, to_matrix, &owned, &x, &norm,
-                          &eps, &out, &accumulate))
+    if (!PyArg_ParseTuple(args, "O&O&OOfOp|O", to_context, &context, to_matrix, &owned, &x, &norm,
+                          &eps, &out, &accumulate, &extra))
         return NULL;
     Arrays arrays = {0};
     Linear job = {
@@ -211,6 +211,11 @@ static PyObject *linear(PyObject *module, PyObject *args) {
     job.x = borrow_matrix(&arrays, x, FLOATS("x"), &job.num_rows, &num_inputs);
     job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &job.num_rows, &num_outputs);
     job.norm = borrow_norm(&arrays, norm, eps, num_inputs);
+    if (extra != Py_None) {
+        int64_t width = 2 * num_outputs;
+        require(&arrays, job.matrix->gated, "Only a gated matrix takes extra.");
+        job.extra = borrow_matrix(&arrays, extra, FLOATS("extra"), &job.num_rows, &width);
+    }
     if (!arrays.failed && !job.norm.weight)  // With a norm, the product reads a copy of x.
         require(&arrays,
                 job.x + job.num_rows * num_inputs <= job.out ||

@@ -42,8 +42,9 @@ typedef struct {
     Norm norm;
     bool accumulate;  // Add to `out` instead of overwriting it.
     int64_t num_rows;
-    const float *x;  // [num_rows][num_inputs]
-    float *out;      // [num_rows][num_outputs]
+    const float *x;      // [num_rows][num_inputs]
+    const float *extra;  // NULL, or [num_rows][gate | up] to add before a gated matrix's gate
+    float *out;          // [num_rows][num_outputs]
 } Linear;
 
 // The memory is [layers][blocks][heads] pages. A page is K as [head_dim][block_size], then V as

@@ -1,0 +1,58 @@
+"""The LoRA adapters that clients can name as their model."""
+
+import os
+import threading
+
+from baton.api.errors import ApiError
+from baton.core.step import Adapter
+from baton.errors import SetupError
+from baton.model.config import ModelConfig
+
+
+class Adapters:
+    """A request carries its adapter's path and digest, so workers need no list of their own.
+
+    One that was accepted therefore ends with its adapter, even if that is unloaded meanwhile.
+    """
+
+    def __init__(self, base_name: str, config: ModelConfig, paths: dict[str, str]) -> None:
+        self.by_name: dict[str, Adapter] = {}  # Replaced, never changed: other threads read it.
+        self._base_name = base_name
+        self._config = config
+        self._lock = threading.Lock()
+        for name, path in paths.items():
+            try:
+                self.load(name, path)
+            except ApiError as error:
+                raise SetupError(f"Cannot load {name} in --lora-modules. {error}") from error
+
+    def load(self, name: str, path: str, *, replaces: bool = False) -> None:
+        """Reads and checks the whole adapter, so it belongs off the event loop."""
+        from baton.model.adapters import AdapterFiles  # Without adapters, a gateway needs no torch.
+
+        try:
+            path = os.path.abspath(os.path.expanduser(path))
+            files = AdapterFiles.read(path)
+            files.factors(self._config)
+        except (SetupError, ValueError) as error:
+            raise ApiError(400, str(error), param="lora_path") from error
+        with self._lock:
+            if name == self._base_name or (name in self.by_name and not replaces):
+                raise ApiError(400, f"There is a model called {name!r} already.", param="lora_name")
+            self.by_name = self.by_name | {name: Adapter(name, path, files.digest)}
+
+    def unload(self, name: str) -> None:
+        with self._lock:
+            if name not in self.by_name:
+                raise ApiError(404, f"There is no adapter {name!r}.", param="lora_name")
+            self.by_name = {n: adapter for n, adapter in self.by_name.items() if n != name}
+
+    def find(self, name: str | None) -> Adapter | None:
+        """None for the base model."""
+        if not name or name == self._base_name:
+            return None
+        if adapter := self.by_name.get(name):
+            return adapter
+        known = ", ".join(map(repr, [self._base_name, *self.by_name]))
+        problem = f"The model {name!r:.200} does not exist; this server has {known}."
+        raise ApiError(404, problem, param="model", code="model_not_found")

@@ -1,0 +1,96 @@
+"""What it takes to keep a worker running, wherever it runs."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from baton.core.messages import Role
+from baton.core.placement import Worker
+from baton.errors import SetupError
+from baton.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACK_OFF_S = 0.1
+_LAST_BACK_OFF_S = 30.0
+_STABLE_AFTER_S = 10.0
+_LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the first start.
+
+Wish = tuple[str, Role, Settings, int]
+"""A worker that is yet to be placed: its id, role, settings and preferred port."""
+
+
+class Keeper(ABC):
+    id: str
+    role: Role
+    url: str
+    _spawned_at = 0.0
+
+    @property
+    @abstractmethod
+    def pid(self) -> int: ...
+
+    @abstractmethod
+    def spawn(self) -> None: ...
+
+    @abstractmethod
+    async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:
+        """Until the process ends. Returns why it did."""
+
+    @abstractmethod
+    def kill(self, pid: int) -> None:
+        """Only if `pid` is still this worker's: a successor may be loading by now."""
+
+    @abstractmethod
+    def terminate(self) -> None: ...
+
+    @abstractmethod
+    def retire(self) -> None:
+        """The router has moved its requests, and it will not be started again."""
+
+    @abstractmethod
+    def reap(self) -> None:
+        """After `terminate`. This blocks, for a short time at most."""
+
+    @abstractmethod
+    async def find_place(self) -> None:
+        """Wait until there is a place for the next process. This may change `url`."""
+
+    async def keep_alive(
+        self, ended: asyncio.Task[str], worker: Worker, move: Callable[[Worker], Worker]
+    ) -> None:
+        """Restart the process whenever it ends, in the role that it last had, until it retires.
+
+        `move` tells the router of a new `url`.
+        """
+        back_off_s, started_at = _FIRST_BACK_OFF_S, time.monotonic()
+        load_timeout_s = _LOAD_TIME_FACTOR * (started_at - self._spawned_at)
+        problem = await ended
+        while not worker.is_leaving:
+            if time.monotonic() - started_at > _STABLE_AFTER_S + back_off_s:
+                back_off_s = _FIRST_BACK_OFF_S
+            log.warning(f"{problem} Restarting {self.id} in {back_off_s:g} s.")
+            await asyncio.sleep(back_off_s)
+            back_off_s, started_at = min(2 * back_off_s, _LAST_BACK_OFF_S), time.monotonic()
+            try:
+                await self.find_place()
+                if worker.is_leaving:
+                    return
+                self.role = worker.role
+                if self.url != worker.url:
+                    worker = move(worker)
+                self.spawn()
+            except (SetupError, OSError) as error:
+                problem = str(error)
+            else:
+                problem = await self._watch(worker, load_timeout_s)
+
+    async def _watch(self, worker: Worker, load_timeout_s: float) -> str:
+        pid, ended = self.pid, asyncio.create_task(self.wait())
+        await asyncio.wait([ended], timeout=load_timeout_s)
+        link = worker.link
+        if not (link.hello and link.hello.pid == pid and link.heartbeat):
+            self.kill(pid)  # It has never been up, so the router cannot know that it is stuck.
+        return await ended

@@ -1,0 +1,1 @@
+"""Workers and ranks as actors of a Ray cluster."""

@@ -1,0 +1,107 @@
+"""The processes that Ray runs. Each does its work on its main thread, in one call that lasts."""
+
+import os
+import socket
+import threading
+from typing import Any
+
+import msgspec
+import ray
+import uvloop
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from baton.core.messages import Role
+from baton.errors import SetupError
+from baton.launch.console import start_logging
+from baton.launch.process import raise_file_limit
+from baton.settings import Settings
+from baton.transport.listener import bind, url_of
+
+_LAST_WORDS_S = 0.5  # for a result to leave before its process does
+
+
+def start_actor(kind: type, place: PlacementGroup, rank: int, **options: Any) -> Any:
+    bundle = place.bundle_specs[rank]
+    actor: Any = ray.remote(kind)
+    return actor.options(
+        num_cpus=bundle["CPU"],
+        num_gpus=bundle.get("GPU", 0),
+        scheduling_strategy=PlacementGroupSchedulingStrategy(place, rank),
+        **options,
+    ).remote()
+
+
+class WorkerActor:
+    """It serves once, and then exits, so that Ray starts a fresh process."""
+
+    def __init__(self) -> None:
+        self._sock: socket.socket | None = None
+        self._is_spent = False
+
+    def bind(self, preferred_port: int) -> tuple[str, int]:
+        """Its URL and its process id."""
+        if self._is_spent:
+            os._exit(1)  # Ray repeats the call on the successor.
+        if self._sock is None:
+            try:
+                self._sock = bind(ray.util.get_node_ip_address(), preferred_port)
+            except SetupError:
+                self._sock = bind(ray.util.get_node_ip_address(), 0)
+        return url_of(self._sock), os.getpid()
+
+    def serve(self, id: str, role: Role, values: dict[str, Any], place: PlacementGroup) -> str:
+        """Returns why it ended."""
+        if self._sock is None:
+            return f"{id} was restarted before it began."
+        self._is_spent = True
+        start_logging(id)
+        raise_file_limit()
+        try:
+            work = _work(id, role, Settings(**values), self._sock, place)
+            uvloop.new_event_loop().run_until_complete(work)
+        except SetupError as error:
+            return str(error)
+        finally:
+            threading.Timer(_LAST_WORDS_S, os._exit, [1]).start()
+        return f"{id} has stopped."
+
+
+class RankActor:
+    def follow(self, orders: Any) -> None:
+        from baton.launch.rank import follow
+
+        follow(orders)
+
+
+class RayRank:
+    def __init__(self, orders: Any, place: PlacementGroup) -> None:
+        self._actor = start_actor(RankActor, place, orders.rank)
+        self._ended = self._actor.follow.remote(orders)
+
+    def ending(self) -> str | None:
+        return "has died" if ray.wait([self._ended], timeout=0)[0] else None
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+
+class RayRanks(msgspec.Struct):
+    """Rank 0 owns the others' actors, so Ray ends them when it dies."""
+
+    address: str
+    place: PlacementGroup
+
+    def start(self, orders: Any) -> RayRank:
+        return RayRank(orders, self.place)
+
+
+async def _work(
+    id: str, role: Role, settings: Settings, sock: socket.socket, place: PlacementGroup
+) -> None:
+    from baton.server.front_end import run_until_stopped
+    from baton.server.worker import open_worker
+
+    ranks = RayRanks(sock.getsockname()[0], place)
+    async with open_worker(id, role, settings, sock, [], lambda fraction: None, ranks) as drivers:
+        await run_until_stopped(drivers, settings)

@@ -1,0 +1,76 @@
+"""Reserves a placement group for each worker, with a bundle for each rank."""
+
+import asyncio
+import logging
+import os
+
+import ray
+from ray.util.placement_group import placement_group
+
+from baton.errors import SetupError
+from baton.launch.keeper import Wish
+from baton.launch.ray.keeper import RayKeeper
+
+log = logging.getLogger(__name__)
+
+_QUIET_WAIT_S = 5.0
+
+
+async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]:
+    _connect()
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
+    has_gpus = any(node.get("GPU") for node in nodes)
+    default_threads = share_cores(cores, sum(settings.num_ranks for _, _, settings, _ in wishes))
+    keepers, places = [], []
+    for id, role, settings, port in wishes:
+        on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)
+        threads = settings.threads or (1 if on_gpu else default_threads)
+        num_sharing = 1 if on_gpu else max(cores, default=1) // (threads * settings.num_ranks)
+        own = {
+            "device": "cuda" if on_gpu else "cpu",
+            "threads": threads,
+            "workers_per_device": max(settings.workers_per_device, num_sharing),
+        }
+        bundle = {"CPU": float(threads)} | (
+            {"GPU": 1 / settings.workers_per_device} if on_gpu else {}
+        )
+        places.append(placement_group([bundle] * settings.num_ranks, "PACK"))
+        keepers.append(RayKeeper(id, role, settings.model_copy(update=own), port, places[-1]))
+    ready = [asyncio.ensure_future(place.ready()) for place in places]
+    for wait_s in (min(_QUIET_WAIT_S, timeout_s), max(timeout_s - _QUIET_WAIT_S, 0)):
+        await asyncio.wait(ready, timeout=wait_s)
+        unplaced = [
+            f"{keeper.id} ({place.bundle_count} x {place.bundle_specs[0]})"
+            for keeper, place, task in zip(keepers, places, ready, strict=True)
+            if not task.done()
+        ]
+        if not unplaced:
+            await asyncio.gather(*(keeper.find_place() for keeper in keepers))
+            return keepers
+        log.warning(f"Waiting for Ray to find room for {', '.join(unplaced)}.")
+    raise SetupError(
+        f"Ray found no room for {', '.join(unplaced)} in {timeout_s:g} s (--queue-timeout). "
+        "Add nodes, or ask for fewer workers, ranks or --threads."
+    )
+
+
+def share_cores(cores: list[int], num_ranks: int) -> int:
+    """The most threads for each rank with which all still fit if the largest node is lost."""
+    left = sorted(cores)[:-1] or cores
+    fitting = (
+        n for n in range(1, max(left, default=0) + 1) if sum(c // n for c in left) >= num_ranks
+    )
+    return max(fitting, default=1)
+
+
+def _connect() -> None:
+    """Only to a cluster that runs already."""
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    try:
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError) as error:
+        raise SetupError(
+            f"There is no Ray cluster at {address!r}. Start one with `ray start --head`, or set "
+            "RAY_ADDRESS."
+        ) from error

@@ -1,0 +1,106 @@
+"""Reads LoRA adapters in PEFT's format. What Baton does not implement is refused by name."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import xxhash
+from safetensors import SafetensorError
+from torch import Tensor
+
+from baton.errors import SetupError
+from baton.model.config import ModelConfig
+
+_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_TENSOR = re.compile(r"base_model\.model\.(model\.layers\.\d+\.\w+\.\w+)\.lora_[AB]\.weight")
+_REFUSED_OPTIONS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "fan_in_fan_out",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+    "target_parameters",
+    "arrow_config",
+)
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to initialise
+
+Factors = dict[str, tuple[Tensor, Tensor]]
+"""By a projection's name in the checkpoint, the A and B whose product B A adds to its weight."""
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    options: bytes
+    weights: bytes
+
+    @classmethod
+    def read(cls, path: str) -> "AdapterFiles":
+        try:
+            return cls(*((Path(path) / name).read_bytes() for name in _FILES))
+        except (OSError, ValueError) as error:
+            wanted = " and ".join(_FILES)
+            raise SetupError(f"{path} is not a folder with {wanted}: {error}.") from error
+
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.weights, xxhash.xxh32_intdigest(self.options))
+
+    def factors(self, config: ModelConfig) -> Factors:
+        """In float32, with the adapter's scale in B."""
+        try:
+            options = json.loads(self.options)
+            _check_options(options)
+            tensors = safetensors.torch.load(self.weights)
+            if not tensors:
+                raise SetupError("The adapter has no tensors.")
+            shapes = config.projections()
+            names = sorted({_projection_of(tensor, shapes) for tensor in tensors})
+            return {name: _pair(tensors, name, shapes[name], options) for name in names}
+        except (SafetensorError, ValueError, TypeError, AttributeError, re.error) as error:
+            raise SetupError(f"The adapter's files are damaged: {error}.") from error
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    if options.get("peft_type", "LORA") != "LORA":
+        raise SetupError(f"The adapter is of type {options['peft_type']}; Baton runs LORA.")
+    refused = [name for name in _REFUSED_OPTIONS if options.get(name)]
+    if str(options.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        refused.append("init_lora_weights")
+    for name in refused:
+        raise SetupError(f"The adapter's option {name} ({options[name]}) is not supported.")
+
+
+def _projection_of(tensor_name: str, shapes: dict[str, tuple[int, int]]) -> str:
+    match = _TENSOR.fullmatch(tensor_name)
+    if match is None or match[1] not in shapes:
+        raise SetupError(
+            f"The adapter's tensor {tensor_name} is not supported: Baton adapts the attention "
+            "and MLP projections of the model's layers."
+        )
+    return match[1]
+
+
+def _pair(
+    tensors: dict[str, Tensor], name: str, shape: tuple[int, int], options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    a, b = (tensors.get(f"base_model.model.{name}.lora_{half}.weight") for half in "AB")
+    if a is None or b is None:
+        raise SetupError(f"The adapter has only one of the two factors for {name}.")
+    rank = len(a)
+    if not rank or a.shape != (rank, shape[1]) or b.shape != (shape[0], rank):
+        raise SetupError(
+            f"The adapter is for another model: its factors for {name} are {list(b.shape)} and "
+            f"{list(a.shape)}, but the weight is {list(shape)}."
+        )
+    patterns = (options.get("alpha_pattern") or {}).items()
+    alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+    alpha = next(alphas, options.get("lora_alpha", 8))
+    scale = alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
+    return a.float(), b.float() * scale

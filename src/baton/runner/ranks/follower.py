@@ -1,0 +1,65 @@
+"""A rank after the first. It holds no request, and makes no decision."""
+
+from multiprocessing.connection import Connection
+
+import torch
+
+from baton.model.checkpoint import Checkpoint
+from baton.model.config import read_config
+from baton.model.shards import Shard
+from baton.model.weights import Weights
+from baton.runner.gpu_memory import explain_out_of_memory
+from baton.runner.load import find_device, load_shard
+from baton.runner.ranks import messages
+from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, dist
+from baton.runner.ranks.messages import Allocate, Connect, CopyKV, Done, PutAdapter, RankOrders, Run
+from baton.runner.stage import Stage
+from baton.settings import Settings
+
+
+class Follower:
+    _stage: Stage
+
+    def __init__(self, orders: RankOrders, host: str, clock: Clock) -> None:
+        settings = Settings(**orders.settings)
+        checkpoint = Checkpoint.find(settings.model, settings.revision)
+        shard = Shard(orders.rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
+        weights = Weights(checkpoint.weight_files(), lambda fraction: None)
+        self._device = find_device(settings.device)
+        with explain_out_of_memory(self._device):
+            config = read_config(checkpoint)
+            self._decoder = load_shard(settings, config, weights, self._device, shard)
+        self.digests = weights.digests
+        self._leader, self._host, self._clock = orders.host, host, clock
+
+    @torch.no_grad()
+    def run_steps(self, line: Connection) -> None:
+        decoder, connect = self._decoder, messages.receive(line)
+        assert isinstance(connect, Connect)
+        store = dist.TCPStore(self._leader, connect.store_port, None, False, TIMEOUT)
+        peers = Collectives(decoder.shard, store, self._host, self._device, self._clock)
+        if decoder.shard.tensor_size > 1:
+            decoder.sum_shards = peers.sum_shards
+        while True:
+            message = messages.receive(line)
+            self._clock.start()
+            match message:
+                case Run():
+                    self._stage.run_share(message.batch, message.slots, peers)
+                case PutAdapter():
+                    self._stage.put_adapter(message.slot, message.files)
+            self._clock.stop()
+
+    def answer_calls(self, line: Connection) -> None:
+        while True:
+            reply = Done()
+            match call := messages.receive(line):
+                case Allocate():
+                    kv_dtype = getattr(torch, call.kv_dtype)
+                    with explain_out_of_memory(self._device):
+                        self._stage = Stage(self._decoder, call.limits, kv_dtype, call.num_blocks)
+                case CopyKV() if call.kv is None:
+                    reply = Done(bytes(self._stage.pool.read(call.blocks, call.start, call.end)))
+                case CopyKV() if call.kv is not None:
+                    self._stage.pool.write(call.blocks, call.start, call.end, memoryview(call.kv))
+            messages.send(line, reply)

@@ -1,0 +1,184 @@
+"""Rank 0's hold on the other ranks: it starts them, tells them what to do, and ends them all."""
+
+import contextlib
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+
+import torch
+
+from baton.errors import SetupError
+from baton.model.shards import Shard
+from baton.runner.ranks import messages
+from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, RankLost, dist
+from baton.runner.ranks.hosts import RankHost, RankProcess
+from baton.runner.ranks.messages import Done, Failed, Joining, Loaded, Message, Pulse, RankOrders
+from baton.settings import Settings
+
+_POLL_S = 0.05
+_VERDICT_S = 1.0  # for the cause of a broken connection to become known
+
+
+@dataclass
+class _Rank:
+    shard: Shard
+    process: RankProcess
+    lines: dict[bool, Connection] = field(default_factory=dict)  # for calls or not
+    digests: dict[str, str] | None = None
+    busy_since: float = 0.0  # when it was last known to be idle or waiting
+
+
+class Group:
+    peers: Collectives
+
+    def __init__(self, worker: str, host: RankHost) -> None:
+        self.failure: Future[str] = Future()  # the first; by then, every other rank is killed
+        self.clock = Clock()
+        self._worker = worker
+        self._host = host
+        self._ranks: list[_Rank] = []
+        self._is_connected = False
+        self._lock = threading.Lock()
+
+    def start(self, settings: Settings) -> None:
+        """The ranks load their shards while rank 0 loads its own."""
+        self.shard = Shard(0, settings.tensor_parallel_size, settings.pipeline_parallel_size)
+        self._timeout_s, key = settings.step_timeout, secrets.token_bytes(32)
+        with socket.create_server((self._host.address, 0), backlog=2048) as listener:
+            host, port = listener.getsockname()
+            for rank in range(1, self.shard.num_ranks):
+                orders = RankOrders(self._worker, rank, settings.model_dump(), host, port, key)
+                self._ranks.append(_Rank(replace(self.shard, rank=rank), self._host.start(orders)))
+            listener.settimeout(_POLL_S)
+            self._wait(lambda: self._accept(listener, key))
+        for member in self._ranks:
+            threading.Thread(target=self._watch, args=[member], daemon=True).start()
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the tensors that the other ranks have read."""
+        return {name: d for rank in self._ranks for name, d in (rank.digests or {}).items()}
+
+    def connect(self, device: torch.device) -> None:
+        """Wait until all have loaded."""
+
+        def have_loaded() -> bool:
+            time.sleep(_POLL_S)
+            return all(rank.digests is not None for rank in self._ranks)
+
+        self._wait(have_loaded)
+        self._is_connected = True
+        listener = socket.create_server((self._host.address, 0), backlog=2048)
+        host, port = listener.getsockname()
+        # Given only a port, the store would listen on every interface.
+        store = dist.TCPStore(host, port, None, True, TIMEOUT, master_listen_fd=listener.detach())
+        self.tell_all(messages.Connect(port))
+        self.peers = Collectives(self.shard, store, host, device, self.clock)
+
+    def tell_all(self, message: Message) -> None:
+        """In order with the steps, and from their thread."""
+        self.clock.stop()
+        with _talking():
+            for rank in self._ranks:
+                messages.send(rank.lines[False], message)
+        self.clock.start()
+
+    def call_all(self, message: Message) -> list[Done]:
+        return self.call_each([message] * len(self._ranks))
+
+    def call_each(self, calls: list[Message]) -> list[Done]:
+        """Beside the steps, from one thread at a time."""
+        with _talking():
+            for rank, call in zip(self._ranks, calls, strict=True):
+                messages.send(rank.lines[True], call)
+            replies = [messages.receive(rank.lines[True]) for rank in self._ranks]
+        return [reply for reply in replies if isinstance(reply, Done)]
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around the work of rank 0's step thread."""
+        self.clock.start()
+        try:
+            yield
+        finally:
+            self.clock.stop()
+
+    def explain(self, error: RankLost) -> str:
+        """Which rank was lost. It may take a moment to know."""
+        with contextlib.suppress(TimeoutError):
+            self.failure.result(_VERDICT_S)
+        self._fail(f"The ranks lost their connection: {error}")
+        return self.failure.result()
+
+    def blame(self) -> str:
+        """Which rank the others are waiting for."""
+        now = time.monotonic()
+        busy_s = {rank.shard: now - rank.busy_since for rank in self._ranks}
+        busy_s[self.shard] = self.clock.working_s
+        shard = max(busy_s, key=busy_s.__getitem__)
+        if busy_s[shard] < self._timeout_s / 2:
+            return "Every rank answers and waits for another."
+        return f"The {shard} is stuck."
+
+    def close(self) -> None:
+        self._fail("The worker has stopped.")
+
+    def _accept(self, listener: socket.socket, key: bytes) -> bool:
+        """True once every rank has both its connections."""
+        with contextlib.suppress(OSError, EOFError, AuthenticationError):
+            line = messages.wrap(listener.accept()[0])
+            deliver_challenge(line, key)
+            answer_challenge(line, key)
+            if isinstance(joining := messages.receive(line), Joining):
+                self._ranks[joining.rank - 1].lines[joining.for_calls] = line
+        for rank in self._ranks:
+            if ending := rank.process.ending():
+                self._fail(f"The {rank.shard} {ending}.")
+        return all(len(rank.lines) == 2 for rank in self._ranks)
+
+    def _wait(self, poll: Callable[[], bool]) -> None:
+        while not poll() and not self.failure.done():
+            pass
+        if self.failure.done():
+            raise SetupError(self.failure.result())
+
+    def _watch(self, rank: _Rank) -> None:
+        line, problem = rank.lines[False], None
+        try:
+            while problem is None:
+                if not line.poll(self._timeout_s):
+                    # While it loads, one import may keep its other threads waiting for long.
+                    problem = f"is silent for {self._timeout_s:g} s" if self._is_connected else None
+                    continue
+                match message := messages.receive(line):
+                    case Pulse():
+                        rank.busy_since = time.monotonic() - message.working_s
+                    case Loaded():
+                        rank.digests = message.digests
+                    case Failed():
+                        problem = f"failed: {message.problem.rstrip('.')}"
+        except (OSError, EOFError):
+            time.sleep(_POLL_S)
+            problem = rank.process.ending() or "has gone"
+        self._fail(f"The {rank.shard} {problem}.")
+
+    def _fail(self, problem: str) -> None:
+        with self._lock:
+            if not self.failure.done():
+                for rank in self._ranks:
+                    rank.process.kill()
+                self.failure.set_result(problem)
+
+
+@contextlib.contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError) as error:
+        raise RankLost(repr(error)) from error

@@ -1,0 +1,61 @@
+"""Where the ranks after the first run."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+from typing import Protocol
+
+import msgspec
+
+from baton.runner.ranks.messages import RankOrders
+
+
+class RankProcess(Protocol):
+    def ending(self) -> str | None:
+        """How it ended, to follow its name in a sentence. None while it runs."""
+
+    def kill(self) -> None: ...
+
+
+class RankHost(Protocol):
+    address: str  # of this machine, as the ranks reach it
+
+    def start(self, orders: RankOrders) -> RankProcess:
+        """Call this on a thread that lasts: a rank may die with the thread that started it."""
+
+
+class LocalRank:
+    def __init__(self, orders: RankOrders) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "baton.launch.rank", orders.worker, str(orders.rank)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for rank 0, which drains.
+        )
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(msgspec.json.encode(orders))
+
+    def ending(self) -> str | None:
+        if (status := self._process.poll()) is None:
+            return None
+        if status < 0:
+            return f"was ended by {signal.Signals(-status).name}"
+        return f"exited with status {status}"
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+class ThisMachine:
+    """On GPUs, the ranks take the cards after rank 0's."""
+
+    address = "127.0.0.1"
+
+    def start(self, orders: RankOrders) -> RankProcess:
+        kind, _, index = orders.settings["device"].partition(":")
+        if kind == "cuda":
+            settings = orders.settings | {"device": f"cuda:{int(index) + orders.rank}"}
+            orders = msgspec.structs.replace(orders, settings=settings)
+        return LocalRank(orders)

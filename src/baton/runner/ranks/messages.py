@@ -1,0 +1,119 @@
+"""What rank 0 and the other ranks say to each other, beside the tensors that they exchange."""
+
+import socket
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from baton.core.limits import Limits
+from baton.kernels.interface import Batch
+from baton.model.adapters import AdapterFiles
+
+
+class RankOrders(Struct, frozen=True):
+    """All that a rank needs to start. It holds secrets, so it must not be on a command line."""
+
+    worker: str
+    rank: int
+    settings: dict[str, Any]
+    host: str  # where rank 0 listens
+    port: int
+    key: bytes
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# The first message on each of a rank's two connections.
+
+
+class Joining(_Message, frozen=True):
+    rank: int
+    for_calls: bool
+
+
+# On the connection for steps: from rank 0, in order.
+
+
+class Connect(_Message, frozen=True):
+    store_port: int
+
+
+class Run(_Message, frozen=True):
+    arrays: list[bytearray]
+    slots: list[int | None]
+
+    @classmethod
+    def of(cls, batch: Batch, slots: list[int | None]) -> "Run":
+        return cls([bytearray(array.tobytes()) for array in vars(batch).values()], slots)
+
+    @property
+    def batch(self) -> Batch:
+        tokens, starts, lengths, tables, rows = (np.frombuffer(a, np.int32) for a in self.arrays)
+        return Batch(tokens, starts, lengths, tables.reshape(len(lengths), -1), rows)
+
+
+class PutAdapter(_Message, frozen=True):
+    slot: int
+    files: AdapterFiles
+
+
+# And to rank 0.
+
+
+class Pulse(_Message, frozen=True):
+    working_s: float  # for how long the rank has neither waited for another nor been idle
+
+
+class Loaded(_Message, frozen=True):
+    digests: dict[str, str]  # of the tensors that it read
+
+
+class Failed(_Message, frozen=True):
+    problem: str
+
+
+# On the connection for calls, which run beside the steps. Each gets a `Done`.
+
+
+class Allocate(_Message, frozen=True):
+    limits: Limits
+    kv_dtype: str
+    num_blocks: int
+
+
+class CopyKV(_Message, frozen=True):
+    """A write if it has KV, and else a read."""
+
+    blocks: tuple[int, ...]
+    start: int
+    end: int
+    kv: bytearray | None = None
+
+
+class Done(_Message, frozen=True):
+    kv: bytes = b""
+
+
+Message = Joining | Connect | Run | PutAdapter | Pulse | Loaded | Failed | Allocate | CopyKV | Done
+_DECODER = msgspec.msgpack.Decoder(Message)
+
+
+def wrap(sock: socket.socket) -> Connection:
+    """Only its methods for bytes are used; the others would pickle."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setblocking(True)
+    return Connection(sock.detach())
+
+
+def send(connection: Connection, message: Message) -> None:
+    connection.send_bytes(msgspec.msgpack.encode(message))
+
+
+def receive(connection: Connection) -> Message:
+    message: Message = _DECODER.decode(connection.recv_bytes())
+    return message
