@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 
+from baton import cli
 from baton.errors import SetupError
-from baton.launch.serve import share_devices
+from baton.launch.serve import serve, share_devices
 from baton.settings.sources import load_configuration
 
 
@@ -15,6 +18,24 @@ def load(tmp_path):
         return load_configuration({"model": "m"} | flags, list(overrides), file, environ or {})
 
     return load
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """The settings that a command line comes to."""
+
+    def parse(*words):
+        def stop(process, flags, overrides, file):
+            given = {name: value for name, value in flags.items() if value}
+            raise SystemExit(load_configuration(given, overrides or [], file, {}).shared)
+
+        monkeypatch.setattr(cli, "_configure", stop)
+        monkeypatch.setattr(sys, "argv", ["baton", *words])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code
+
+    return parse
 
 
 def test_flags_win_over_variables_and_variables_over_the_file(load):
@@ -100,6 +121,10 @@ def test_a_file_reads_the_same_however_it_was_saved(load, variant):
         ({"yaml": "port: 1\n\thost: x"}, "line 2, is not valid YAML"),
         ({"yaml": "port: 1\n# café".encode("cp1252")}, "line 2, is not text in UTF-8"),
         ({"yaml": "api_key: #1secret"}, r"api_key \(.*line 1\) is empty"),
+        ({"yaml": "lora_modules: [a]"}, r"'a' for lora_modules .* should be NAME=PATH"),
+        ({"yaml": "lora_modules:\n  a:"}, "should be NAME=PATH"),
+        ({"yaml": "lora_modules:\n- {name: a}"}, "takes lines of NAME: PATH"),
+        ({"environ": {"BATON_LORA_MODULES": "a=x,a=y"}}, "BATON_LORA_MODULES: a has two paths"),
         ({"yaml": "- port"}, "expected NAME: VALUE"),
         ({"yaml": "version: 2"}, "this Baton reads version 1"),
     ],
@@ -118,3 +143,66 @@ def test_gpus_are_shared_out_and_several_workers_take_one_where_there_are_too_fe
     assert share_devices(["auto"] * 3, num_gpus=2) == ["cuda:0", "cuda:1", "cuda:0"]
     assert share_devices(["cuda", "cuda:0", "cpu"], num_gpus=2) == ["cuda:1", "cuda:0", "cpu"]
     assert share_devices(["auto", "auto"], num_gpus=0) == ["cpu", "cpu"]
+
+
+def test_a_sharded_worker_takes_the_row_of_gpus_that_is_used_least():
+    assert share_devices(["auto"] * 3, 4, sizes=[2, 1, 1]) == ["cuda:0", "cuda:2", "cuda:3"]
+    assert share_devices(["auto", "cuda:0"], 4, sizes=[2, 2]) == ["cuda:2", "cuda:0"]
+    assert share_devices(["auto", "auto"], 4, sizes=[2, 3]) == ["cuda:0", "cuda:1"]
+    assert share_devices(["auto"], 0, sizes=[3]) == ["cpu"]
+    with pytest.raises(SetupError, match="3 ranks needs 3 GPUs; torch sees 2"):
+        share_devices(["auto"], 2, sizes=[3])
+
+
+SWEEP = "/runs/lr=0.1,r=8"  # as Hydra names a run's folder
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"serve m --lora-modules a=/x org/b={SWEEP} --port 1",
+        f"serve --lora-modules a=/x org/b={SWEEP} m --port 1",
+        f"serve --lora-modules a=/x --port 1 --lora-modules=org/b={SWEEP} -- m",
+        f"worker m --lora-modules=a=/x org/b={SWEEP} --role decode --port 1",
+        f"gateway m --port 1 --lora-modules a=/x --lora-modules org/b={SWEEP}",
+    ],
+)
+def test_adapters_come_as_several_words_or_a_repeated_flag(parse, line):
+    settings = parse(*line.split())
+    assert (settings.model, settings.port) == ("m", 1)
+    assert settings.lora_modules == {"a": "/x", "org/b": SWEEP}
+
+
+def test_a_single_adapter_keeps_the_commas_in_its_path(parse, load):
+    assert parse("serve", "m", "--lora-modules", f"a={SWEEP}").lora_modules == {"a": SWEEP}
+    assert load(f"lora_modules:\n  a: {SWEEP}").shared.lora_modules == {"a": SWEEP}
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"), [([], "requires an argument"), (["/x"], "should be NAME=PATH")]
+)
+def test_the_adapter_flag_needs_a_pair(parse, capsys, words, problem):
+    assert parse("serve", "m", "--lora-modules", *words) in (1, 2)
+    assert problem in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"environ": {"BATON_LORA_MODULES": "a=/x,org/b=/y,z"}},
+        {"environ": {"BATON_LORA_MODULES": "a = /x, org/b = /y,z,"}},
+        {"yaml": "lora_modules:\n  a: /x\n  org/b: /y,z"},
+        {"yaml": "lora_modules:\n  - a=/x\n  - org/b=/y,z"},
+        {"yaml": "lora_modules: a=/x,org/b=/y,z"},
+    ],
+)
+def test_adapters_come_from_a_variable_or_a_file(load, sources):
+    assert load(**sources).by_role["decode"].lora_modules == {"a": "/x", "org/b": "/y,z"}
+
+
+async def test_without_ray_the_flag_says_what_to_install(load, tiny_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr("signal.signal", lambda *arguments: None)
+    configuration = load(model=str(tiny_model), port="0", distributed_executor_backend="ray")
+    with pytest.raises(SetupError, match=r"pip install 'baton-serve\[ray\]'"):
+        await serve(configuration)

@@ -64,8 +64,9 @@ class _CommandWithPairs(TyperCommand):
             else:
                 others.append(word)
                 is_inside = False
-        value = "\n".join(pairs).strip()
-        return super().parse_args(ctx, others + [flag, value][: bool(pairs) + bool(value)])
+        if value := "".join(f"{pair}\n" for pair in pairs if pair):
+            return super().parse_args(ctx, [flag, value, *others])
+        return super().parse_args(ctx, [*others, flag] if pairs else others)
 
 
 def _with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:

@@ -22,11 +22,12 @@ def _check_device(name: str) -> str:
 
 
 def _split_pairs(value: object) -> object:
-    """Pairs come a line each, or with commas between."""
+    """A line each, as flags and YAML's lists give them; or on one line, with commas between."""
     if not isinstance(value, str):
         return value
     paths: dict[str, str] = {}
-    for pair in filter(str.strip, re.split(r"\n|,(?=[^,=/]*=)", value)):
+    separator = r"\n" if "\n" in value else r",(?=[^,=]*=)|,\s*$"
+    for pair in filter(str.strip, re.split(separator, value)):
         name, _, path = map(str.strip, pair.partition("="))
         if not (name and path):
             raise ValueError("should be NAME=PATH")

@@ -78,7 +78,8 @@ def _build(entries: list[Entry]) -> Settings:
         first = error.errors()[0]
         entry = latest[str(first["loc"][0])]
         problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        shown = "" if entry.name in _SECRETS else f" {entry.value!r}"
+        value = " ".join(entry.value.splitlines()) if entry.name == PAIRS else entry.value
+        shown = "" if entry.name in _SECRETS else f" {value!r}"
         raise SetupError(f"Bad value{shown} for {entry.origin}: {problem}.") from error
 
 
@@ -186,4 +187,4 @@ def _join_pairs(node: yaml.Node, origin: str) -> str:
     rows = node.value if isinstance(node, yaml.MappingNode) else [[item] for item in node.value]
     if not all(isinstance(cell, yaml.ScalarNode) for row in rows for cell in row):
         raise SetupError(f"{origin} takes lines of NAME: PATH, or a list of NAME=PATH.")
-    return "\n".join("=".join(cell.value for cell in row) for row in rows)
+    return "".join("=".join(cell.value for cell in row) + "\n" for row in rows)
