@@ -1,9 +1,12 @@
 """LoRA adapters, against peft and through a cluster."""
 
 import asyncio
+import json
+import math
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 
 from tests.client import completion, token_prompt
@@ -115,6 +118,22 @@ async def test_an_adapter_that_cannot_run_is_refused_at_load(servers, tiny_model
         assert words in text
     status, _ = await client.call("POST", "/v1/load_lora_adapter", headers={"Authorization": ""})
     assert status == 401
+
+
+async def test_an_adapter_without_finite_numbers_is_refused_at_load(servers, adapters, tmp_path):
+    client = await servers.cluster(prefill=False)
+    shutil.copytree(adapters[0]["everywhere"], tmp_path, dirs_exist_ok=True)
+    options, weights = tmp_path / "adapter_config.json", tmp_path / "adapter_model.safetensors"
+    for alpha in (math.nan, 10**400):
+        options.write_text(json.dumps({"lora_alpha": alpha}))
+        assert (await load(client, "mine", tmp_path))[0] == 400
+    options.write_text("{}")
+    tensors = safetensors.torch.load(weights.read_bytes())
+    next(iter(tensors.values()))[0, 0] = math.inf  # as a run that diverged leaves it
+    safetensors.torch.save_file(tensors, weights)
+    status, text = await load(client, "mine", tmp_path)
+    assert status == 400
+    assert "not finite" in text
 
 
 async def test_files_that_change_after_loading_fail_only_their_requests(

@@ -30,6 +30,16 @@ _REFUSED_OPTIONS = (
     "arrow_config",
 )
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to initialise
+_DAMAGE = (
+    SafetensorError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+    re.error,
+)
 
 Factors = dict[str, tuple[Tensor, Tensor]]
 """By a projection's name in the checkpoint, the A and B whose product B A adds to its weight."""
@@ -63,7 +73,7 @@ class AdapterFiles:
             shapes = config.projections()
             names = sorted({_projection_of(tensor, shapes) for tensor in tensors})
             return {name: _pair(tensors, name, shapes[name], options) for name in names}
-        except (SafetensorError, ValueError, TypeError, AttributeError, re.error) as error:
+        except _DAMAGE as error:
             raise SetupError(f"The adapter's files are damaged: {error}.") from error
 
 
@@ -103,4 +113,7 @@ def _pair(
     alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
     alpha = next(alphas, options.get("lora_alpha", 8))
     scale = alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
-    return a.float(), b.float() * scale
+    a, b = a.float(), b.float() * scale
+    if not (a.isfinite().all() and b.isfinite().all()):
+        raise SetupError(f"The adapter's factors for {name} are not finite numbers.")
+    return a, b
