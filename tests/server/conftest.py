@@ -68,6 +68,11 @@ class Servers:
             workers.append(await self.worker("prefill", **settings | (prefill or {})))
         return await self.gateway(*workers, **settings)
 
+    async def close(self):
+        """As a process does once one of its drivers has exited."""
+        self.drivers.clear()
+        await self._stack.aclose()
+
     async def _client(self, sock, settings):
         client = Client(url_of(sock), settings.get("admin_key") or settings.get("api_key"))
         return await self._stack.enter_async_context(client)

@@ -27,7 +27,7 @@ _CULPRIT_FIRST_S = 2.0
 class Rank:
     def __init__(self, orders: RankOrders) -> None:
         self._orders = orders
-        self._clock = Clock()
+        self._clock, self._call_clock = Clock(), Clock()
         self._lock = threading.Lock()
         self._steps, self._host = _dial(orders, for_calls=False)
         self._calls, _ = _dial(orders, for_calls=True)
@@ -39,13 +39,13 @@ class Rank:
     def _follow(self) -> None:
         follower = Follower(self._orders, self._host, self._clock)
         self._report(Loaded(follower.digests))
-        self._spawn(lambda: follower.answer_calls(self._calls))
+        self._spawn(lambda: follower.answer_calls(self._calls, self._call_clock))
         follower.run_steps(self._steps)
 
     def _pulse(self) -> None:
         timeout_s = self._orders.settings["step_timeout"]
         while True:
-            self._report(Pulse(self._clock.working_s))
+            self._report(Pulse(max(self._clock.working_s, self._call_clock.working_s)))
             time.sleep(min(timeout_s / _PULSES_PER_TIMEOUT, _LONGEST_PULSE_S))
 
     def _report(self, message: Message) -> None:

@@ -79,11 +79,11 @@ class Driver:
         if not self.exited.done():
             self.exited.set_result(problem)
 
-    def crash(self, error: BaseException) -> None:
+    def crash(self, error: BaseException, where: str = "") -> None:
         """A broken invariant stops the process: its requests are safer on another."""
         if not self.exited.done():
             log.error("Internal error", exc_info=error)
-            self.stop(f"Stopped by an internal error: {error!r}")
+            self.stop(f"Stopped by an internal error{where}: {error!r}")
 
     async def accept(self, sock: socket.socket) -> None:
         name = f"caller {next(self._callers)}"

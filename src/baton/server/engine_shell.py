@@ -122,7 +122,8 @@ class EngineShell:
             assert self._group is not None
             self._group.explain(error)
         except Exception as error:
-            self._loop.call_soon_threadsafe(self.driver.crash, error)
+            where = f" in {self._group.shard}" if self._group else ""
+            self._loop.call_soon_threadsafe(self.driver.crash, error, where)
         return None
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

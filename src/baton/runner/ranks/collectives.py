@@ -39,6 +39,14 @@ class Clock:
     def stop(self) -> None:
         self._began_at = None
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
 
 class Collectives:
     """Each edge of the pipeline is a group of its own, so that no two threads share one.

@@ -50,10 +50,11 @@ class Follower:
                     self._stage.put_adapter(message.slot, message.files)
             self._clock.stop()
 
-    def answer_calls(self, line: Connection) -> None:
+    def answer_calls(self, line: Connection, clock: Clock) -> None:
         while True:
-            reply = Done()
-            match call := messages.receive(line):
+            call, reply = messages.receive(line), Done()
+            clock.start()
+            match call:
                 case Allocate():
                     kv_dtype = getattr(torch, call.kv_dtype)
                     with explain_out_of_memory(self._device):
@@ -62,4 +63,5 @@ class Follower:
                     reply = Done(bytes(self._stage.pool.read(call.blocks, call.start, call.end)))
                 case CopyKV() if call.kv is not None:
                     self._stage.pool.write(call.blocks, call.start, call.end, memoryview(call.kv))
+            clock.stop()
             messages.send(line, reply)

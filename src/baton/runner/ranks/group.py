@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from baton.runner.ranks.messages import Done, Failed, Joining, Loaded, Message, 
 from baton.settings import Settings
 
 _POLL_S = 0.05
+_GREETING_S = 10  # A caller that says nothing, such as a port scan, must not hold up the ranks.
 _VERDICT_S = 1.0  # for the cause of a broken connection to become known
 
 
@@ -40,6 +42,7 @@ class Group:
     def __init__(self, worker: str, host: RankHost) -> None:
         self.failure: Future[str] = Future()  # the first; by then, every other rank is killed
         self.clock = Clock()
+        self.copy_clock = Clock()
         self._worker = worker
         self._host = host
         self._ranks: list[_Rank] = []
@@ -100,14 +103,9 @@ class Group:
             replies = [messages.receive(rank.lines[True]) for rank in self._ranks]
         return [reply for reply in replies if isinstance(reply, Done)]
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> contextlib.AbstractContextManager[None]:
         """Around the work of rank 0's step thread."""
-        self.clock.start()
-        try:
-            yield
-        finally:
-            self.clock.stop()
+        return self.clock.running()
 
     def explain(self, error: RankLost) -> str:
         """Which rank was lost. It may take a moment to know."""
@@ -120,7 +118,7 @@ class Group:
         """Which rank the others are waiting for."""
         now = time.monotonic()
         busy_s = {rank.shard: now - rank.busy_since for rank in self._ranks}
-        busy_s[self.shard] = self.clock.working_s
+        busy_s[self.shard] = max(self.clock.working_s, self.copy_clock.working_s)
         shard = max(busy_s, key=busy_s.__getitem__)
         if busy_s[shard] < self._timeout_s / 2:
             return "Every rank answers and waits for another."
@@ -131,11 +129,16 @@ class Group:
 
     def _accept(self, listener: socket.socket, key: bytes) -> bool:
         """True once every rank has both its connections."""
-        with contextlib.suppress(OSError, EOFError, AuthenticationError):
-            line = messages.wrap(listener.accept()[0])
+        with (
+            contextlib.suppress(OSError, EOFError, AuthenticationError),
+            listener.accept()[0] as sock,
+        ):
+            line = messages.wrap(sock.dup())
+            _limit_reads(sock, _GREETING_S)
             deliver_challenge(line, key)
             answer_challenge(line, key)
             if isinstance(joining := messages.receive(line), Joining):
+                _limit_reads(sock, 0)
                 self._ranks[joining.rank - 1].lines[joining.for_calls] = line
         for rank in self._ranks:
             if ending := rank.process.ending():
@@ -174,6 +177,11 @@ class Group:
                 for rank in self._ranks:
                     rank.process.kill()
                 self.failure.set_result(problem)
+
+
+def _limit_reads(sock: socket.socket, timeout_s: int) -> None:
+    """0 lifts the limit. A `Connection` reads the descriptor, so `settimeout` would not do."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", timeout_s, 0))
 
 
 @contextlib.contextmanager

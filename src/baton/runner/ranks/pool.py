@@ -18,7 +18,9 @@ class ShardedPool:
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> memoryview:
         replies = self._group.call_all(CopyKV(blocks, start, end))
-        pieces = [self._own.read(blocks, start, end), *(memoryview(reply.kv) for reply in replies)]
+        with self._group.copy_clock.running():
+            own = self._own.read(blocks, start, end)
+        pieces = [own, *(memoryview(reply.kv) for reply in replies)]
         whole = np.empty((end - start) * self.bytes_per_token, np.uint8)
         for share, piece in zip(self._shares(whole, end - start), pieces, strict=True):
             share[:] = np.frombuffer(piece, np.uint8).reshape(share.shape)
@@ -27,7 +29,8 @@ class ShardedPool:
     def write(self, blocks: tuple[int, ...], start: int, end: int, payload: memoryview) -> None:
         shares = self._shares(np.frombuffer(payload, np.uint8), end - start)
         own, *others = (bytearray(share.tobytes()) for share in shares)
-        self._own.write(blocks, start, end, memoryview(own))
+        with self._group.copy_clock.running():
+            self._own.write(blocks, start, end, memoryview(own))
         self._group.call_each([CopyKV(blocks, start, end, kv) for kv in others])
 
     def _shares(self, whole: NDArray[np.uint8], num_tokens: int) -> list[NDArray[np.uint8]]:
