@@ -1,6 +1,6 @@
 import pytest
 
-from baton.core.events import Drain, Send, SendKV
+from baton.core.events import Drain, Exit, Send, SendKV, Stranded
 from baton.core.messages import Continue, Fetch, Flush, Pause, SetRole
 from baton.sim.device import expected_output
 from baton.sim.scenario import make_generation
@@ -212,3 +212,16 @@ def test_any_number_of_handoffs_share_one_connection():
     script.finish(*[script.send(prompt(20, stem)) for stem in range(40)])
     assert handoffs(script) == (40, 0)
     assert len(script["prefill-0"].ends) == 2  # the gateway's and decode's
+
+
+def test_a_worker_with_more_stranded_transfers_than_load_slots_exits():
+    script = Script(worker("decode-0", max_inflight_loads=2), worker("prefill-0"))
+    engine = script["decode-0"].engine
+
+    def exits(num_transfers):
+        effects = engine.handle(Stranded(num_transfers, 100), script.world.now)
+        return [effect.problem for effect in effects if isinstance(effect, Exit)]
+
+    assert not any(map(exits, [1, 2, 1, 2]))
+    (problem,) = exits(3)
+    assert "3 KV transfers" in problem and "--max-inflight-loads allows 2" in problem

@@ -69,6 +69,22 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(kernels, 
         assert torch.equal(all_products(other, layer, x[rows], residual[rows]), whole[:, rows])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("num_rows", "num_outputs", "num_inputs"),
+    [(1, 1, 1), (7, 33, 15), (17, 259, 77), (101, 50, 1027)],
+)
+def test_an_adapters_term_joins_before_the_gate(kernels, dtype, num_rows, num_outputs, num_inputs):
+    gate, up, bias, norm = random_layer(num_outputs, num_inputs, dtype)
+    x, extra = torch.randn(num_rows, num_inputs), torch.randn(num_rows, 2 * num_outputs)
+    extra[1::2] = 0  # These rows have no adapter, and must keep their bits.
+    matrix = kernels.pack_gated(gate, up, bias)
+    actual = kernels.norm_gated(x, norm, matrix, extra).clone()
+    expected = REFERENCE.norm_gated(x, norm, REFERENCE.pack_gated(gate, up, bias), extra)
+    torch.testing.assert_close(actual, expected)
+    assert torch.equal(actual[1::2], kernels.norm_gated(x, norm, matrix)[1::2])
+
+
 def test_the_gate_is_accurate_far_from_zero(kernels):
     gates = torch.cat([torch.linspace(-80, 80, 2001), torch.tensor([-1e30, 1e30])])[:, None]
     matrix = kernels.pack_gated(gates, torch.ones_like(gates))

@@ -4,14 +4,17 @@ import re
 
 import pytest
 
-from baton.core import engine, limits
+from baton.core import engine, ledger, limits
+from baton.core.adapters import AdapterSlots
 from baton.core.admission import Admission
 from baton.core.batching import Batcher
 from baton.core.blocks import OWNER, BlockPool
 from baton.core.context import Context
 from baton.core.engine import Engine
 from baton.core.events import WriteKV
+from baton.core.ledger import Ledger
 from baton.core.messages import Cancel, Finished, Reason
+from baton.core.offload import HostTier
 from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
 from baton.core.scheduler import Scheduler
@@ -278,3 +281,51 @@ def test_reclaiming_a_handoff_without_telling_prefill_is_caught(plant):
             close(receiver, handoff, result)
 
     assert_caught(r"prefill-\d still works for")
+
+
+def test_a_prefix_hash_without_the_adapter_shows_as_wrong_tokens(plant):
+    plant(ledger, "cache_key")(lambda cache_key, salt, adapter: cache_key(salt, None))
+    assert_caught("got the wrong tokens")
+
+
+def take_any_slot(find, slots, digest):
+    return find(slots, digest) or 0
+
+
+def test_giving_away_an_adapter_slot_in_use_is_caught_by_the_audit(plant):
+    plant(AdapterSlots, "find")(take_any_slot)
+    assert_caught("has another adapter in its slot")
+
+
+def test_giving_away_an_adapter_slot_in_use_shows_as_wrong_tokens(plant, without_audit):
+    plant(AdapterSlots, "find")(take_any_slot)
+    assert_caught("got the wrong tokens")
+
+
+def test_an_adapter_slot_that_is_never_given_back_is_caught_by_the_audit(plant):
+    plant(AdapterSlots, "give_back")(lambda *arguments: None)
+    assert_caught("the adapter slots count")
+
+
+def test_an_adapter_slot_that_is_never_given_back_shows_as_a_hang(plant, without_audit):
+    plant(AdapterSlots, "give_back")(lambda *arguments: None)
+    assert_caught("hangs|in vain")
+
+
+def test_freeing_a_block_before_its_store_ends_is_caught_at_the_device(plant, without_audit):
+    @plant(Ledger, "begin_copy")
+    def _(begin_copy, ledger, request, end, kind):
+        id, blocks = begin_copy(ledger, request, end, kind)
+        if kind is ledger.stores:
+            request.allocation.holds.remove(f"copy {id}")
+        return id, blocks
+
+    assert_caught("while a step or copy uses it")
+
+
+def test_a_restore_from_the_wrong_slot_shows_as_wrong_tokens(plant):
+    @plant(HostTier, "match")
+    def _(match, tier, hashes):
+        return [(slot + 1) % tier.num_slots for slot in match(tier, hashes)]
+
+    assert_caught("got the wrong tokens")
