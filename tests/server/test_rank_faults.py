@@ -13,11 +13,11 @@ import pytest
 from baton.launch.rank import Rank
 from baton.runner.ranks import group
 from tests.client import completion, token_prompt
-from tests.commands import is_running
+from tests.commands import Command, is_running
 
 STEP, COPY = "baton.model.decoder.Decoder.run_layers", "baton.runner.pool.KVPool.read"
 SITECUSTOMIZE = """
-import pkgutil, threading
+import pkgutil, sys, threading
 
 def fault(*arguments):
     if {sticks}:
@@ -25,7 +25,8 @@ def fault(*arguments):
     raise ValueError("planted")
 
 owner, _, name = {target!r}.rpartition(".")
-setattr(pkgutil.resolve_name(owner), name, fault)
+if "baton.launch.rank" in sys.orig_argv:
+    setattr(pkgutil.resolve_name(owner), name, fault)
 """
 
 
@@ -77,6 +78,15 @@ async def test_a_faulty_rank_ends_its_group_and_is_named(
     await stream.leave()
     await servers.close()
     assert not is_running(follower)
+
+
+async def test_a_rank_that_fails_while_the_others_connect_ends_the_start(tiny_model, plant):
+    plant(1, "baton.runner.ranks.collectives._new_group", sticks=False)
+    flags = ["--role", "decode", "--device", "cpu", "--tensor-parallel-size", 2]
+    with Command("worker", tiny_model, *flags) as command:
+        await command.says("ValueError: planted")
+        assert await command.exit_status() == 1
+        assert re.search(r"baton: The rank 1 .* failed: .*planted", command.output)
 
 
 async def test_a_silent_caller_does_not_keep_the_ranks_from_joining(servers, monkeypatch):

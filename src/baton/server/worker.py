@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from baton.api.served import ServedModel
 from baton.core.audit import check_seats
@@ -55,7 +56,14 @@ async def open_worker(
         if group:
             stack.callback(group.close)
         load = partial(_load, settings, checkpoint, on_progress, group)
-        runner, fingerprint = await loop.run_in_executor(step_thread, load)
+        loading = loop.run_in_executor(step_thread, load)
+        if group:  # While the ranks connect, the thread would wait for a lost one for good.
+            failure = asyncio.wrap_future(group.failure)
+            either: list[asyncio.Future[Any]] = [loading, failure]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if loading.cancel():
+                raise SetupError(failure.result())
+        runner, fingerprint = await loading
         runner.steering.vocabulary = model.tokenizer.grammar_vocabulary
         fingerprint |= model.fingerprint | {"KV transport": settings.kv_transport}
         hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
