@@ -1,6 +1,6 @@
-"""What a handoff costs, what speculation gains, and how much memory a worker takes.
+"""What a handoff costs, what offload and speculation gain, and how much memory a worker takes.
 
-    python -m benchmarks.features [handoff] [memory] [ngram] [draft] [--questions FILE]
+    python -m benchmarks.features [handoff] [offload] [memory] [ngram] [draft] [--questions FILE]
 
 Two servers that differ in one setting get the same requests in turn, from one client. Run it on a
 quiet machine. FILE has a JSON object with a "question" on each line, as GSM8K does.
@@ -46,6 +46,23 @@ async def handoff(_: Tasks) -> None:
         assert (await split.workers())["decode-0"]["handoffs"]["completed"] == 10
     here, there = (median(times[1:]) for times in seconds.values())
     print(f"first token: {here:.3f} s local, {there:.3f} s handed off, {there / here - 1:+.1%}")
+
+
+async def offload(tasks: Tasks) -> None:
+    """The pool holds one prompt, so each pushes the one before it into host memory."""
+    flags = ("--num-kv-blocks", 70, "--kv-offload-memory", "512MiB")
+    async with serve(REAL_MODEL, *ALONE, *flags) as (_, client):
+        bodies = [completion(token_prompt(1025, seed), max_tokens=1) for seed in range(5)]
+        medians = []
+        for num_cached in (0, 1024):
+            answers = [await timed(client, "/v1/completions", body) for body in bodies]
+            for _, reply in answers:
+                assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == num_cached
+            medians.append(median(seconds for seconds, _ in answers))
+    computed, restored = medians
+    print(
+        f"first token: {computed:.3f} s computed, {restored:.3f} s restored, {computed / restored:.1f}x"
+    )
 
 
 def _weight_bytes() -> int:
@@ -115,7 +132,7 @@ def read_tasks(questions: Path | None) -> Tasks:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (handoff, memory, ngram, draft)}
+    parts = {part.__name__: part for part in (handoff, offload, memory, ngram, draft)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
     parser.add_argument("--questions", type=Path, metavar="FILE")

@@ -62,3 +62,5 @@ if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray must see loopback alone"
     cluster = Cluster(initialize_head=True, head_node_args=NODE | {"include_dashboard": False})
     asyncio.run(main(sys.argv[1], cluster))
+    ray.shutdown()  # First: a driver whose node goes exits with an error.
+    cluster.shutdown()

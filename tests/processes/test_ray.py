@@ -1,6 +1,7 @@
 """Ray asks cloud metadata addresses about its machine, so it runs where there is only loopback."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,10 @@ def run_isolated(*command):
 @pytest.mark.timeout(300)
 def test_streams_outlive_a_node_and_a_frozen_worker(tiny_model):
     result = run_isolated(sys.executable, "-m", "tests.processes.ray_cluster", tiny_model)
-    assert result.returncode == 0, result.stdout[-12000:]
+    ours = [
+        line for line in result.stdout.splitlines() if not re.search(r"raylet|state-dump", line)
+    ]
+    assert result.returncode == 0, "\n".join(ours)
     assert "decode-0 moves to" in result.stdout
 
 
