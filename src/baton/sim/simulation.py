@@ -51,6 +51,8 @@ class Simulation:
         for gateway in self.cluster.gateways:
             self.troubles.operate(Continue(), gateway)
         self.drain()
+        # The drain may have lasted until a half-open link was noticed.
+        self._wait("the cluster to settle", self.cluster.is_settled)
         self._probe()
         self.drain()
 
