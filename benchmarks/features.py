@@ -60,9 +60,8 @@ async def offload(tasks: Tasks) -> None:
                 assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == num_cached
             medians.append(median(seconds for seconds, _ in answers))
     computed, restored = medians
-    print(
-        f"first token: {computed:.3f} s computed, {restored:.3f} s restored, {computed / restored:.1f}x"
-    )
+    gain = computed / restored
+    print(f"first token: {computed:.3f} s computed, {restored:.3f} s restored, {gain:.1f}x")
 
 
 def _weight_bytes() -> int:

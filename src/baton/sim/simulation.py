@@ -9,6 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.core.messages import Continue, Reason
+from baton.core.request import Request
 from baton.sim.checks import find_leftovers
 from baton.sim.cluster import Cluster
 from baton.sim.scenario import Arrival, Scenario, draw_scenario, make_generation
@@ -34,6 +35,7 @@ class Simulation:
         self.world = self.cluster.world
         self.clients = self.cluster.clients
         self.troubles = Troubles(self.cluster)
+        self._seen_at: dict[Request, float] = {}
         self.world.after_event = self._check_after_event
         self._wait("the cluster to start", self.cluster.is_settled)
 
@@ -115,12 +117,14 @@ class Simulation:
         if self.scenario.faults:
             return
         # Whoever works for a request hears of its end at once: from gateway to decode to prefill.
-        heard_by = self.world.now - 3 * self.scenario.network_s
+        # A fetch that waited for its link's handshake has the cancellation right behind it.
+        now, hop_s = self.world.now, self.scenario.network_s
         for worker in self.cluster.workers.values():
             for request in worker.engine.ledger.table:
                 client = self.clients.by_name[request.labels.response_id]
                 is_sent = request.is_fetch and request.num_computed == len(request.tokens)
-                if client.outcome and client.ended_at < heard_by and not is_sent:
+                is_new = self._seen_at.setdefault(request, now) >= now - hop_s
+                if client.outcome and client.ended_at < now - 3 * hop_s and not (is_sent or is_new):
                     raise Violation(f"{worker.name} still works for {client.name}, which has ended")
 
     def count(self) -> Counter[str]:
