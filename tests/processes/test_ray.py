@@ -47,6 +47,12 @@ def test_streams_outlive_a_node_and_a_frozen_worker(tiny_model):
     assert "decode-0 moves to" in result.stdout
 
 
+def test_a_particular_gpu_cannot_be_asked_of_ray(tiny_model):
+    flags = ("--distributed-executor-backend", "ray", "--device", "cuda:1")
+    result = run_isolated(*BATON, "serve", tiny_model, *flags)
+    assert "use --device cuda, not cuda:1" in result.stdout.splitlines()[-1]
+
+
 def test_without_a_cluster_the_flag_says_how_to_start_one(tiny_model):
     result = run_isolated(*BATON, "serve", tiny_model, "--distributed-executor-backend", "ray")
     assert result.returncode == 1

@@ -92,6 +92,7 @@ async def test_a_source_that_is_lost_mid_transfer(
     if signum == signal.SIGSTOP:
         assert state["stranded"]["transfers"] == 1
         assert state["stranded"]["bytes"] > 0
+        assert (await decode.metrics())("baton:stranded_transfers") == 1
         os.kill(process.pid, signal.SIGKILL)
 
     async def has_let_go():

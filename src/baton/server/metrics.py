@@ -169,6 +169,8 @@ class Metrics:
                 **pool,
                 enable_prefix_caching=True,
             )
+            stranded = state["stranded"]["transfers"]
+            add("baton:stranded_transfers", "NIXL reads that have not ended.", stranded, **of)
             add("baton:handoffs_open", "Loads in flight.", handoffs["open"], **of)
             for result in ("completed", "failed", "cancelled"):
                 add("baton:handoffs_total", "Handoffs.", handoffs[result], **of, result=result)

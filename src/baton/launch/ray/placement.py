@@ -17,6 +17,9 @@ _QUIET_WAIT_S = 5.0
 
 
 async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]:
+    for _, _, settings, _ in wishes:
+        if ":" in settings.device:
+            raise SetupError(f"Ray chooses the GPUs: use --device cuda, not {settings.device}.")
     _connect()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
@@ -32,9 +35,9 @@ async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]
             "threads": threads,
             "workers_per_device": max(settings.workers_per_device, num_sharing),
         }
-        bundle = {"CPU": float(threads)} | (
-            {"GPU": 1 / settings.workers_per_device} if on_gpu else {}
-        )
+        bundle = {"CPU": float(threads)}
+        if on_gpu:  # Given fractions, Ray could put two ranks on one card, which NCCL refuses.
+            bundle["GPU"] = 1 / settings.workers_per_device if settings.num_ranks == 1 else 1
         places.append(placement_group([bundle] * settings.num_ranks, "PACK"))
         keepers.append(RayKeeper(id, role, settings.model_copy(update=own), port, places[-1]))
     ready = [asyncio.ensure_future(place.ready()) for place in places]
@@ -46,13 +49,24 @@ async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]
             if not task.done()
         ]
         if not unplaced:
-            await asyncio.gather(*(keeper.find_place() for keeper in keepers))
+            await _start_actors(keepers, timeout_s)
             return keepers
         log.warning(f"Waiting for Ray to find room for {', '.join(unplaced)}.")
     raise SetupError(
         f"Ray found no room for {', '.join(unplaced)} in {timeout_s:g} s (--queue-timeout). "
         "Add nodes, or ask for fewer workers, ranks or --threads."
     )
+
+
+async def _start_actors(keepers: list[RayKeeper], timeout_s: float) -> None:
+    try:
+        async with asyncio.timeout(timeout_s):
+            await asyncio.gather(*(keeper.find_place() for keeper in keepers))
+    except TimeoutError as error:
+        raise SetupError(
+            f"Ray has not started the workers in {timeout_s:g} s (--queue-timeout). "
+            "Is Baton installed on every node?"
+        ) from error
 
 
 def share_cores(cores: list[int], num_ranks: int) -> int:
