@@ -58,7 +58,8 @@ class Figures:
 
 
 async def run(model: Path, size: Size) -> Figures:
-    flags = ["--num-prefill", 2, "--device", "cpu", "--num-kv-blocks", size.decode_limit // 16]
+    # The pool has room for all that run: a preempted request would be handed off a second time.
+    flags = ["--num-prefill", 2, "--device", "cpu", "--num-kv-blocks", FULL.decode_limit // 16]
     flags += ["--queue-timeout", 3600]  # No timer may hide a request that is stuck.
     flags += ["--set", f"prefill.max_model_len={size.prefill_limit}"]
     flags += ["--set", f"decode.max_model_len={size.decode_limit}"]

@@ -202,8 +202,8 @@ async def test_sampling_state_survives_a_handoff_and_a_resume(servers, fields):
 async def test_a_stuck_step_behind_a_live_http_server_is_unhealthy(servers, monkeypatch):
     worker = await servers.worker("decode")
     gateway = await servers.gateway(worker, step_timeout=0.2, peer_timeout=2)
-    run, unstuck = Runner.run, threading.Event()
-    monkeypatch.setattr(Runner, "run", lambda *arguments: unstuck.wait() and run(*arguments))
+    run, unstuck = Runner.begin, threading.Event()
+    monkeypatch.setattr(Runner, "begin", lambda *arguments: unstuck.wait() and run(*arguments))
 
     async def names_the_step():
         return "no step has ended" in ((await gateway.workers())["decode-0"]["problem"] or "")
