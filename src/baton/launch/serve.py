@@ -84,7 +84,7 @@ def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[
 def _place_here(wishes: list[Wish]) -> list[Supervisor]:
     sizes = [settings.num_ranks for _, _, settings, _ in wishes]
     devices = share_devices([settings.device for _, _, settings, _ in wishes], sizes=sizes)
-    users = Counter(chain.from_iterable(map(_span, devices, sizes)))
+    users = _count_users(devices, sizes)
     supervisors = []
     for (id, role, own, port), device in zip(wishes, devices, strict=True):
         num_sharing = max(own.workers_per_device, *(users[d] for d in _span(device, own.num_ranks)))
@@ -118,13 +118,18 @@ def share_devices(
                 raise SetupError(
                     f"A worker of {size} ranks needs {size} GPUs; torch sees {num_gpus}."
                 )
-            users = Counter(chain.from_iterable(map(_span, devices, sizes)))
+            users = _count_users(devices, sizes)
             firsts = [f"cuda:{first}" for first in range(num_gpus - size + 1)]
             loads = [sum(users[gpu] for gpu in _span(first, size)) for first in firsts]
             devices[index] = firsts[loads.index(min(loads))]
         elif wish == "auto":
             devices[index] = "cpu"
     return devices
+
+
+def _count_users(devices: list[str], sizes: list[int]) -> Counter[str]:
+    """How many workers have a rank on each device."""
+    return Counter(chain.from_iterable(map(_span, devices, sizes)))
 
 
 def _span(device: str, num_ranks: int) -> list[str]:

@@ -18,7 +18,7 @@ from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory, measure_peak
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
-from baton.runner.sizing import count_threads, fit_limits
+from baton.runner.sizing import count_threads, fit_limits, shard_of
 from baton.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def load_runner(
     weights = Weights(checkpoint.weight_files(), on_progress)
     draft = _find_draft(settings.speculative_model, checkpoint)
     if group:
-        Shard(0, settings.tensor_parallel_size, settings.pipeline_parallel_size).check(config)
+        shard_of(settings).check(config)
         group.start(settings.model_copy(update={"device": str(device)}))
     runner = start_runner(settings, config, weights, device, draft, group)
     weights.digests |= group.digests if group else {}

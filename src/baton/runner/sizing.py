@@ -9,10 +9,15 @@ import torch
 from baton.core.limits import Limits
 from baton.errors import SetupError
 from baton.model.config import ModelConfig
+from baton.model.shards import Shard
 from baton.settings import Settings
 
 _MAX_DEFAULT_CPU_POOL = 4 << 30
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def shard_of(settings: Settings, rank: int = 0) -> Shard:
+    return Shard(rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
 
 
 def count_threads(settings: Settings) -> int:

@@ -6,13 +6,13 @@ import torch
 
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
-from baton.model.shards import Shard
 from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory
 from baton.runner.load import find_device, load_shard
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, dist
 from baton.runner.ranks.messages import Allocate, Connect, CopyKV, Done, PutAdapter, RankOrders, Run
+from baton.runner.sizing import shard_of
 from baton.runner.stage import Stage
 from baton.settings import Settings
 
@@ -23,7 +23,7 @@ class Follower:
     def __init__(self, orders: RankOrders, host: str, clock: Clock) -> None:
         settings = Settings(**orders.settings)
         checkpoint = Checkpoint.find(settings.model, settings.revision)
-        shard = Shard(orders.rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
+        shard = shard_of(settings, orders.rank)
         weights = Weights(checkpoint.weight_files(), lambda fraction: None)
         self._device = find_device(settings.device)
         with explain_out_of_memory(self._device):

@@ -20,6 +20,7 @@ from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, RankLost, dist
 from baton.runner.ranks.hosts import RankHost, RankProcess
 from baton.runner.ranks.messages import Done, Failed, Joining, Loaded, Message, Pulse, RankOrders
+from baton.runner.sizing import shard_of
 from baton.settings import Settings
 
 _POLL_S = 0.05
@@ -51,7 +52,7 @@ class Group:
 
     def start(self, settings: Settings) -> None:
         """The ranks load their shards while rank 0 loads its own."""
-        self.shard = Shard(0, settings.tensor_parallel_size, settings.pipeline_parallel_size)
+        self.shard = shard_of(settings)
         self._timeout_s, key = settings.step_timeout, secrets.token_bytes(32)
         with socket.create_server((self._host.address, 0), backlog=2048) as listener:
             host, port = listener.getsockname()
