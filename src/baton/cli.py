@@ -1,18 +1,24 @@
 """The `baton` command. Slow imports wait inside the commands, so that --help is quick."""
 
-import inspect
 import os
 import sys
-from collections.abc import Callable, Collection
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand
 
-from baton.bench.options import Options, repeat_list_flags
+from baton.bench.options import DEFAULT_URL, BenchOptions
 from baton.errors import SetupError
+from baton.flags import (
+    CommandWithLists,
+    CommandWithPairs,
+    parameters_of,
+    prepare_commands,
+    with_parameters,
+    with_settings,
+)
+from baton.plan.options import FROM_BENCH, PlanOptions
 
 if TYPE_CHECKING:
     from baton.settings.sources import Configuration
@@ -35,90 +41,11 @@ PrefillUrls = Annotated[
 DecodeUrls = Annotated[
     list[str] | None, typer.Option(metavar="URL", help="A decode worker. Repeats.")
 ]
-Command = Callable[..., None]
-
-_add_settings: dict[str, Callable[[], None]] = {}  # by command
 
 
 class RoleName(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
-
-
-class _CommandWithLists(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, repeat_list_flags(args))
-
-
-class _CommandWithPairs(TyperCommand):
-    """`--lora-modules a=x b=y`, as vLLM takes it, and the flag repeated, as one value."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flag, others, pairs, is_inside = "--lora-modules", [], [], False
-        for word in args:
-            if word.partition("=")[0] == flag:
-                pairs.append(word.partition("=")[2])
-                is_inside = True
-            elif is_inside and not word.startswith("-") and ("=" in word or not pairs[-1]):
-                pairs.append(word)
-            else:
-                others.append(word)
-                is_inside = False
-        if value := "".join(f"{pair}\n" for pair in pairs if pair):
-            return super().parse_args(ctx, [flag, value, *others])
-        return super().parse_args(ctx, [*others, flag] if pairs else others)
-
-
-def _with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Give a command a flag for each setting outside the named groups, as its **flags.
-
-    Only the command that was chosen gets them, since their definition is slow to import.
-    """
-
-    def decorate(command: Command) -> Command:
-        own = list(inspect.signature(command).parameters.values())[:-1]
-
-        def add() -> None:
-            from baton.settings.definition import Settings, group_of
-
-            names = [n for n in Settings.model_fields if group_of(n) not in (None, *without)]
-            _with_parameters([*own, *map(_parameter, names)])(command)
-
-        _add_settings[command.__name__] = add
-        return _with_parameters(own)(command)
-
-    return decorate
-
-
-def _with_parameters(parameters: Collection[inspect.Parameter]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        command.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
-        command.__annotations__ = {p.name: p.annotation for p in parameters}
-        return command
-
-    return decorate
-
-
-def _parameter(name: str) -> inspect.Parameter:
-    """Flags stay text, so that one definition checks them along with variables and YAML."""
-    from baton.settings.definition import Settings, group_of
-
-    field = Settings.model_fields[name]
-    is_switch = field.annotation is bool
-    notes = [field.description or ""]
-    if get_origin(field.annotation) is Literal:
-        notes.append(f"One of {', '.join(get_args(field.annotation))}.")
-    if field.default is not None and not is_switch:
-        notes.append(f"Default: {field.default}.")
-    option = typer.Option(
-        f"--{name.replace('_', '-')}",
-        help=" ".join(notes),
-        metavar=None if is_switch else "VALUE",
-        rich_help_panel=group_of(name),
-    )
-    annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(name, kind, default=None, annotation=annotation)
 
 
 def _configure(
@@ -141,8 +68,8 @@ def _parse_urls(texts: list[str] | None) -> list[str]:
         raise SetupError(str(error)) from error
 
 
-@app.command(cls=_CommandWithPairs)
-@_with_settings()
+@app.command(cls=CommandWithPairs)
+@with_settings
 def serve(
     model: Model = None, config: ConfigFile = None, overrides: Overrides = None, **flags: Any
 ) -> None:
@@ -154,8 +81,8 @@ def serve(
     run_process(serve(configuration))
 
 
-@app.command(cls=_CommandWithPairs)
-@_with_settings(without=("Cluster",))
+@app.command(cls=CommandWithPairs)
+@with_settings
 def worker(
     role: Annotated[RoleName, typer.Option(help="What the worker does.")],
     model: Model = None,
@@ -172,8 +99,8 @@ def worker(
     run_process(run_worker(configuration.by_role[role.value], role.value, _parse_urls(prefill)))
 
 
-@app.command(cls=_CommandWithPairs)
-@_with_settings(without=("Cluster", "Compute"))
+@app.command(cls=CommandWithPairs)
+@with_settings
 def gateway(
     model: Model = None,
     prefill: PrefillUrls = None,
@@ -192,7 +119,7 @@ def gateway(
 
 @app.command()
 def status(
-    url: Annotated[str, typer.Argument(help="A gateway or a worker.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, typer.Argument(help="A gateway or a worker.")] = DEFAULT_URL,
     api_key: Annotated[
         str | None,
         typer.Option(envvar=["BATON_API_KEY", "BATON_ADMIN_KEY"], help="The API or admin key."),
@@ -205,13 +132,23 @@ def status(
         raise typer.Exit(1)
 
 
-@app.command(cls=_CommandWithLists)
-@_with_parameters(inspect.signature(Options).parameters.values())
+@app.command(cls=CommandWithLists)
+@with_parameters(parameters_of(BenchOptions))
 def bench(**flags: Any) -> None:
     """Load any OpenAI-compatible server, and report its throughput and latencies."""
     from baton.bench.command import run_bench
 
-    raise typer.Exit(run_bench(Options(**flags)))
+    raise typer.Exit(run_bench(BenchOptions(**flags)))
+
+
+@app.command(cls=CommandWithLists)
+@with_parameters(parameters_of(PlanOptions) + parameters_of(BenchOptions, FROM_BENCH))
+def plan(**flags: Any) -> None:
+    """Find the split of so many workers that serves most requests within latency targets."""
+    from baton.plan.command import run_plan
+
+    load = BenchOptions(**{name: flags.pop(name) for name in FROM_BENCH})
+    run_plan(PlanOptions(**flags), load)
 
 
 @app.command()
@@ -237,8 +174,7 @@ def _fail(problem: str, status: int) -> NoReturn:
 
 def main() -> None:
     usage_error: Any = typer.BadParameter.__base__  # It has no public name in every release.
-    for name in _add_settings.keys() & sys.argv[1:]:
-        _add_settings[name]()
+    prepare_commands(sys.argv[1:])
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="baton", standalone_mode=False))
     except SetupError as error:

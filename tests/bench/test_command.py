@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 
 from baton.bench.command import run_bench
-from baton.bench.options import Options
+from baton.bench.options import BenchOptions
 from baton.errors import SetupError
 from tests.bench.mock import full_reply
 from tests.client import eventually
@@ -134,7 +134,7 @@ def test_a_server_that_is_not_there_gives_one_line():
 )
 async def test_bad_flags_are_refused_before_any_request(mock, flags, message):
     with pytest.raises(SetupError, match=message):
-        await asyncio.to_thread(run_bench, Options(url=mock.url, **flags))
+        await asyncio.to_thread(run_bench, BenchOptions(url=mock.url, **flags))
     assert mock.requests == []
 
 
@@ -156,7 +156,7 @@ async def test_a_value_that_would_fail_later_is_refused_in_one_line(mock, flags,
 
 async def test_results_never_replace_the_dataset(mock, tmp_path):
     (path := tmp_path / "prompts.json").write_text('{"prompt": "Hi"}\n')
-    options = Options(url=mock.url, dataset_path=path, result_filename=path)
+    options = BenchOptions(url=mock.url, dataset_path=path, result_filename=path)
     with pytest.raises(SetupError, match="would replace"):
         await asyncio.to_thread(run_bench, options)
 

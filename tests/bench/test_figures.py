@@ -5,7 +5,7 @@ import json
 import pytest
 
 from baton.bench.compare import group_runs
-from baton.bench.plot import draw
+from baton.bench.plot import draw_runs
 from baton.bench.results import Run, Sample, read_runs, write_runs
 from baton.bench.summary import Spread, percentile, summarize
 from baton.errors import SetupError
@@ -86,7 +86,7 @@ def test_servers_under_unlike_loads_do_not_pass_for_rivals():
 def test_the_plot_draws_medians_and_shows_failures():
     runs = [run(duration_s=seconds) for seconds in (0.1, 0.5, 2)]
     runs += [run(sample(error="Lost."), label="b"), run(workload="long", label="b")]
-    panels = draw(runs).axes
+    panels = draw_runs(runs).axes
     assert len(panels) == 8
     assert [bar.get_width() for bar in panels[0].patches] == [4, 0]
     assert [name.get_text() for name in panels[0].get_yticklabels()] == ["a", "b (1 failed)"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from baton.bench.options import Options
+from baton.bench.options import BenchOptions
 from baton.bench.prompts import Prompt, read_prompts
 from baton.bench.traces import Arrival, Shape, read_trace
 from baton.bench.workloads import build_workloads
@@ -132,12 +132,12 @@ def test_bad_prompts_are_refused_with_their_line_and_cause(save, content, messag
 )
 def test_a_flag_that_the_file_would_ignore_is_refused(save, content, flags, message):
     with pytest.raises(SetupError, match=message):
-        build_workloads(Options(dataset_path=save(content), **flags))
+        build_workloads(BenchOptions(dataset_path=save(content), **flags))
 
 
 def test_a_prompt_that_would_fill_the_clients_memory_is_refused(save):
     with pytest.raises(SetupError, match=r"1,200,000,000 tokens\. Lower --length-scale"):
-        build_workloads(Options(dataset_path=save(AZURE), length_scale=1e6))
+        build_workloads(BenchOptions(dataset_path=save(AZURE), length_scale=1e6))
 
 
 def test_messages_are_read_in_any_letter_case(save):

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from baton.bench.client import connect, parse_base_url
 from baton.bench.load import Load
-from baton.bench.options import Options
+from baton.bench.options import BenchOptions
 from baton.bench.workloads import build_workloads
 from baton.errors import SetupError
 from tests.bench.mock import DONE, delta, event, full_reply, text, usage
@@ -17,7 +17,7 @@ from tests.client import eventually
 
 
 async def play(mock, timeout_s=60, **flags):
-    [workload] = build_workloads(Options(**flags))
+    [workload] = build_workloads(BenchOptions(**flags))
     async with connect(f"{mock.url}/v1", None, timeout_s) as client:
         load = Load(client, {"model": "mock"}, 30000, "salt")
         await load.play(workload)
@@ -42,7 +42,7 @@ def test_the_built_in_workloads_keep_their_shapes():
             for lane in workload.lanes
             for one in set(lane.requests)
         ]
-        for workload in build_workloads(Options(workload=["all"]))
+        for workload in build_workloads(BenchOptions(workload=["all"]))
     }
     assert shapes == {
         "single": [(1, 3, 128, 128, 0)],
@@ -94,7 +94,9 @@ async def test_only_a_closed_loop_waits_for_replies(mock, flags, num_at_once):
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2)])
 def test_arrivals_have_the_rate_and_the_burstiness(burstiness, variation):
-    [workload] = build_workloads(Options(num_prompts=10000, request_rate=4, burstiness=burstiness))
+    [workload] = build_workloads(
+        BenchOptions(num_prompts=10000, request_rate=4, burstiness=burstiness)
+    )
     gaps = [b.at_s - a.at_s for a, b in pairwise(workload.requests)]
     assert fmean(gaps) == pytest.approx(0.25, rel=0.06)
     assert stdev(gaps) / fmean(gaps) == pytest.approx(variation, rel=0.06)

@@ -15,7 +15,7 @@ from baton.errors import SetupError
 
 Json = dict[str, Any]
 
-_MODELS_TIMEOUT_S = 30
+_GET_TIMEOUT_S = 30
 _MAX_LINE = 1 << 24
 _MAX_ERROR_BODY = 1 << 16
 
@@ -78,7 +78,7 @@ class Client:
 
     async def find_model(self, name: str | None) -> ModelCard:
         """With a name, the server need not list its models."""
-        route, timeout = f"{self.url}/models", aiohttp.ClientTimeout(_MODELS_TIMEOUT_S)
+        route, timeout = f"{self.url}/models", aiohttp.ClientTimeout(_GET_TIMEOUT_S)
         cards: list[ModelCard] = []
         try:
             async with self._session.get(route, timeout=timeout, allow_redirects=False) as reply:
@@ -94,6 +94,17 @@ class Client:
         if not cards:
             raise SetupError(f"{route}: {problem} Check the URL, or pass --model.")
         return cards[0]
+
+    async def get(self, path: str) -> bytes:
+        """A route outside /v1."""
+        route, timeout = self.url.removesuffix("/v1") + path, aiohttp.ClientTimeout(_GET_TIMEOUT_S)
+        try:
+            async with self._session.get(route, timeout=timeout, allow_redirects=False) as reply:
+                if reply.status != 200:
+                    raise SetupError(f"{route}: {await _refusal(reply)}")
+                return await reply.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise SetupError(f"Cannot reach {self.url}: {_describe(error)}") from error
 
     async def send(self, body: Json, sample: Sample) -> None:
         """Fills in `sample`, with an error unless the reply came whole."""

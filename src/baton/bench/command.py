@@ -1,13 +1,9 @@
 """`baton bench`: checks the flags, plays the workloads, and reports."""
 
 import asyncio
-import contextlib
 import gc
 import hashlib
-import importlib.util
-import os
 import re
-import resource
 import secrets
 import sys
 import time
@@ -18,8 +14,9 @@ import msgspec
 import uvloop
 
 from baton.bench.client import Json, ModelCard, connect, parse_base_url
+from baton.bench.files import check_plot, check_writable
 from baton.bench.load import Load
-from baton.bench.options import Options
+from baton.bench.options import DEFAULT_URL, BenchOptions
 from baton.bench.progress import show_progress
 from baton.bench.report import print_comparison, print_run
 from baton.bench.results import Run, read_runs, write_runs
@@ -27,8 +24,8 @@ from baton.bench.summary import parse_targets, summarize
 from baton.bench.traces import Shape
 from baton.bench.workloads import LOAD_FLAGS, Workload, build_workloads, given_flags, warm_up
 from baton.errors import SetupError
+from baton.system import raise_file_limit
 
-_DEFAULT_URL = "http://127.0.0.1:8000"
 _RECORDED = LOAD_FLAGS - {"workload"} | {"seed", "temperature", "ignore_eos"}
 _NOT_FOR_COMPARE = _RECORDED | {
     *("workload", "num_warmups", "model", "extra_body", "label", "result_filename", "result_dir")
@@ -44,11 +41,11 @@ _FIXED_FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
 }
 
 
-def run_bench(options: Options) -> int:
+def run_bench(options: BenchOptions) -> int:
     """The exit status. Whatever can be refused is refused before the first request."""
     targets_ms = parse_targets(options.goodput or [])
     if options.plot:
-        _check_plot(options.plot)
+        check_plot(options.plot)
     status = 0
     if options.compare:
         runs = _read_saved(options, targets_ms)
@@ -59,9 +56,9 @@ def run_bench(options: Options) -> int:
     if options.compare or len(runs) > 1:
         print_comparison(runs)
     if options.plot:
-        from baton.bench.plot import save_plot
+        from baton.bench.plot import draw_runs, save_plot
 
-        save_plot(runs, options.plot)
+        save_plot(lambda: draw_runs(runs), options.plot)
         print(f"Drew {options.plot}.")
     return status
 
@@ -69,17 +66,18 @@ def run_bench(options: Options) -> int:
 class _Bench:
     """The workloads of one command, in turn, against one server."""
 
-    def __init__(self, options: Options, targets_ms: dict[str, float]) -> None:
+    def __init__(self, options: BenchOptions, targets_ms: dict[str, float]) -> None:
         self._options = options
         self._targets_ms = targets_ms
-        self._url = parse_base_url(_DEFAULT_URL if options.url is None else options.url)
+        self._url = parse_base_url(DEFAULT_URL if options.url is None else options.url)
         self._extra_body = _parse_extra_body(options.extra_body)
         self._workloads = build_workloads(options)
         self._path = _result_path(options)
 
     async def run(self) -> list[Run]:
         options, runs = self._options, list[Run]()
-        _prepare_process()
+        raise_file_limit()
+        gc.freeze()  # A full collection would show as a gap in every stream.
         # Fresh tokens by default, or a second run would find the first one's prompts cached.
         salt = secrets.token_hex(8) if options.seed is None else str(options.seed)
         async with connect(self._url, options.api_key, options.request_timeout) as client:
@@ -155,14 +153,7 @@ def _announce(workload: Workload, card: ModelCard) -> None:
         )
 
 
-def _prepare_process() -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # An open loop can hold thousands of sockets.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 20), most_files))
-    gc.freeze()  # A full collection would show as a gap in every stream.
-
-
-def _read_saved(options: Options, targets_ms: dict[str, float]) -> list[Run]:
+def _read_saved(options: BenchOptions, targets_ms: dict[str, float]) -> list[Run]:
     if flags := ["A URL"] * bool(options.url) + given_flags(options, _NOT_FOR_COMPARE):
         raise SetupError(f"{flags[0]} does not go with --compare, which only shows saved results.")
     files = {file.resolve(): file for path in options.compare or [] for file in _files_in(path)}
@@ -190,7 +181,7 @@ def _parse_extra_body(text: str | None) -> Json:
     return fields
 
 
-def _recorded_flags(options: Options, extra_body: Json) -> Json:
+def _recorded_flags(options: BenchOptions, extra_body: Json) -> Json:
     values = {name: getattr(options, name) for name in sorted(_RECORDED)}
     if extra_body:  # It may hold a key or a prompt, and a digest is enough to tell runs apart.
         digest = hashlib.sha256(msgspec.json.encode(extra_body, order="sorted")).hexdigest()
@@ -198,36 +189,16 @@ def _recorded_flags(options: Options, extra_body: Json) -> Json:
     return {
         name: value.name if isinstance(value, Path) else value
         for name, value in values.items()
-        if value != getattr(Options, name)
+        if value != getattr(BenchOptions, name)
     }
 
 
-def _result_path(options: Options) -> Path | None:
+def _result_path(options: BenchOptions) -> Path | None:
     if not (options.result_filename or options.result_dir):
         return None
     label = re.sub(r"[^\w.-]+", "-", options.label or "bench")
     # The time comes first, so that a folder lists its runs in the order in which they were made.
     name = options.result_filename or f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label[:60]}.json"
     path = Path(options.result_dir or "", name)
-    if options.dataset_path and path.resolve() == options.dataset_path.resolve():
-        raise SetupError(f"The results would replace {options.dataset_path}. Choose another name.")
-    _check_writable(path)
+    check_writable(path, unless=options.dataset_path)
     return path
-
-
-def _check_plot(path: Path) -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise SetupError("--plot needs matplotlib: pip install 'baton-serve[plot]'")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise SetupError(f"--plot {path}: the name must end in .png, .svg or .pdf.")
-    _check_writable(path)
-
-
-def _check_writable(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        is_replaceable = path.is_file() or not path.exists()
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
-    if not (is_replaceable and os.access(path.parent, os.W_OK)):
-        raise SetupError(f"Cannot write {path}. Name a file in a folder that you may write to.")

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-LIST_FLAGS = ("--workload", "--goodput", "--compare")  # Each takes the words that follow it.
+DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_COUNT = 10_000_000  # of requests, or of one's tokens; the client must hold them in memory
 
 
-def _panel(title: str) -> Any:
+def panel(title: str) -> Any:
     def option(metavar: str | None, help: str, *names: str, **details: Any) -> Any:
         if "min" in details:
             details["callback"] = _count
@@ -58,14 +58,12 @@ def _ratio(value: float) -> float:
     return value
 
 
-_server, _prompts, _pace, _report = map(_panel, ("Server", "Prompts", "Pace", "Report"))
+_server, _prompts, _pace, _report = map(panel, ("Server", "Prompts", "Pace", "Report"))
 
 
 @dataclass(frozen=True)
-class Options:
-    url: Annotated[
-        str | None, typer.Argument(help="The server. Default: http://127.0.0.1:8000.")
-    ] = None
+class BenchOptions:
+    url: Annotated[str | None, typer.Argument(help=f"The server. Default: {DEFAULT_URL}.")] = None
     model: Annotated[
         str | None, _server("NAME", "Default: the first that it lists.", callback=_text)
     ] = None
@@ -154,16 +152,3 @@ class Options:
         _report("PATH...", "Send nothing; show the medians of saved files or folders."),
     ] = None
     plot: Annotated[Path | None, _report("FILE", "Draw the results as PNG, SVG or PDF.")] = None
-
-
-def repeat_list_flags(words: list[str]) -> list[str]:
-    """`--goodput a b` as `--goodput a --goodput b`, the only form that the parser knows."""
-    result: list[str] = []
-    flag = None
-    for word in words:
-        if word.startswith("-") or "://" in word:
-            flag = word if word in LIST_FLAGS else None
-        elif flag and result[-1] != flag:
-            result.append(flag)
-        result.append(word)
-    return result

@@ -1,5 +1,6 @@
 """Draws runs side by side: a row for each workload, a column for each figure, a bar a label."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,15 @@ _TITLES = {
 _STYLE: Any = {"text.parse_math": False, "font.size": 10, "axes.titlesize": 10}
 
 
-def save_plot(runs: list[Run], path: Path) -> None:
+def save_plot(draw: Callable[[], Figure], path: Path) -> None:
     with rc_context(_STYLE):
         try:
-            draw(runs).savefig(path, dpi=130)
+            draw().savefig(path, dpi=130)
         except OSError as error:
             raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def draw(runs: list[Run]) -> Figure:
+def draw_runs(runs: list[Run]) -> Figure:
     rows = group_runs(runs)
     everything = [repeats for row in rows.values() for repeats in row]
     labels = list(dict.fromkeys(repeats.label for repeats in everything))

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -16,6 +17,7 @@ _LINE_S = 10.0
 async def show_progress(workload: Workload, load: Load) -> None:
     """Runs until it is cancelled."""
     console, total = Console(stderr=True), len(workload.requests)
+    began_at = time.monotonic()
 
     def status() -> str:
         num_ended, num_failed = len(load.samples), sum(bool(s.error) for s in load.samples)
@@ -24,7 +26,8 @@ async def show_progress(workload: Workload, load: Load) -> None:
 
     while not console.is_terminal:
         await asyncio.sleep(_LINE_S)
-        print(f"{workload.name}: {status()} after {load.elapsed_s:.0f} s", file=sys.stderr)
+        elapsed_s = time.monotonic() - began_at
+        print(f"{workload.name}: {status()} after {elapsed_s:.0f} s", file=sys.stderr)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

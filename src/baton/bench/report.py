@@ -25,13 +25,13 @@ def print_run(run: Run) -> None:
     for name, text in _totals(run, summary):
         console.print(Text(f"{name:<12}{text}"))
     if any(summary.latency_ms.values()):
-        table = _table(["Milliseconds"], list(Spread.__struct_fields__))
+        table = new_table(["Milliseconds"], list(Spread.__struct_fields__))
         for name, spread in summary.latency_ms.items():
             if spread:
                 table.add_row(f"{LATENCIES[name]} ({name})", *map(figure, astuple(spread)))
         console.print()
-        _print_table(table)
-    for line in _failures(summary):
+        print_table(table)
+    for line in describe_failures(summary):
         console.print(Text(line, "red"))
     for note in _notes(run):
         console.print(Text(note, "yellow"))
@@ -43,14 +43,14 @@ def print_comparison(runs: list[Run]) -> None:
         headers[name] = name.replace(" ", "\n")
     if any(run.targets_ms for run in runs):
         headers["request_goodput"] = "goodput\nreq/s"
-    table = _table(["workload", "label"], ["runs", "failed", *headers.values()])
+    table = new_table(["workload", "label"], ["runs", "failed", *headers.values()])
     for workload, row in group_runs(runs).items():
         for repeats in row:
             counts = str(len(repeats.summaries)), str(repeats.num_failed)
             medians = (figure(repeats.median(name)) for name in headers)
             table.add_row(Text(workload), Text(repeats.label), *counts, *medians)
     print()
-    _print_table(table)
+    print_table(table)
     print("Figures are medians over the runs, and latencies are in milliseconds.")
     if len({frozenset(run.targets_ms.items()) for run in runs}) > 1:
         print("These runs had different targets. Pass --goodput to judge them alike.")
@@ -66,7 +66,7 @@ def figure(value: float | None) -> str:
     return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
 
 
-def _table(names: list[str], figures: list[str]) -> Table:
+def new_table(names: list[str], figures: list[str]) -> Table:
     table = Table(
         *names, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1)
     )
@@ -75,7 +75,7 @@ def _table(names: list[str], figures: list[str]) -> Table:
     return table
 
 
-def _print_table(table: Table) -> None:
+def print_table(table: Table) -> None:
     """At its full width, since a narrow console would cut digits off."""
     Console(width=1000).print(table)
 
@@ -102,7 +102,7 @@ def _totals(run: Run, summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Goodput", f"{good}; {summary.attainment:.1%} met {targets}"
 
 
-def _failures(summary: Summary) -> Iterator[str]:
+def describe_failures(summary: Summary) -> Iterator[str]:
     """Errors that differ only in their numbers make one line, with the first as its example."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}

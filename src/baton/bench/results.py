@@ -1,14 +1,12 @@
 """What a run measured, and the JSON file that keeps it."""
 
-import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from baton.errors import SetupError
+from baton.bench.files import Header, read_file, write_file
 
 FORMAT = "baton-bench"
 VERSION = 1
@@ -45,42 +43,13 @@ class Run(Struct, kw_only=True):
     requests: list[Sample]
 
 
-class _Header(Struct):
-    format: str
-    version: Annotated[int, Meta(ge=1)]
-
-
-class _File(_Header):
+class _File(Header):
     runs: Annotated[list[Run], Meta(min_length=1)]
 
 
 def write_runs(path: Path, runs: list[Run]) -> None:
-    """An earlier file stays whole until the new one is."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(msgspec.json.encode(_File(FORMAT, VERSION, runs)) + b"\n")
-        draft.replace(target)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
+    write_file(path, msgspec.json.encode(_File(FORMAT, VERSION, runs)))
 
 
 def read_runs(path: Path) -> list[Run]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        text = data.decode(json.detect_encoding(data))
-        header = msgspec.json.decode(text, type=_Header)
-        if header.format != FORMAT:
-            raise ValueError(f"its format is {header.format!r:.40}")
-        if header.version > VERSION:
-            raise SetupError(
-                f"{path} has version {header.version} of the results format, and this Baton reads "
-                f"up to version {VERSION}. Upgrade Baton."
-            )
-        return msgspec.json.decode(text, type=_File).runs
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise SetupError(f"{path} is not a result of baton bench: {error}.") from error
+    return read_file(path, _File, Header(FORMAT, VERSION), "a result of baton bench").runs

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from baton.bench.options import MAX_COUNT, Options
+from baton.bench.options import MAX_COUNT, BenchOptions
 from baton.bench.prompts import TEXT, Messages, read_prompts
 from baton.bench.rows import read_rows
 from baton.bench.traces import INPUT_LENGTH, Shape, is_trace_row, read_trace
@@ -70,7 +70,7 @@ _FLAGS = {
 LOAD_FLAGS = set().union(*_FLAGS.values())
 
 
-def build_workloads(options: Options) -> list[Workload]:
+def build_workloads(options: BenchOptions) -> list[Workload]:
     path = options.dataset_path
     if options.workload:
         _check_flags(options, "--workload")
@@ -98,13 +98,15 @@ def warm_up(workload: Workload, count: int) -> Workload:
     return Workload("warm-up", [Lane([request] * count, num_clients=2)])
 
 
-def given_flags(options: Options, names: set[str]) -> list[str]:
+def given_flags(options: BenchOptions, names: set[str]) -> list[str]:
     """Those of the named options that differ from their defaults, as they are typed."""
-    given = (name for name in sorted(names) if getattr(options, name) != getattr(Options, name))
+    given = (
+        name for name in sorted(names) if getattr(options, name) != getattr(BenchOptions, name)
+    )
     return [f"--{name.replace('_', '-')}" for name in given]
 
 
-def _check_flags(options: Options, kind: str) -> None:
+def _check_flags(options: BenchOptions, kind: str) -> None:
     if flags := given_flags(options, LOAD_FLAGS - _FLAGS[kind]):
         raise SetupError(f"{flags[0]} does not go with {kind}.")
     if options.burstiness != 1 and options.request_rate == math.inf:
@@ -129,7 +131,7 @@ def _holds_prompts(path: Path) -> bool:
     return row is not None and (row.get(TEXT) is not None or not is_trace_row(row))
 
 
-def _random_requests(options: Options) -> list[Request]:
+def _random_requests(options: BenchOptions) -> list[Request]:
     rng = random.Random(f"lengths {options.seed or 0}")
     prefix_len, ratio = options.random_prefix_len, options.random_range_ratio
 
@@ -144,7 +146,7 @@ def _random_requests(options: Options) -> list[Request]:
     return requests
 
 
-def _prompt_requests(path: Path, options: Options) -> list[Request]:
+def _prompt_requests(path: Path, options: BenchOptions) -> list[Request]:
     requests = []
     for prompt in read_prompts(path, limit=options.num_prompts):
         content = prompt.content
@@ -159,7 +161,7 @@ def _prompt_requests(path: Path, options: Options) -> list[Request]:
     return list(islice(cycle(requests), options.num_prompts or len(requests)))
 
 
-def _trace_requests(path: Path, options: Options) -> list[Request]:
+def _trace_requests(path: Path, options: BenchOptions) -> list[Request]:
     arrivals = read_trace(
         path,
         limit=options.num_prompts,
@@ -176,7 +178,7 @@ def _trace_requests(path: Path, options: Options) -> list[Request]:
     return [Request(arrival.prompt, arrival.output_len, arrival.at_s) for arrival in arrivals]
 
 
-def _pace(requests: list[Request], options: Options) -> list[Request]:
+def _pace(requests: list[Request], options: BenchOptions) -> list[Request]:
     """Gaps from a gamma distribution, whose mean is 1 / rate at any burstiness."""
     if options.request_rate == math.inf:
         return requests

@@ -9,7 +9,10 @@ from baton.core.messages import Started
 from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
 
+PLACE_TO_RUN = "a place among the running (--max-num-seqs)"
+
 _BACKPRESSURE_LOG_INTERVAL_S = 2.0
+_LOAD_SLOT = "a load slot (--max-inflight-loads)"
 
 
 class Admission:
@@ -35,6 +38,8 @@ class Admission:
         while self._waiting:
             queue = self._waiting if self._has_load_slot else self._table.waiting_local
             if not queue or not self._try_admit(queue[0]):
+                if not self._has_load_slot and self._waiting[0].may_hand_off:
+                    self._waiting[0].shortage = _LOAD_SLOT
                 self._log_backpressure()
                 return
 
@@ -49,8 +54,8 @@ class Admission:
         of some adapter's slot run out, however popular that adapter is.
         """
         limits, length = self._limits, len(request.tokens)
-        can_run = self._has_room_to_run(request)
-        if not (can_run or (request.may_hand_off and request.peers)):
+        request.shortage = self._find_crowding(request)
+        if request.shortage and not (request.may_hand_off and request.peers):
             return False
         num_reusable = length if request.is_fetch else length - 1  # Sampling needs a row.
         if request.scores is not None:
@@ -61,20 +66,23 @@ class Admission:
             return True
         stored = self._ledger.host.match(hashes[len(prefix) : (length - 1) // limits.block_size])
         if stored and not self._has_load_slot:
+            request.shortage = _LOAD_SLOT
             return False
         start = (len(prefix) + len(stored)) * limits.block_size
         peers = request.peers if request.may_hand_off else ()
         peer = self._receiver.choose_peer(request, start, peers)
-        if not (can_run or peer):
+        if request.shortage and not peer:
             return False
-        request.allocation = self._pool.allocate(
+        allocated = self._pool.allocate(
             prefix,
             limits.blocks_for(min(length + 1, request.max_length)),
             num_spare=sum(not holder.is_fetch for holder in self._table.holders),
             adapter=request.adapter.digest if request.adapter else None,
         )
-        if request.allocation is None:
+        if isinstance(allocated, str):
+            request.shortage = allocated
             return False
+        request.allocation, request.shortage = allocated, None
         self._context.deadlines.clear(("queue", request))
         request.num_scheduled = request.num_computed = len(prefix) * limits.block_size
         if stored or peer:
@@ -118,12 +126,13 @@ class Admission:
             ):
                 self._cached_by_room.popitem(last=False)
 
-    def _has_room_to_run(self, request: Request) -> bool:
+    def _find_crowding(self, request: Request) -> str | None:
         """Memory is not reserved for a request that the next step could not reach."""
         if len(self._running) >= self._limits.max_running:
-            return False
+            return PLACE_TO_RUN
         ahead = sum(r.num_unscheduled for r in self._running if r.rank < request.rank)
-        return ahead < self._limits.max_num_batched_tokens
+        is_full = ahead >= self._limits.max_num_batched_tokens
+        return "the prompts before it (--max-num-batched-tokens)" if is_full else None
 
     def _run(self, request: Request) -> None:
         self._table.move(request, Phase.RUNNING)

@@ -68,16 +68,18 @@ class BlockPool:
 
     def allocate(
         self, prefix: list[int], num_blocks: int, num_spare: int, adapter: str | None
-    ) -> Allocation | None:
-        """A seat, `num_blocks` blocks that begin with `prefix` and an adapter's slot, or none."""
+    ) -> Allocation | str:
+        """A seat, `num_blocks` blocks from `prefix` on and an adapter's slot; or what is short."""
         num_new = num_blocks - len(prefix)
         num_revived = sum(block in self.cached for block in prefix)
-        if not self.free_seats or num_new + num_revived + num_spare > self.num_available:
-            return None
+        if not self.free_seats:
+            return "a seat"
+        if num_new + num_revived + num_spare > self.num_available:
+            return "KV blocks (--kv-cache-memory)"
         slot = None
         if adapter is not None:
             if (slot := self.adapters.find(adapter)) is None:
-                return None
+                return "an adapter slot (--max-loras)"
             self.adapters.take(slot, adapter)
         for block in prefix:
             self.cached.pop(block, None)

@@ -63,6 +63,12 @@ class Context:
     def after(self, seconds: float, deadline: Deadline, action: Action) -> None:
         self.deadlines.set(deadline, self.now + seconds, action)
 
+    def next_deadline(self, owner: Hashable, *kinds: str) -> dict[str, str | float]:
+        """For /state: the first of these to come."""
+        due = ((self.deadlines.when((kind, owner)), kind) for kind in kinds)
+        when, kind = min((when, kind) for when, kind in due if when is not None)
+        return {"kind": kind, "in_s": round(when - self.now, 3)}
+
     def emit(self, effect: Effect) -> None:
         self._effects.append(effect)
 

@@ -1,5 +1,6 @@
 """Learns how long a step takes from what is in it."""
 
+from collections import deque
 from collections.abc import Iterable
 from operator import mul
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from baton.core.step import Result, Slice
 _MEMORY = 0.999  # what remains of an observation after each later one
 _DRIFT_WEIGHT = 0.2
 _RIDGE = 1e-6
+_NUM_RECENT = 4096
 
 
 class Terms(NamedTuple):
@@ -46,6 +48,7 @@ class StepCosts:
 
     def __init__(self) -> None:
         self.most_rows = 0  # in a step so far; far beyond that, the fit is a guess
+        self.recent: deque[tuple[Terms, float]] = deque(maxlen=_NUM_RECENT)  # with their seconds
         self._products = [[0.0] * len(Terms._fields) for _ in Terms._fields]
         self._sums = [0.0] * len(Terms._fields)
         self._drift = 1.0
@@ -54,7 +57,7 @@ class StepCosts:
     @property
     def rates(self) -> Terms:
         if self._rates is None:
-            self._rates = self._fit()
+            self._rates = Terms(*fit_rates(self._products, self._sums))
         return self._rates
 
     def predict(self, terms: Terms) -> float:
@@ -70,20 +73,25 @@ class StepCosts:
         for i, (row, a) in enumerate(zip(self._products, relative, strict=True)):
             row[:] = [_MEMORY * cell + a * b for cell, b in zip(row, relative, strict=True)]
             self._sums[i] = _MEMORY * self._sums[i] + a
+        self.recent.append((terms, duration_s))
         self.most_rows = max(self.most_rows, int(terms.rows))
         self._rates = None
 
-    def _fit(self) -> Terms:
-        """Terms that no step has told apart yet share the cost equally."""
-        products, indices = self._products, range(len(Terms._fields))
-        kept = [i for i in indices if products[i][i] > 1e-18]
-        while True:
-            rows = [[products[i][j] * (1 + _RIDGE * (i == j)) for j in kept] for i in kept]
-            rates = dict(zip(kept, _solve(rows, [self._sums[i] for i in kept]), strict=True))
-            worst = min(kept, key=lambda i: rates[i] * products[i][i] ** 0.5)
-            if rates[worst] >= 0:
-                return Terms(*(rates.get(i, 0.0) for i in indices))
-            kept.remove(worst)
+
+def fit_rates(products: list[list[float]], sums: list[float]) -> list[float]:
+    """Solve the normal equations with no negative rate.
+
+    Terms that no step has told apart yet share the cost equally.
+    """
+    indices = range(len(sums))
+    kept = [i for i in indices if products[i][i] > 1e-18]
+    while True:
+        rows = [[products[i][j] * (1 + _RIDGE * (i == j)) for j in kept] for i in kept]
+        rates = dict(zip(kept, _solve(rows, [sums[i] for i in kept]), strict=True))
+        worst = min(kept, key=lambda i: rates[i] * products[i][i] ** 0.5)
+        if rates[worst] >= 0:
+            return [rates.get(i, 0.0) for i in indices]
+        kept.remove(worst)
 
 
 def _solve(matrix: list[list[float]], values: list[float]) -> list[float]:

@@ -254,7 +254,7 @@ class Engine:
     def _answer(self, call: Call) -> Reply:
         match command := call.command:
             case Inspect():
-                state = report(self.ledger, self.receiver, self.links, command)
+                state = report(self.ledger, self.receiver, self.links, command, self._paused)
                 return Reply(call.id, state=state)
             case Abort():
                 doomed = [request for request in self._table if command.matches(request.labels)]

@@ -206,6 +206,7 @@ class Answered(_Record, frozen=True):
     id: int
     aborted: frozenset[str]  # response ids
     replies: dict[str, Reply | None]  # by URL; None where none came in time
+    refusal: str | None = None  # why the command went to nobody
 
 
 class Unresponsive(_Record, frozen=True):

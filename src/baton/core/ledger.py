@@ -41,7 +41,7 @@ class Ledger:
         self.context = context
         self.limits = limits
         self.timeouts = timeouts
-        self.table = RequestTable()
+        self.table = RequestTable(context)
         self.pool = BlockPool(limits)
         self.host = HostTier(limits.num_host_blocks)
         self.steps: deque[tuple[Step, list[Work]]] = deque()

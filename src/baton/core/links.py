@@ -67,9 +67,9 @@ class Links:
         del self.by_name[link.name]
 
     def beat(self) -> None:
-        """Send heartbeats now, because what they say has changed."""
+        """Tell those who dialed us that our role, status or load has changed."""
         for link in self.by_name.values():
-            if self._context.deadlines.when(("beat", link)) is not None:
+            if link.wanted_until is None:
                 self._beat(link)
 
     def connected(self, event: LinkUp) -> None:

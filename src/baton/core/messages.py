@@ -41,6 +41,10 @@ class Labels(Struct, frozen=True):
     response_id: str
     client_id: str | None = None
 
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.response_id, self.client_id) if name is not None]
+
 
 class Generation(Struct, frozen=True, kw_only=True):
     """One continuation of one prompt."""
@@ -169,8 +173,7 @@ class Abort(_Message, frozen=True):
     def matches(self, labels: Labels) -> bool:
         return any(
             name == self.rid or (self.prefix is not None and name.startswith(self.prefix))
-            for name in (labels.response_id, labels.client_id)
-            if name is not None
+            for name in labels.names
         )
 
 
@@ -191,8 +194,10 @@ class SetRole(_Message, frozen=True):
 
 
 class Inspect(_Message, frozen=True):
-    audit: bool = True
-    detail: bool = False
+    audit: bool = False
+    num_requests: int | None = 0  # how many to describe, the oldest first; None for all
+    timelines_of: str | None = None  # a response id
+    recent_steps: bool = False
 
 
 Command = Abort | Pause | Continue | Flush | SetRole | Inspect

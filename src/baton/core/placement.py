@@ -98,6 +98,11 @@ class Worker:
         return self.status in ("serving", "paused")
 
     @property
+    def is_expected(self) -> bool:
+        """Whether it will be back if it is down."""
+        return self.supervised and not self.is_leaving
+
+    @property
     def limits(self) -> Limits | None:
         """The last that are known, even while it is down."""
         return self.link.hello.limits if self.link.hello else None
@@ -116,14 +121,17 @@ class Worker:
         return fits and self.fingerprint == stream.fingerprint
 
     def count_uncached(self, stream: Stream) -> int:
-        hashes = stream.hashes
-        num_known = next((i for i, h in enumerate(hashes) if h not in self.prefixes), len(hashes))
-        return stream.length - num_known * PREFIX_BLOCK
+        count = stream.length
+        for digest in stream.hashes:
+            if digest not in self.prefixes:
+                break
+            count -= PREFIX_BLOCK
+        return count
 
     def cost(self, stream: Stream) -> tuple[bool, int]:
         """Our own count of its load is the fresher; its report includes other gateways' work."""
         assert self.link.heartbeat is not None
-        counted = sum(a.work for a in self.attempts.values()) + sum(self.prefills.values())
+        counted = sum([a.work for a in self.attempts.values()]) + sum(self.prefills.values())
         load = max(counted, self.link.heartbeat.load)
         return self.status == "paused", load + self.count_uncached(stream)
 

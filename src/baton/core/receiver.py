@@ -28,7 +28,7 @@ class Receiver:
         self._ledger = ledger
         self._context = ledger.context
         self._links = links
-        self._kv_bytes_per_token = kv_bytes_per_token
+        self.kv_bytes_per_token = kv_bytes_per_token
 
     def choose_peer(self, request: Request, start: int, peers: tuple[str, ...]) -> str | None:
         """Whom to ask for the tokens from `start` on; None if it is better to compute them."""
@@ -64,7 +64,7 @@ class Receiver:
         request = handoff.request
         if not (
             request.num_scheduled == chunk.start < chunk.end <= _end(request)
-            and len(payload) == (chunk.end - chunk.start) * self._kv_bytes_per_token
+            and len(payload) == (chunk.end - chunk.start) * self.kv_bytes_per_token
         ):
             self.fail(handoff, f"it sent {len(payload)} bytes for {chunk}, which was not due")
             return

@@ -1,18 +1,22 @@
 """A worker's part of /state."""
 
+from itertools import pairwise
 from typing import Any
 
+from baton.core.admission import PLACE_TO_RUN
 from baton.core.audit import audit
 from baton.core.ledger import Ledger
 from baton.core.links import Links
 from baton.core.messages import Inspect
 from baton.core.receiver import Receiver
-from baton.core.request import Request
+from baton.core.request import Phase, Request
 
-_HANDOFF_ENDS = ("completed", "failed", "cancelled", "reclaimed")
+HANDOFF_ENDS = ("completed", "failed", "cancelled", "reclaimed")
 
 
-def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -> dict[str, Any]:
+def report(
+    ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect, is_paused: bool
+) -> dict[str, Any]:
     table, pool, limits = ledger.table, ledger.pool, ledger.limits
     state = {
         "requests": {phase.value: len(view) for phase, view in table.in_phase.items()},
@@ -25,7 +29,7 @@ def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -
         },
         "handoffs": {
             "open": len(table.loads),
-            **{r: ledger.counts[f"handoffs {r}"] for r in _HANDOFF_ENDS},
+            **{r: ledger.counts[f"handoffs {r}"] for r in HANDOFF_ENDS},
         },
         "drafts": {name: ledger.counts[f"drafts {name}"] for name in ("run", "accepted")},
         "offload": {
@@ -42,9 +46,9 @@ def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -
             "bytes": ledger.stranded.num_bytes,
         },
         "steps": ledger.num_steps,
-        "step_costs": ledger.costs.rates._asdict(),
         "preemptions": ledger.counts["preemptions"],
-        "max_model_len": limits.max_model_len,
+        "limits": _limits(ledger),
+        "kv_bytes_per_token": receiver.kv_bytes_per_token,
         "peers": {
             link.name: link.problem or link.state
             for link in links.by_name.values()
@@ -53,24 +57,91 @@ def report(ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect) -
     }
     if inspect.audit:
         state["violations"] = audit(ledger, receiver, links)
-    if inspect.detail:
-        state["detail"] = [_describe(ledger, receiver, request) for request in table]
+    if inspect.num_requests != 0:
+        oldest = sorted(table, key=lambda request: request.born_at)[: inspect.num_requests]
+        state["detail"] = [_describe(ledger, receiver, request, is_paused) for request in oldest]
+    if inspect.timelines_of is not None:
+        state["timelines"] = _timelines(ledger, inspect.timelines_of)
+    if inspect.recent_steps:
+        state["recent_steps"] = [
+            terms._asdict() | {"duration_s": seconds} for terms, seconds in ledger.costs.recent
+        ]
     return state
 
 
-def _describe(ledger: Ledger, receiver: Receiver, request: Request) -> dict[str, Any]:
-    now, deadlines = ledger.context.now, ledger.context.deadlines
-    due = {kind: deadlines.when((kind, request)) for kind in ("queue", "kv", "request")}
-    when, kind = min((when, kind) for kind, when in due.items() if when is not None)
+def _limits(ledger: Ledger) -> dict[str, Any]:
+    """Under the names of their settings."""
+    limits, timeouts = ledger.limits, ledger.timeouts
+    return {
+        "max_model_len": limits.max_model_len,
+        "max_num_seqs": limits.max_num_seqs,
+        "max_num_batched_tokens": limits.max_num_batched_tokens,
+        "block_size": limits.block_size,
+        "num_kv_blocks": limits.num_blocks,
+        "max_inflight_loads": limits.max_inflight_loads,
+        "max_queued_requests": limits.max_queued_requests,
+        "min_remote_tokens": limits.min_remote_tokens,
+        "queue_timeout": timeouts.queue_s,
+        "request_timeout": timeouts.request_s,
+        "target_itl_ms": limits.target_step_s and 1000 * limits.target_step_s,
+        "speculative_tokens": limits.max_drafts,
+        "pipeline_parallel_size": 1 if limits.lookahead else limits.steps_in_flight,
+    }
+
+
+def _describe(
+    ledger: Ledger, receiver: Receiver, request: Request, is_paused: bool
+) -> dict[str, Any]:
     handoff, allocation = receiver.handoff_of(request), request.allocation
+    peer = handoff.peer if handoff else None
     return {
         "id": request.labels.response_id,
         "client_id": request.labels.client_id,
         "phase": request.phase.value,
-        "age_s": round(now - request.born_at, 3),
-        "next_deadline": {"kind": kind, "in_s": round(when - now, 3)},
+        "age_s": round(ledger.context.now - request.born_at, 3),
+        "waits_for": _waits_for(request, peer, is_paused),
+        "next_deadline": ledger.context.next_deadline(request, "queue", "kv", "request"),
         "tokens": {"known": len(request.tokens), "computed": request.num_computed},
         "blocks": len(allocation.blocks) if allocation else 0,
         "holds": sorted(allocation.holds) if allocation else [],
-        "peer": handoff.peer if handoff else None,
+        "peer": peer,
     }
+
+
+def _waits_for(request: Request, peer: str | None, is_paused: bool) -> str:
+    holds = request.allocation.holds if request.allocation else set()
+    match request.phase:
+        case Phase.RECEIVING:
+            return f"KV from {peer}" if peer else "its KV to be written"
+        case Phase.SENDING:
+            return "its KV to be sent"
+        case Phase.RUNNING if any(hold.startswith("step") for hold in holds):
+            return "its step to end"
+        case _ if is_paused:
+            return "the pause to end"
+        case Phase.RUNNING:
+            return "the next step, or a block for it"
+        case Phase.READY:
+            return PLACE_TO_RUN
+        case Phase.FOLLOWING if request.leader:
+            return f"the prefix of {request.leader[0].labels.response_id}"
+        case _:
+            return request.shortage or "its turn"
+
+
+def _timelines(ledger: Ledger, response_id: str) -> list[dict[str, Any]]:
+    """One for each choice and attempt. Times are in seconds since the gateway took the request."""
+    found = [(timeline, 0.0) for timeline in ledger.table.ended]
+    found += [(r.timeline, ledger.context.now - r.born_at) for r in ledger.table]
+    return [
+        {
+            "is_handoff": timeline.is_fetch,
+            "spans": [
+                {"phase": phase.value, "start_s": round(start_s, 6), "end_s": round(end_s, 6)}
+                for (phase, start_s), (_, end_s) in pairwise([*timeline.entries, (None, age_s)])
+                if phase not in (Phase.FINISHED, None)
+            ],
+        }
+        for timeline, age_s in found
+        if timeline.response_id == response_id
+    ]

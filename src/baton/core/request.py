@@ -2,18 +2,22 @@
 
 import sys
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from operator import attrgetter
 
 from baton.core.blocks import Allocation
+from baton.core.context import Context
 from baton.core.messages import Labels
 from baton.core.step import Adapter, History, Sampling, Token
 
 _WORK_HORIZON = 256
 _HIT_WEIGHT = 0.25
 _HOPE, _HOPE_WEIGHT = 0.9, 0.01
+_MAX_ENTRIES = 32  # in a timeline; beyond that, the newest replaces the one before it
+_NUM_REMEMBERED = 1024
 
 
 class Phase(StrEnum):
@@ -35,6 +39,18 @@ TRANSITIONS = {
     Phase.SENDING: {Phase.WAITING, Phase.FINISHED},
     Phase.FINISHED: set(),
 }
+
+
+@dataclass(slots=True)
+class Timeline:
+    """When a request entered each phase. It outlasts the request, and holds nothing of it."""
+
+    response_id: str
+    is_fetch: bool
+    entries: list[tuple[Phase, float]]  # in seconds since the request's birth at its gateway
+
+    def enter(self, phase: Phase, age_s: float) -> None:
+        self.entries[_MAX_ENTRIES - 1 :] = [(phase, age_s)]
 
 
 def remaining_work(num_to_compute: int, num_to_generate: int) -> int:
@@ -66,6 +82,8 @@ class Request:
     peers: tuple[str, ...] = ()
 
     phase: Phase = Phase.WAITING
+    timeline: Timeline = field(init=False)
+    shortage: str | None = None  # what admission lacked when it last tried
     allocation: Allocation | None = None
     hashes: list[bytes] = field(default_factory=list)
     num_scheduled: int = 0
@@ -128,7 +146,7 @@ by_rank = attrgetter("rank")
 class RequestTable:
     """Every unfinished request. The lists are views in rank order, and only `move` edits them."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
         self.by_link: dict[str, dict[int, Request]] = {}
         self.in_phase: dict[Phase, list[Request]] = {
             phase: [] for phase in Phase if phase is not Phase.FINISHED
@@ -136,6 +154,8 @@ class RequestTable:
         self.waiting_local: list[Request] = []  # those that can pass a shortage of load slots
         self.holders: list[Request] = []
         self.loads: list[Request] = []  # those that count against max_inflight_loads
+        self.ended: deque[Timeline] = deque(maxlen=_NUM_REMEMBERED)
+        self._context = context
         self._queued_work = 0
 
     def __iter__(self) -> Iterator[Request]:
@@ -162,6 +182,8 @@ class RequestTable:
 
     def add(self, request: Request) -> None:
         self.by_link.setdefault(request.link, {})[request.id] = request
+        request.timeline = Timeline(request.labels.response_id, request.is_fetch, [])
+        self._note_phase(request)
         self._enter(request)
 
     def move(self, request: Request, phase: Phase) -> None:
@@ -170,9 +192,11 @@ class RequestTable:
             del view[bisect_left(view, request.rank, key=by_rank)]
         self._queued_work -= _queued_work(request)
         request.phase = phase
+        self._note_phase(request)
         if phase is not Phase.FINISHED:
             self._enter(request)
             return
+        self.ended.append(request.timeline)
         del self.by_link[request.link][request.id]
         if not self.by_link[request.link]:
             del self.by_link[request.link]
@@ -186,6 +210,9 @@ class RequestTable:
         if request.phase is Phase.RUNNING and not request.is_fetch:
             return [own, self.holders]
         return [own, self.holders, self.loads]
+
+    def _note_phase(self, request: Request) -> None:
+        request.timeline.enter(request.phase, self._context.now - request.born_at)
 
     def _enter(self, request: Request) -> None:
         for view in self.views_of(request):

@@ -36,6 +36,7 @@ from baton.core.messages import (
     Pause,
     Reply,
     Scored,
+    SetRole,
     Started,
     find_mismatch,
 )
@@ -49,7 +50,7 @@ ABORT_REPLY_TIMEOUT_S = 0.075
 
 @dataclass(slots=True)
 class OpenCall:
-    operation: int
+    operation: Operate
     aborted: set[str]
     replies: dict[str, Reply | None]
     awaited: set[str]
@@ -210,8 +211,12 @@ class Router:
 
     def _operate(self, event: Operate) -> None:
         command = event.command
+        if command == SetRole("prefill") and self._staying_decoders() == [event.url]:
+            refusal = "It is the only decode worker. Add another first."
+            self.context.emit(Answered(event.id, frozenset(), {}, refusal))
+            return
         workers = [worker for worker in self.operated if event.url in (None, worker.url)]
-        call = OpenCall(event.id, set(), dict.fromkeys(w.url for w in workers), set())
+        call = OpenCall(event, set(), dict.fromkeys(w.url for w in workers), set())
         match None if event.url else command:
             case Abort() as abort:
                 call.aborted = self._abort(abort)
@@ -235,6 +240,16 @@ class Router:
         if not call.awaited:
             self._answer(id)
 
+    def _staying_decoders(self) -> list[str]:
+        """A switch counts from when it is sent, or two at once could leave no decode worker."""
+        operations = (call.operation for call in self.calls.values())
+        switching = {op.url for op in operations if op.command == SetRole("prefill")}
+        return [
+            worker.url
+            for worker in self.streams.decoders
+            if (worker.takes_work or worker.is_expected) and worker.url not in switching
+        ]
+
     def _abort(self, abort: Abort) -> set[str]:
         doomed = [s for s in self.streams.by_id.values() if abort.matches(s.generation.labels)]
         for stream in doomed:
@@ -249,7 +264,7 @@ class Router:
     def _answer(self, id: int) -> None:
         call = self.calls.pop(id)
         self.context.deadlines.clear(("reply", id))
-        self.context.emit(Answered(call.operation, frozenset(call.aborted), call.replies))
+        self.context.emit(Answered(call.operation.id, frozenset(call.aborted), call.replies))
 
 
 def _heartbeat(link: str) -> Heartbeat:

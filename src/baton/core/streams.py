@@ -1,5 +1,7 @@
 """Places each stream on a decode worker, keeps its tokens, and resumes it if that worker goes."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from baton.core import outcomes
@@ -61,8 +63,21 @@ class Streams:
     @property
     def max_model_len(self) -> int | None:
         """The smallest of ours and all workers', so that none accepts what another refuses."""
-        known = [worker.limits.max_model_len for worker in self._workers.values() if worker.limits]
+        known = [limits.max_model_len for w in self._workers.values() if (limits := w.limits)]
         return min(filter(None, [self._own_limit, *known]), default=None)
+
+    def find(self, name: str) -> Stream | None:
+        """The newest with this response id or client's id."""
+        newest_first = reversed(self.by_id.values())
+        return next((s for s in newest_first if name in s.generation.labels.names), None)
+
+    def describe_unseen(self, answered: set[str]) -> list[dict[str, Any]]:
+        """The streams that none of the workers at these URLs can speak for, the oldest first."""
+        return [
+            self._describe(stream)
+            for stream in self.by_id.values()
+            if not (stream.attempt and stream.attempt.worker.url in answered)
+        ]
 
     def open(self, event: OpenStream, refusal: Outcome | None) -> None:
         generation = event.generation
@@ -145,6 +160,17 @@ class Streams:
             for id in sorted(self.unplaced):
                 self._place(self.unplaced[id])
 
+    def _describe(self, stream: Stream) -> dict[str, Any]:
+        labels, attempt = stream.generation.labels, stream.attempt
+        return {
+            "id": labels.response_id,
+            "client_id": labels.client_id,
+            "phase": "placed" if attempt else "unplaced",
+            "age_s": round(self._context.now - stream.opened_at, 3),
+            "waits_for": f"{attempt.worker.id} to answer" if attempt else "a decode worker",
+            "next_deadline": self._context.next_deadline(stream, "queue", "request"),
+        }
+
     def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:
         match message.outcome.reason:
             case Reason.UNAVAILABLE if not self._home:
@@ -162,7 +188,7 @@ class Streams:
         self._wait(stream)
 
     def _expects_decoder(self) -> bool:
-        return any(worker.supervised and not worker.is_leaving for worker in self.decoders)
+        return any(worker.is_expected for worker in self.decoders)
 
     def _wait(self, stream: Stream) -> None:
         """Without a supervisor, nothing is worth more of a wait than a cut connection takes."""
@@ -244,7 +270,7 @@ class Streams:
 
     def _room(self) -> tuple[int, int] | None:
         """The smallest context and decode pool, once a decode worker has said what it has."""
-        pools = [worker.limits.pool_tokens for worker in self.decoders if worker.limits]
+        pools = [limits.pool_tokens for worker in self.decoders if (limits := worker.limits)]
         return (self.max_model_len or 0, min(pools)) if pools else None
 
     def _refuse_oversize(self, stream: Stream) -> Outcome | None:
@@ -259,9 +285,9 @@ class Streams:
         assert room is not None
         if stream.output:
             return None
-        if refusal := self._refuse_oversize(stream):
-            return refusal
         max_tokens = generation.max_tokens
+        if refusal := outcomes.refuse_oversize(len(generation.prompt), max_tokens, *room):
+            return refusal
         stream.max_tokens = min(room) - len(generation.prompt) if max_tokens is None else max_tokens
         return None if stream.max_tokens or generation.scores_prompt else Outcome(Reason.LENGTH)
 

@@ -65,4 +65,5 @@ def announce(url: str, model: str, *, needs_key: bool) -> None:
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""
     body = '{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}'
     curl = f"curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
-    print(f"\nBaton is serving {model} at {url}/v1. Try:\n\n  {curl}\n", flush=True)
+    print(f"\nBaton is serving {model} at {url}/v1. Try:\n\n  {curl}\n")
+    print(f"The dashboard is at {url}/\n", flush=True)

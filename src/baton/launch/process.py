@@ -1,9 +1,7 @@
 """How each of Baton's processes runs and ends."""
 
-import contextlib
 import gc
 import os
-import resource
 import signal
 import sys
 import traceback
@@ -13,17 +11,11 @@ from typing import Any, NoReturn
 import uvloop
 
 from baton.errors import SetupError
+from baton.system import raise_file_limit
 
 
 def print_error(problem: str) -> None:
     print(f"baton: {' '.join(problem.split())}", file=sys.stderr)
-
-
-def raise_file_limit() -> None:
-    """Each client takes a descriptor."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
 
 
 def run_process(

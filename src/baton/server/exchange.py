@@ -83,7 +83,8 @@ class Exchange:
         delta = choice.push(update.tokens, outcome, scores)
         if delta.tokens:
             gap_s, self._fed_at[index] = now - self._fed_at[index], now
-            self._metrics.count_tokens(len(delta.tokens), gap_s, is_first=is_first)
+            num_tokens = len(delta.tokens)
+            self._metrics.count_tokens(choice.generation, num_tokens, gap_s, is_first=is_first)
         if delta.finish_reason:
             self._shell.close(update.stream, Outcome(Reason.STOP))
         return delta

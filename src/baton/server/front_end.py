@@ -14,6 +14,7 @@ from baton.api.served import ServedModel
 from baton.core.events import Drain
 from baton.errors import SetupError
 from baton.server.adapter_routes import AdapterRoutes
+from baton.server.dashboard_routes import DashboardRoutes
 from baton.server.driver import Driver
 from baton.server.generation_routes import GenerationRoutes
 from baton.server.http import BodyReader, is_worth_logging, openai_errors, require_keys
@@ -33,15 +34,24 @@ async def front_end(
     shell: RouterShell, model: ServedModel, settings: Settings, *, on_loopback: bool
 ) -> AsyncIterator[web.Server]:
     """Yields the factory that takes over HTTP connections."""
-    guarded = OperatorRoutes(shell).routes + AdapterRoutes(model.adapters).routes
-    keys = require_keys(settings, {route.handler for route in guarded}, on_loopback=on_loopback)
-    app = web.Application(middlewares=[openai_errors, keys], client_max_size=MAX_BODY_BYTES + 1)
     # A burst that the workers could run at once must not be refused for a short queue's sake.
     reader = BodyReader(max(settings.max_queued_requests, _MIN_PENDING_BODIES))
     metrics = Metrics(shell, model.name)
-    app.add_routes(GenerationRoutes(shell, model, reader, metrics, settings).routes)
-    app.add_routes(ModelRoutes(shell.router, model, reader).routes)
-    app.add_routes([*StateRoutes(shell).routes, web.get("/metrics", metrics.scrape), *guarded])
+    state = StateRoutes(shell, metrics.activity)
+    for_all = [web.get("/health", state.health), web.get("/metrics", metrics.scrape)]
+    for_clients = [
+        *GenerationRoutes(shell, model, reader, metrics, settings).routes,
+        *ModelRoutes(shell.router, model, reader).routes,
+        *state.routes,
+    ]
+    for_operators = OperatorRoutes(shell).routes + AdapterRoutes(model.adapters).routes
+    if shell.router.home is None:
+        dashboard = DashboardRoutes(shell, metrics.activity, model.name)
+        for_all += dashboard.file_routes
+        for_clients += dashboard.routes
+    keys = require_keys(settings, for_all, for_operators, on_loopback=on_loopback)
+    app = web.Application(middlewares=[openai_errors, keys], client_max_size=MAX_BODY_BYTES + 1)
+    app.add_routes([*for_all, *for_clients, *for_operators])
     logging.getLogger("aiohttp.server").addFilter(is_worth_logging)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S

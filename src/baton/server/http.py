@@ -23,7 +23,6 @@ MAX_CLIENT_ID = 256
 
 _T = TypeVar("_T")
 _BODY_TIMEOUT_S = 60
-_OPEN_PATHS = ("/health", "/metrics")
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
@@ -94,8 +93,14 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 
 def require_keys(
-    settings: Settings, operator_handlers: set[Any], *, on_loopback: bool
+    settings: Settings,
+    open_routes: list[web.RouteDef],
+    operator_routes: list[web.RouteDef],
+    *,
+    on_loopback: bool,
 ) -> Middleware:
+    open_handlers = {route.handler for route in open_routes}
+    operator_handlers = {route.handler for route in operator_routes}
     operator_key = settings.admin_key or settings.api_key
     if not (operator_key or on_loopback):
         log.warning("Operator routes are closed: beyond loopback they need --admin-key.")
@@ -107,7 +112,12 @@ def require_keys(
                 _check_key(request, [operator_key], "admin" if settings.admin_key else "API")
             elif not on_loopback:
                 raise ApiError(401, "Beyond loopback, operator routes need --admin-key to be set.")
-        elif settings.api_key and request.path not in _OPEN_PATHS:
+            elif request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
+                # A browser on this machine reaches loopback on behalf of any page that it shows.
+                raise ApiError(
+                    401, "From another site, operator routes need --admin-key to be set."
+                )
+        elif settings.api_key and request.match_info.handler not in open_handlers:
             _check_key(request, [settings.api_key, operator_key or ""], "API")
         return await handler(request)
 

@@ -13,6 +13,8 @@ from baton.api.order import Order
 from baton.core.events import StreamEnded
 from baton.core.messages import Generation, Inspect, Reason
 from baton.core.placement import Stream
+from baton.core.report import HANDOFF_ENDS
+from baton.server.activity import Activity
 from baton.server.router_shell import RouterShell
 
 _SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5]
@@ -49,6 +51,7 @@ class Metrics:
 
     def __init__(self, shell: RouterShell, model_name: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.activity = Activity()
         self._shell = shell
         self._name = model_name
         self._registry = CollectorRegistry()
@@ -84,7 +87,10 @@ class Metrics:
         """Of a request that never reached the router."""
         self._endings[reason][0].inc()
 
-    def count_tokens(self, num_tokens: int, gap_s: float, *, is_first: bool) -> None:
+    def count_tokens(
+        self, generation: Generation, num_tokens: int, gap_s: float, *, is_first: bool
+    ) -> None:
+        self.activity.count_tokens(generation, num_tokens, gap_s, is_first=is_first)
         self._counters["vllm:generation_tokens"].inc(num_tokens)
         name = "time_to_first_token" if is_first else "inter_token_latency"
         self._histograms[f"vllm:{name}_seconds"].observe(gap_s)
@@ -96,6 +102,7 @@ class Metrics:
             self._histograms["vllm:request_params_max_tokens"].observe(max_tokens)
 
     def count_ending(self, generation: Generation, ended: StreamEnded, num_tokens: int) -> None:
+        self.activity.count_ending(generation, ended, num_tokens)
         for counter in self._endings[ended.outcome.reason]:
             counter.inc()
         has_finished = ended.outcome.reason in (Reason.STOP, Reason.LENGTH)
@@ -123,7 +130,7 @@ class Metrics:
             self._histograms[name].observe(value)
 
     async def scrape(self, request: web.Request) -> web.Response:
-        replies = (await self._shell.operate(Inspect(audit=False))).replies
+        replies = (await self._shell.operate(Inspect())).replies
         self._states = {url: reply.state if reply else None for url, reply in replies.items()}
         body = generate_latest(self._registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
@@ -172,7 +179,7 @@ class Metrics:
             stranded = state["stranded"]["transfers"]
             add("baton:stranded_transfers", "NIXL reads that have not ended.", stranded, **of)
             add("baton:handoffs_open", "Loads in flight.", handoffs["open"], **of)
-            for result in ("completed", "failed", "cancelled"):
+            for result in HANDOFF_ENDS:
                 add("baton:handoffs_total", "Handoffs.", handoffs[result], **of, result=result)
         return iter(families.values())
 

@@ -1,6 +1,5 @@
 """Routes that change a running server."""
 
-import asyncio
 from contextlib import suppress
 from typing import Annotated, TypeVar
 
@@ -56,7 +55,6 @@ class OperatorRoutes:
     def __init__(self, shell: RouterShell) -> None:
         self._shell = shell
         self._router = shell.router
-        self._switching = asyncio.Lock()  # Two switches at once could leave no decode worker.
 
     @property
     def routes(self) -> list[web.RouteDef]:
@@ -114,13 +112,10 @@ class OperatorRoutes:
 
     async def switch_role(self, request: web.Request) -> web.Response:
         role = (await _read(request, RoleBody)).role
-        async with self._switching:
-            worker = self._find(request.match_info["id"])
-            decoders = self._router.streams.decoders
-            staying = [w for w in decoders if w.takes_work or (w.supervised and not w.is_leaving)]
-            if role == "prefill" and staying == [worker]:
-                raise ApiError(400, f"{worker.id} is the only decode worker. Add another first.")
-            answer = await self._shell.operate(SetRole(role), worker.url)
+        worker = self._find(request.match_info["id"])
+        answer = await self._shell.operate(SetRole(role), worker.url)
+        if answer.refusal:
+            raise ApiError(400, f"{worker.id} cannot switch. {answer.refusal}")
         if not answer.replies.get(worker.url):
             raise ApiError(503, f"{worker.id} did not answer.", code="unavailable")
         return json_response(describe(worker))

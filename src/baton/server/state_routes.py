@@ -1,4 +1,4 @@
-"""/health and /state."""
+"""/health, /state and /requests/ID."""
 
 from typing import Any
 
@@ -7,17 +7,19 @@ from aiohttp import web
 from baton.api.errors import ApiError
 from baton.core.messages import Inspect
 from baton.core.placement import Worker
+from baton.server.activity import Activity, describe_stream
 from baton.server.http import json_response
 from baton.server.router_shell import RouterShell
 
 
 class StateRoutes:
-    def __init__(self, shell: RouterShell) -> None:
+    def __init__(self, shell: RouterShell, activity: Activity) -> None:
         self._shell = shell
+        self._activity = activity
 
     @property
     def routes(self) -> list[web.RouteDef]:
-        return [web.get("/health", self.health), web.get("/state", self.state)]
+        return [web.get("/state", self.state), web.get("/requests/{id:.+}", self.timeline)]
 
     async def health(self, request: web.Request) -> web.Response:
         if problem := self._shell.router.problem:
@@ -25,24 +27,51 @@ class StateRoutes:
         return json_response({"status": "ok"})
 
     async def state(self, request: web.Request) -> web.Response:
-        detail = request.query.get("detail", "0").lower() not in ("0", "false")
-        replies = (await self._shell.operate(Inspect(detail=detail))).replies
+        detail, steps = (
+            request.query.get(name, "0").lower() not in ("0", "false")
+            for name in ("detail", "steps")
+        )
+        inspect = Inspect(audit=True, num_requests=None if detail else 0, recent_steps=steps)
+        return json_response(await gather_state(self._shell, inspect))
+
+    async def timeline(self, request: web.Request) -> web.Response:
+        id = self._find(request.match_info["id"])["id"]
+        workers = (await gather_state(self._shell, Inspect(timelines_of=id)))["workers"]
+        timelines = [{"worker": w["id"], **one} for w in workers for one in w.get("timelines", [])]
+        unreachable = [worker["url"] for worker in workers if not worker["healthy"]]
+        found = self._find(id)  # It may have ended while the workers were asked.
+        return json_response(found | {"timelines": timelines, "unreachable": unreachable})
+
+    def _find(self, name: str) -> dict[str, Any]:
         router = self._shell.router
-        workers = []
-        for worker in router.operated:
-            entry = describe(worker)
-            if (reply := replies.get(worker.url)) and reply.state:
-                entry |= reply.state
-            else:
-                entry |= {"healthy": False, "problem": entry["problem"] or "it did not answer"}
-            workers.append(entry)
-        gateway = {
-            "streams": len(router.streams.by_id),
-            "waiting": len(router.streams.unplaced),
-            "resumes": router.streams.num_resumes,
-            "violations": router.audit(),
-        }
-        return json_response({"workers": workers, "gateway": gateway})
+        if stream := router.streams.find(name):
+            return describe_stream(stream, router.context.now)
+        if ended := self._activity.find(name):
+            return ended
+        raise ApiError(404, f"No open or recent request has the id {name!r:.300}.")
+
+
+async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
+    replies, router = (await shell.operate(inspect)).replies, shell.router
+    workers = []
+    for worker in router.operated:
+        entry = describe(worker)
+        if (reply := replies.get(worker.url)) and reply.state:
+            entry |= reply.state
+        else:
+            entry |= {"healthy": False, "problem": entry["problem"] or "it did not answer"}
+        workers.append(entry)
+    gateway: dict[str, Any] = {
+        "streams": len(router.streams.by_id),
+        "waiting": len(router.streams.unplaced),
+        "resumes": router.streams.num_resumes,
+    }
+    if inspect.audit:
+        gateway["violations"] = router.audit()
+    if inspect.num_requests != 0:
+        answered = {url for url, reply in replies.items() if reply}
+        gateway["detail"] = router.streams.describe_unseen(answered)[: inspect.num_requests]
+    return {"workers": workers, "gateway": gateway}
 
 
 def describe(worker: Worker) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Every setting: its name, type, default and help. Flags, variables and YAML derive from this."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
@@ -40,6 +40,9 @@ def _setting(group: str, default: object, description: str) -> Any:
     return Field(default, description=description, json_schema_extra={"group": group})
 
 
+_GATEWAY_GROUPS = ("Serving", "Model", "Deadlines", "Checking")
+_GATEWAY_NAMES = ("max_model_len", "max_queued_requests")
+
 PAIRS = "lora_modules"
 """The one setting that has several values."""
 
@@ -68,10 +71,6 @@ class Settings(BaseModel):
     num_decode: Count = _setting("Cluster", 1, "Decode workers.")
     distributed_executor_backend: Literal["mp", "ray"] = _setting(
         "Cluster", "mp", "Where workers and ranks run: on this machine, or over a Ray cluster."
-    )
-
-    kv_transport: Literal["tcp", "nixl"] = _setting(
-        "Handoff", "tcp", "What carries KV between workers."
     )
 
     revision: str | None = _setting("Model", None, "A branch, tag or commit on the hub.")
@@ -134,8 +133,12 @@ class Settings(BaseModel):
     max_queued_requests: Count = _setting(
         "Capacity", 1024, "Requests that may wait at one worker; more get a 429."
     )
+
     min_remote_tokens: Count = _setting(
-        "Capacity", 64, "With fewer uncached prompt tokens, decode computes them itself."
+        "Handoff", 64, "With fewer uncached prompt tokens, decode computes them itself."
+    )
+    kv_transport: Literal["tcp", "nixl"] = _setting(
+        "Handoff", "tcp", "What carries KV between workers."
     )
 
     queue_timeout: Seconds = _setting("Deadlines", 600, "Seconds to wait for admission or for KV.")
@@ -191,6 +194,32 @@ class Settings(BaseModel):
             step_s=self.step_timeout,
             shutdown_s=self.shutdown_timeout,
         )
+
+
+def names_for(command: str) -> list[str]:
+    """The settings that a command reads, and so has flags for."""
+    names = [name for name in Settings.model_fields if name != "model"]
+    if command == "gateway":
+        return [n for n in names if group_of(n) in _GATEWAY_GROUPS or n in _GATEWAY_NAMES]
+    return [name for name in names if command == "serve" or group_of(name) != "Cluster"]
+
+
+def may_differ_by_role(name: str) -> bool:
+    return group_of(name) not in (None, "Serving", "Cluster", "Model") and name != "kv_transport"
+
+
+def flag_of(name: str) -> str:
+    return "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+
+
+def choices_of(name: str) -> tuple[str, ...]:
+    annotation = Settings.model_fields[name].annotation
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
+
+
+def describe(name: str) -> str:
+    text, choices = Settings.model_fields[name].description or "", choices_of(name)
+    return f"{text} One of {', '.join(choices)}." if choices else text
 
 
 def group_of(name: str) -> str | None:

@@ -7,14 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_origin
 
 import yaml
 from pydantic import ValidationError
 
 from baton.core.messages import Role
 from baton.errors import SetupError
-from baton.settings.definition import PAIRS, Settings, group_of
+from baton.settings.definition import PAIRS, Settings, choices_of, flag_of, may_differ_by_role
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +21,6 @@ FILE_VERSION = "1"
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 _PREFIX = "BATON_"
-_GROUPS_BY_ROLE = ("Compute", "Capacity", "Deadlines", "Speed", "Scale", "Checking")
 _SECRETS = ("api_key", "admin_key", "cluster_secret")
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LAYOUT = re.compile(
@@ -54,7 +52,7 @@ def load_configuration(
     entries = [
         *(sorted(_read_file(file), key=lambda entry: entry.role is not None) if file else ()),
         *_read_variables(environ),
-        *(Entry(name, value, _flag(name)) for name, value in flags.items()),
+        *(Entry(name, value, flag_of(name)) for name, value in flags.items()),
         *map(_read_override, overrides),
     ]
     for entry in entries:
@@ -85,24 +83,20 @@ def _build(entries: list[Entry]) -> Settings:
 
 def _spell(entry: Entry) -> str:
     """Letter case means nothing in a choice from a list."""
-    is_choice = get_origin(Settings.model_fields[entry.name].annotation) is Literal
-    return _normalize(entry.value) if is_choice or entry.name == "device" else entry.value
+    is_choice = choices_of(entry.name) or entry.name == "device"
+    return _normalize(entry.value) if is_choice else entry.value
 
 
 def _check_name(entry: Entry) -> None:
     if entry.name not in Settings.model_fields:
         (nearest,) = difflib.get_close_matches(entry.name, [*Settings.model_fields, *ROLES], 1, 0)
         raise SetupError(f"Unknown setting {entry.origin}. Did you mean {nearest}?")
-    if entry.role and group_of(entry.name) not in _GROUPS_BY_ROLE:
+    if entry.role and not may_differ_by_role(entry.name):
         raise SetupError(f"{entry.origin} holds for the whole server, not for one role.")
 
 
 def _normalize(name: str) -> str:
     return name.strip().lower().lstrip("-").replace("-", "_")
-
-
-def _flag(name: str) -> str:
-    return "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
 
 
 def _read_variables(environ: Mapping[str, str]) -> Iterator[Entry]:

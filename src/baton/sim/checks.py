@@ -1,4 +1,4 @@
-"""Invariants that are seen from outside the core, whose own audit might share its mistakes."""
+"""Invariants. Most are seen from outside the core, whose own audit might share its mistakes."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -12,8 +12,13 @@ from baton.sim.process import Process, WorkerProcess
 from baton.sim.world import Violation
 
 # Tables that are sized by the topology, by the limits, or by the kinds of thing that are counted.
-_LASTING = {"counts", "in_phase", "workers", "_workers", "_newest_ids", "_cached_by_room"}
+_LASTING = {"counts", "in_phase", "ended", "workers", "_workers", "_newest_ids", "_cached_by_room"}
 _LASTING_DEADLINES = {"beat", "silence", "redial"}
+
+
+def check_books(process: Process, event: Any, effects: list[Effect]) -> None:
+    if violations := process.machine.audit():
+        raise Violation(f"{process.name}: {violations[0]}")
 
 
 def check_memory(worker: Process, event: Any, effects: list[Effect]) -> None:
@@ -38,7 +43,7 @@ def check_no_timer_acts(process: Process, event: Any, effects: list[Effect]) -> 
 
 
 def find_leftovers(machine: Engine | Router) -> Iterator[str]:
-    """Once idle, nothing may remain of past requests, not even an id."""
+    """Once idle, nothing may remain of past requests, but for the last few timelines."""
     parts: list[object]
     if isinstance(machine, Engine):
         ledger = machine.ledger

@@ -6,7 +6,7 @@ from typing import Any
 from baton.core.events import AddWorker, Effect, Unresponsive
 from baton.core.messages import Hello, Role
 from baton.core.router import Router
-from baton.sim.checks import check_memory, check_no_timer_acts
+from baton.sim.checks import check_books, check_memory, check_no_timer_acts
 from baton.sim.clients import Clients
 from baton.sim.network import Network
 from baton.sim.process import Process, WorkerProcess
@@ -61,7 +61,7 @@ class Cluster:
         world, hello = self.world, self._hello(spec.name, spec)
         world.note(spec.name, f"starts as {role} with {spec.limits}")
         worker = WorkerProcess(spec, role, hello, self.scenario.timeouts, world, self.network)
-        worker.observers += [check_memory, *self._common_checks]
+        worker.observers += [check_books, check_memory, *self._common_checks]
         worker.on_poison = self.clients.count_poison_death
         worker.on_death = lambda: world.after(
             world.jitter(_RESTART_S), lambda: self._boot(spec, worker.engine.role)
@@ -74,7 +74,8 @@ class Cluster:
         max_queued = self.scenario.workers[0].limits.max_queued_requests
         router = Router(self.scenario.timeouts, max_queued, home)
         gateway = Process(router, self._hello(f"gateway-{index}"), self.world, self.network)
-        gateway.observers += [self.clients.observe, self._supervise, *self._common_checks]
+        gateway.observers += [check_books, self.clients.observe, self._supervise]
+        gateway.observers += self._common_checks
         for name in self.workers:
             self.introduce(gateway, name)
         return gateway

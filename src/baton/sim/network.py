@@ -53,9 +53,9 @@ class Network:
         ours.other, theirs.other = theirs, ours
         self._post(theirs, LinkUp(theirs.link, host.hello))
 
-    def send(self, end: End, message: Message) -> None:
+    def send(self, end: End, message: Message, payload: Sized = b"") -> None:
         if end.is_up:
-            self._post(end.other, Received(end.other.link, message))
+            self._post(end.other, Received(end.other.link, message, payload))
         else:
             end.unsent.append(message)
 

@@ -73,8 +73,6 @@ class Process:
             if world.trace is not None and (text := describe(effect)):
                 world.note(self.name, f"  -> {text}")
             self._carry_out(effect)
-        if violations := self.machine.audit():
-            raise Violation(f"{self.name}: {violations[0]}")
         for observe in self.observers:
             observe(self, event, effects)
         if any(isinstance(effect, Exit) for effect in effects):

@@ -14,8 +14,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from baton.core.messages import Role
 from baton.errors import SetupError
 from baton.launch.console import start_logging
-from baton.launch.process import raise_file_limit
 from baton.settings import Settings
+from baton.system import raise_file_limit
 from baton.transport.listener import bind, url_of
 
 _LAST_WORDS_S = 0.5  # for a result to leave before its process does

@@ -1,0 +1,1 @@
+"""`baton plan`: which split of so many workers serves a load best."""

@@ -1,0 +1,109 @@
+"""What a plan knows of a worker, and the JSON file that keeps it."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton.bench.files import Header, read_file, write_file
+from baton.core.costs import Terms
+from baton.errors import SetupError
+
+FORMAT = "baton-profile"
+VERSION = 1
+
+_LIMIT = "max_model_len"
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Seats = Annotated[int, Meta(ge=1, le=65536)]
+Cost = Annotated[float, Meta(ge=0, le=1e6)]
+Span = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """The settings that shape a worker's schedule."""
+
+    max_model_len: Count
+    max_num_seqs: Seats
+    max_num_batched_tokens: Count
+    block_size: Count
+    num_kv_blocks: Count
+    max_inflight_loads: Seats
+    max_queued_requests: Count
+    min_remote_tokens: Count
+    queue_timeout: Span
+    request_timeout: Span
+    target_itl_ms: Span | None = None
+
+
+class Costs(Struct, frozen=True, kw_only=True):
+    """In seconds. A step's first rows are nearly free while it waits for the weights."""
+
+    step_s: Span
+    row_s: list[tuple[Count, Cost]]  # what each row costs beyond so many
+    pair_s: Cost
+    context_s: Cost
+    logit_row_s: Cost
+
+    def predict(self, terms: Terms) -> float:
+        seconds, rows = self.step_s, terms.rows
+        for beyond, row_s in reversed(self.row_s):
+            if rows > beyond:
+                seconds, rows = seconds + (rows - beyond) * row_s, beyond
+        attention_s = terms.pairs * self.pair_s + terms.context * self.context_s
+        return seconds + attention_s + terms.logit_rows * self.logit_row_s
+
+    def __post_init__(self) -> None:
+        if self.row_s != sorted(self.row_s):
+            raise ValueError("row_s must be in the order of its rows")
+
+
+class Profile(Header, kw_only=True):
+    model: str
+    kernels: str
+    date: str
+    kv_bytes_per_token: Count
+    request_s: Cost  # what a request takes outside of steps
+    costs: Costs
+    prefill: Capacity
+    decode: Capacity
+
+
+def write_profile(path: Path, profile: Profile) -> None:
+    write_file(path, msgspec.json.format(msgspec.json.encode(profile)))
+
+
+def read_profile(path: Path) -> Profile:
+    return read_file(path, Profile, Header(FORMAT, VERSION), "a profile of baton plan")
+
+
+def parse_overrides(texts: list[str]) -> dict[str, dict[str, object]]:
+    """`NAME=VALUE` or `ROLE.NAME=VALUE`, as the new values for each role."""
+    changes: dict[str, dict[str, object]] = {"prefill": {}, "decode": {}}
+    kinds = {field.name: field.type for field in msgspec.structs.fields(Capacity)}
+    for text in texts:
+        target, equals, value = text.partition("=")
+        role, _, name = target.strip().lower().replace("-", "_").rpartition(".")
+        if not equals or (role and role not in changes):
+            raise SetupError(f"--set {text} should look like NAME=VALUE or prefill.NAME=VALUE.")
+        if name not in kinds:
+            (nearest,) = difflib.get_close_matches(name, kinds, 1, 0)
+            raise SetupError(f"A plan has no setting {name}. Did you mean {nearest}?")
+        try:
+            for own in [changes[role]] if role else changes.values():
+                own[name] = msgspec.convert(value.strip(), kinds[name], strict=False)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"Bad value {value!r} for --set {target}: {error}.") from error
+    return changes
+
+
+def override(profile: Profile, changes: dict[str, dict[str, object]]) -> Profile:
+    """As in `baton serve`, a context limit for one role holds for both."""
+    limit = {name: v for own in changes.values() for name, v in own.items() if name == _LIMIT}
+    capacities = {
+        role: msgspec.structs.replace(getattr(profile, role), **limit | own)
+        for role, own in changes.items()
+    }
+    return msgspec.structs.replace(profile, **capacities)

@@ -1,0 +1,118 @@
+"""Tries every split, and finds the best."""
+
+import gc
+import math
+import signal
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+
+from rich.console import Console
+from rich.progress import track
+
+from baton.bench.summary import Summary
+from baton.bench.workloads import Request
+from baton.plan.trial import Question, Split, shape_of, try_split
+
+NUM_FINALISTS = 3
+_TIE = 0.99  # Goodputs within this factor count as equal.
+
+# The effort of a simulation is counted, not timed, so that a plan is the same on every machine.
+# Its unit is about a millisecond.
+_EFFORT_OF_ALL = 50_000
+_EFFORT_OF_REQUEST, _EFFORT_OF_CHUNK, _EFFORT_OF_TOKEN, _EFFORT_OF_OUTPUT = 1.4, 0.15, 2e-4, 3e-3
+_LEAST_REQUESTS = 100
+
+Results = dict[Split, Summary]
+
+
+@dataclass(frozen=True)
+class Round:
+    question: Question
+    results: Results
+
+    @property
+    def ranked(self) -> list[Split]:
+        """The best first. Among equals, that is the one with the most room under the targets."""
+        best = max(map(goodput, self.results.values()))
+
+        def key(split: Split) -> tuple[float, float]:
+            summary = self.results[split]
+            return -min(goodput(summary), _TIE * best), _strain(summary, self.question.targets_ms)
+
+        return sorted(self.results, key=key)
+
+
+def goodput(summary: Summary) -> float:
+    return summary.request_goodput or 0.0
+
+
+def search(
+    question: Question, num_workers: int, num_processes: int | None, *, is_exhaustive: bool
+) -> Iterator[Round]:
+    """One round; or, for a long load, all splits on a stretch of it and the best on the whole."""
+    splits = [Split(count, num_workers - count) for count in range(num_workers)]
+    stretch = None
+    if not is_exhaustive and len(splits) > NUM_FINALISTS + 1:
+        stretch = _cut_stretch(question, _EFFORT_OF_ALL / len(splits))
+    if stretch:
+        yield (first := _play(stretch, splits, num_processes))
+        finalists = [split for split in first.ranked if split.num_prefill][:NUM_FINALISTS]
+        splits = sorted([splits[0], *finalists])
+    yield _play(question, splits, num_processes)
+
+
+def _play(question: Question, splits: list[Split], num_processes: int | None) -> Round:
+    console = Console(stderr=True)
+    # Ctrl-C reaches these processes too, and should end them without a word.
+    quietly = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with ProcessPoolExecutor(num_processes, initializer=quietly) as pool:
+        summaries = pool.map(partial(_try_uncollected, question), splits)
+        quiet = not console.is_terminal
+        shown = track(
+            summaries, "Simulating", len(splits), console=console, transient=True, disable=quiet
+        )
+        return Round(question, dict(zip(splits, shown, strict=True)))
+
+
+def _try_uncollected(question: Question, split: Split) -> Summary:
+    """Each full collection would walk through every token of every open request."""
+    gc.set_threshold(200_000)
+    try:
+        return try_split(question, split)
+    finally:
+        gc.collect()
+
+
+def _cut_stretch(question: Question, effort: float) -> Question | None:
+    """The busiest requests in a row that take about this effort. None if that is most of them."""
+    requests, chunk = question.lane.requests, question.profile.prefill.max_num_batched_tokens
+    efforts = [0.0, *accumulate(_effort(request, chunk) for request in requests)]
+    count = max(_LEAST_REQUESTS, int(len(requests) * effort / efforts[-1]))
+    if count > 0.75 * len(requests):
+        return None
+    tokens = [0, *accumulate(shape_of(r).length + r.output_len for r in requests)]
+
+    def token_rate(first: int) -> float:
+        span_s = requests[first + count - 1].at_s - requests[first].at_s
+        return (tokens[first + count] - tokens[first]) / span_s if span_s else math.inf
+
+    first = max(range(len(requests) - count + 1), key=token_rate)
+    start_s = requests[first].at_s
+    kept = [replace(r, at_s=r.at_s - start_s) for r in requests[first : first + count]]
+    return replace(question, lane=replace(question.lane, requests=kept))
+
+
+def _effort(request: Request, chunk: int) -> float:
+    length = shape_of(request).length
+    for_prompt = length * (_EFFORT_OF_TOKEN + _EFFORT_OF_CHUNK / chunk)
+    return _EFFORT_OF_REQUEST + for_prompt + request.output_len * _EFFORT_OF_OUTPUT
+
+
+def _strain(summary: Summary, targets_ms: dict[str, float]) -> float:
+    """The largest share of a target that a p99 takes."""
+    spreads = [(summary.latency_ms[name], target) for name, target in targets_ms.items()]
+    shares = (spread.p99 / max(target, 1e-9) for spread, target in spreads if spread)
+    return max(shares, default=math.inf)

@@ -1,0 +1,187 @@
+"""Plays a workload on one split in the simulator, and measures it as `baton bench` would."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from statistics import fmean
+from typing import Any, NamedTuple, cast
+
+from baton.bench.results import Run, Sample
+from baton.bench.summary import Summary, summarize
+from baton.bench.traces import Shape
+from baton.bench.workloads import Lane, Request
+from baton.core.events import AddWorker, Deliver, Effect, OpenStream, StreamEnded
+from baton.core.limits import Limits, Timeouts
+from baton.core.messages import Hello, Reason, Role
+from baton.core.router import Router
+from baton.plan.profile import Capacity, Profile
+from baton.plan.worker import TimedToken, TimedWorker
+from baton.sim.network import Network
+from baton.sim.process import Process
+from baton.sim.scenario import make_generation
+from baton.sim.world import World
+
+_HOP_S = 0.0002
+_NEVER_S = 1e12  # Nothing fails here, and heartbeats would outnumber all other events.
+_BLOCKS_IN_A_PROMPT = 16  # on average, once blocks are merged
+_LEAST_BLOCKS = 256
+
+
+class Split(NamedTuple):
+    num_prefill: int
+    num_decode: int
+
+    def __str__(self) -> str:
+        return f"{self.num_prefill} + {self.num_decode}"
+
+
+@dataclass(frozen=True)
+class Question:
+    profile: Profile
+    name: str
+    lane: Lane
+    targets_ms: dict[str, float]
+    kv_bytes_per_s: float
+
+
+def try_split(question: Question, split: Split) -> Summary:
+    """Where requests come on a schedule, goodput is over its span, which all splits share."""
+    summary, lane = summarize(Trial(question, split).play()), question.lane
+    if not lane.num_clients and (span_s := lane.requests[-1].at_s):
+        summary.request_goodput = (summary.attainment or 0) * len(lane.requests) / span_s
+    return summary
+
+
+class Trial:
+    def __init__(self, question: Question, split: Split) -> None:
+        profile = question.profile
+        self._question = question
+        self._world = World(0, traced=False)
+        self._network = Network(self._world, _HOP_S)
+        self._streams = count(1)
+        self._block_ids: dict[int, int] = {}  # A trace's own may not fit into a token.
+        self._samples: list[Sample] = []
+        self._open: dict[int, Sample] = {}  # by stream
+        self._due: deque[Request] = deque()  # They wait for one of a closed loop's clients.
+
+        router = Router(_timeouts(profile.decode), profile.decode.max_queued_requests)
+        self._gateway = Process(router, _hello("gateway"), self._world, self._network)
+        self._gateway.observers.append(self._receive)
+        self._mean_length = fmean(shape_of(r).length for r in question.lane.requests)
+        self.workers = [
+            *(self._add(f"prefill-{i}", "prefill") for i in range(split.num_prefill)),
+            *(self._add(f"decode-{i}", "decode") for i in range(split.num_decode)),
+        ]
+        self._world.run(1.0)  # The links come up.
+        self._start_s = self._world.now
+
+    def play(self) -> Run:
+        requests, world = self._question.lane.requests, self._world
+        for request in requests:
+            world.after(request.at_s, partial(self._arrive, request))
+        world.run(_NEVER_S, until=lambda: len(self._samples) == len(requests))
+        return Run(
+            label="plan",
+            workload=self._question.name,
+            url="",
+            model=self._question.profile.model,
+            date="",
+            targets_ms=self._question.targets_ms,
+            duration_s=max(world.now - self._start_s, _HOP_S),
+            requests=self._samples,
+        )
+
+    def _add(self, name: str, role: Role) -> TimedWorker:
+        profile = self._question.profile
+        capacity = profile.prefill if role == "prefill" else profile.decode
+        hello = _hello(name, _limits(capacity, self._mean_length))
+        send_s = profile.kv_bytes_per_token / self._question.kv_bytes_per_s
+        worker = TimedWorker(
+            role, hello, _timeouts(capacity), profile.costs, send_s, self._world, self._network
+        )
+        self._gateway.feed(AddWorker(name, role))
+        return worker
+
+    def _arrive(self, request: Request) -> None:
+        self._due.append(request)
+        self._send_next()
+
+    def _send_next(self) -> None:
+        if not self._due or len(self._open) == self._question.lane.num_clients:
+            return
+        request, stream = self._due.popleft(), next(self._streams)
+        sample = Sample(
+            sent_s=self._world.now,
+            max_tokens=request.output_len,
+            prompt_tokens=shape_of(request).length,
+        )
+        self._open[stream] = sample
+        prompt = self._tokens(shape_of(request), stream)
+        event = OpenStream(stream, make_generation(str(stream), prompt, request.output_len))
+        self._world.after(self._question.profile.request_s, lambda: self._gateway.feed(event))
+
+    def _tokens(self, shape: Shape, stream: int) -> list[int]:
+        """Prompts agree in their shared blocks, and nowhere else."""
+        tokens: list[int] = []
+        for id, length in shape.blocks:
+            tokens += [self._block_ids.setdefault(id, len(self._block_ids) + 1)] * length
+        return tokens + [-stream] * (shape.length - len(tokens))
+
+    def _receive(self, gateway: Process, event: Any, effects: list[Effect]) -> None:
+        for effect in effects:
+            if not isinstance(effect, Deliver | StreamEnded):
+                continue
+            sample = self._open[effect.stream]
+            tokens, sent_s = cast(tuple[TimedToken, ...], effect.tokens), sample.sent_s
+            sample.chunks_ms += [1000 * (token.at_s - sent_s) for token in tokens]
+            if isinstance(effect, StreamEnded):
+                sample.output_tokens, sample.cached_tokens = (
+                    len(sample.chunks_ms),
+                    effect.num_cached,
+                )
+                if effect.outcome.reason is not Reason.LENGTH:
+                    sample.error = effect.outcome.message
+                self._samples.append(self._open.pop(effect.stream))
+                self._send_next()
+
+
+def shape_of(request: Request) -> Shape:
+    assert isinstance(request.prompt, Shape)
+    return request.prompt
+
+
+def _hello(name: str, limits: Limits | None = None) -> Hello:
+    return Hello(
+        id=name, boot_id=name, pid=0, fingerprint={}, peer_timeout_s=_NEVER_S, limits=limits
+    )
+
+
+def _timeouts(capacity: Capacity) -> Timeouts:
+    return Timeouts(
+        queue_s=capacity.queue_timeout,
+        request_s=capacity.request_timeout,
+        peer_s=_NEVER_S,
+        step_s=_NEVER_S,
+        shutdown_s=_NEVER_S,
+    )
+
+
+def _limits(capacity: Capacity, mean_length: float) -> Limits:
+    """Long prompts get fewer and larger blocks, since each block takes time to simulate."""
+    wanted = int(mean_length / _BLOCKS_IN_A_PROMPT / capacity.block_size)
+    most = max(1, min(wanted, capacity.num_kv_blocks // _LEAST_BLOCKS))
+    num_merged = 1 << (most.bit_length() - 1)
+    return Limits(
+        max_model_len=capacity.max_model_len,
+        max_num_seqs=capacity.max_num_seqs,
+        max_num_batched_tokens=capacity.max_num_batched_tokens,
+        block_size=capacity.block_size * num_merged,
+        num_blocks=-(-capacity.num_kv_blocks // num_merged),
+        max_inflight_loads=capacity.max_inflight_loads,
+        max_queued_requests=capacity.max_queued_requests,
+        min_remote_tokens=capacity.min_remote_tokens,
+        steps_in_flight=2,
+        lookahead=True,
+        target_step_s=capacity.target_itl_ms and capacity.target_itl_ms / 1000,
+    )

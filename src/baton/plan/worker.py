@@ -1,0 +1,145 @@
+"""A simulated worker whose steps compute nothing, and take as long as its profile says."""
+
+from bisect import bisect_left
+from itertools import accumulate
+from typing import Any
+
+from baton.core.costs import terms_of
+from baton.core.engine import Engine
+from baton.core.events import CopyDone, Effect, Launch, SendKV, StepDone, WriteKV
+from baton.core.limits import Timeouts
+from baton.core.messages import Hello, Role
+from baton.core.request import Phase
+from baton.core.step import Result, Token
+from baton.plan.profile import Costs
+from baton.sim.network import Network
+from baton.sim.process import Process
+from baton.sim.world import World
+
+MAX_REPEATS = 64
+"""A gateway hears of repeated steps late, so this bounds the error in its view of the load."""
+
+
+class TimedToken(Token, frozen=True, array_like=True):
+    at_s: float = 0.0
+
+
+_SAMPLED, _UNSAMPLED = Result((Token(0),)), Result()
+
+
+class TimedWorker(Process):
+    """Most steps are foregone: the same streams get a token each, until one ends or a message
+    comes. Those are played as repeats of one step, and the engine gets their tokens together.
+    """
+
+    def __init__(
+        self,
+        role: Role,
+        hello: Hello,
+        timeouts: Timeouts,
+        costs: Costs,
+        send_s: float,  # for the KV of one token
+        world: World,
+        network: Network,
+    ) -> None:
+        assert hello.limits is not None
+        # At a byte for each token, the KV of a step goes as one chunk.
+        self.engine = Engine(role, hello.limits, timeouts, kv_bytes_per_token=1)
+        super().__init__(self.engine, hello, world, network)
+        self._ledger = self.engine.ledger
+        self._running = self._ledger.table.in_phase[Phase.RUNNING]
+        self._costs = costs
+        self._send_s = send_s
+        self._sends_end_at = 0.0
+        self._ends: list[float] = []  # of the step that runs, and of its repeats
+        self._step_s = 0.0
+        self._num_unreserved = 0  # repeats that the engine's counts do not include yet
+        self._num_moved = 0  # positions by which repeats have moved the step behind them
+
+    def feed(self, event: Any, not_before: float = -1e18) -> None:
+        if self._num_unreserved:
+            self._stop_repeating()
+        super().feed(event, not_before)
+        if self._ledger.steps and not self._ends:
+            self._begin_step()
+
+    def _carry_out(self, effect: Effect) -> None:
+        world = self._world
+        match effect:
+            case Launch():
+                pass  # It begins when those before it have ended.
+            case SendKV(chunk=chunk):
+                start = max(self._sends_end_at, world.now)
+                self._sends_end_at = start + (chunk.end - chunk.start) * self._send_s
+                world.at(self._sends_end_at, lambda: self._send_kv(effect))
+            case WriteKV():
+                world.after(0, lambda: self.feed(CopyDone(effect.id)))
+            case _:
+                super()._carry_out(effect)
+
+    def _send_kv(self, effect: SendKV) -> None:
+        if end := self.ends.get(effect.link):
+            payload = range(effect.chunk.end - effect.chunk.start)
+            self._network.send(end, effect.chunk, payload)
+        self.feed(CopyDone(effect.id))
+
+    def _begin_step(self) -> None:
+        slices, costs = self._ledger.steps[0][0].slices, self._costs
+        terms = terms_of(slices, [_SAMPLED if s.sampling else _UNSAMPLED for s in slices])
+        position_s = costs.pair_s + costs.context_s
+        self._step_s = costs.predict(terms) + self._num_moved * position_s
+        self._num_unreserved = self._count_repeats()
+        growth_s = len(slices) * position_s
+        durations = (self._step_s + i * growth_s for i in range(self._num_unreserved + 1))
+        self._ends = list(accumulate(durations, initial=self._world.now))[1:]
+        self._await_end()
+
+    def _count_repeats(self) -> int:
+        running, steps, limits = self._running, self._ledger.steps, self._ledger.limits
+        count = min((r.max_length - 1 - r.num_scheduled for r in running), default=0)
+        if count <= 0 or len(steps) < limits.steps_in_flight:
+            return 0
+        for step, parts in steps:
+            is_all = [work.request for work in parts if work.is_current] == running
+            if not is_all or len(parts) > len(running) or any(s.tokens for s in step.slices):
+                return 0
+        count, num_available = min(count, MAX_REPEATS), self._ledger.pool.num_available
+        while count and self._count_new_blocks(count) > num_available:
+            count //= 2
+        return count
+
+    def _count_new_blocks(self, num_repeats: int) -> int:
+        blocks_for = self._ledger.limits.blocks_for
+        return sum(
+            max(0, blocks_for(r.num_scheduled + num_repeats) - len(r.allocation.blocks))
+            for r in self._running
+            if r.allocation
+        )
+
+    def _stop_repeating(self) -> None:
+        """Keep the repeats that have begun, and book them as the engine would have."""
+        num_begun = bisect_left(self._ends, self._world.now) + 1
+        if num_begun < len(self._ends):
+            self._ends = self._ends[:num_begun]
+            self._await_end()
+        for request in self._running:
+            assert request.allocation is not None
+            request.num_scheduled += len(self._ends) - 1
+            num_blocks = self._ledger.limits.blocks_for(request.num_scheduled)
+            for _ in range(num_blocks - len(request.allocation.blocks)):
+                self._ledger.pool.grow(request.allocation)
+        self._num_unreserved = 0
+
+    def _await_end(self) -> None:
+        ends = self._ends
+        self._world.at(ends[-1], lambda: self._end_step() if self._ends is ends else None)
+
+    def _end_step(self) -> None:
+        if self._num_unreserved:
+            self._stop_repeating()
+        slices, ends, self._ends = self._ledger.steps[0][0].slices, self._ends, []
+        self._num_moved = (len(ends) - 1) * len(slices)
+        sampled = Result(tuple([TimedToken(0, None, (), at_s) for at_s in ends]))
+        # Only pacing needs the engine to learn what steps cost, and learning takes time.
+        duration_s = self._step_s if self._ledger.limits.target_step_s else 0.0
+        self.feed(StepDone([sampled if s.sampling else _UNSAMPLED for s in slices], duration_s))

@@ -1,0 +1,107 @@
+"""What a front end has served lately: the last minutes in figures, and the last requests."""
+
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from baton.core.events import StreamEnded, Timing
+from baton.core.messages import Generation
+from baton.core.placement import Stream
+
+INTERVAL_S = 2
+_NUM_INTERVALS = 150
+_NUM_REMEMBERED = 1024
+
+
+@dataclass
+class _Interval:
+    index: int  # on the monotonic clock
+    num_prompt_tokens: int = 0
+    num_output_tokens: int = 0
+    first_gaps_s: list[float] = field(default_factory=list)
+    later_gaps_s: list[float] = field(default_factory=list)
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens_per_s": self.num_prompt_tokens / INTERVAL_S,
+            "output_tokens_per_s": self.num_output_tokens / INTERVAL_S,
+            "ttft_s": _percentiles(self.first_gaps_s),
+            "itl_s": _percentiles(self.later_gaps_s),
+        }
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._current = _Interval(_index_now())
+        self._past: deque[dict[str, Any]] = deque(maxlen=_NUM_INTERVALS)
+        self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by response id
+
+    def count_tokens(
+        self, generation: Generation, num_tokens: int, gap_s: float, *, is_first: bool
+    ) -> None:
+        interval = self._catch_up()
+        interval.num_output_tokens += num_tokens
+        (interval.first_gaps_s if is_first else interval.later_gaps_s).append(gap_s)
+        if is_first and generation.sampling.choice == 0:
+            interval.num_prompt_tokens += len(generation.prompt)
+
+    def count_ending(self, generation: Generation, ended: StreamEnded, num_tokens: int) -> None:
+        """Of a request's choices, the one that took longest stands for it."""
+        entry = _describe(generation, ended.timing, num_tokens, ended.num_cached)
+        entry |= {"outcome": ended.outcome.reason, "message": ended.outcome.message}
+        if entry["age_s"] >= self._ended.get(entry["id"], entry)["age_s"]:
+            self._ended[entry["id"]] = entry
+        if len(self._ended) > _NUM_REMEMBERED:
+            self._ended.popitem(last=False)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The intervals that are over, the oldest first."""
+        self._catch_up()
+        return list(self._past)
+
+    def newest(self, count: int) -> list[dict[str, Any]]:
+        return list(islice(reversed(self._ended.values()), count))
+
+    def find(self, name: str) -> dict[str, Any] | None:
+        """The newest with this response id or client's id."""
+        newest_first = reversed(self._ended.values())
+        return next((e for e in newest_first if name in (e["id"], e["client_id"])), None)
+
+    def _catch_up(self) -> _Interval:
+        index = _index_now()
+        if num_over := min(index - self._current.index, _NUM_INTERVALS + 1):
+            self._past.append(self._current.figures())
+            self._past.extend([_Interval(index).figures()] * (num_over - 1))
+            self._current = _Interval(index)
+        return self._current
+
+
+def describe_stream(stream: Stream, now: float) -> dict[str, Any]:
+    """A request that is still open, in the terms of one that has ended."""
+    entry = _describe(stream.generation, stream.timing(now), len(stream.output), stream.num_cached)
+    return entry | {"outcome": None, "message": ""}
+
+
+def _describe(
+    generation: Generation, timing: Timing, num_tokens: int, num_cached: int
+) -> dict[str, Any]:
+    return {
+        "id": generation.labels.response_id,
+        "client_id": generation.labels.client_id,
+        "age_s": round(timing.total_s, 6),
+        "first_token_s": round(timing.total_s - timing.decode_s, 6) if num_tokens else None,
+        "tokens": {"prompt": len(generation.prompt), "cached": num_cached, "output": num_tokens},
+    }
+
+
+def _percentiles(values: list[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    values.sort()
+    return {f"p{p}": round(values[len(values) * p // 100], 6) for p in (50, 99)}
+
+
+def _index_now() -> int:
+    return int(time.monotonic() // INTERVAL_S)

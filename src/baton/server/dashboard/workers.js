@@ -1,0 +1,63 @@
+// The table of workers.
+
+import { byId, count, element, span, updateRows } from "./dom.js";
+import { operate } from "./gateway.js";
+
+let workersNow = [];
+
+export function showWorkers(workers) {
+  workersNow = workers;
+  updateRows(byId("workers"), new Map(workers.map((worker) => [worker.url, cells(worker)])));
+}
+
+function cells(worker) {
+  const { id, url, role, status, healthy } = worker;
+  const title = [url, worker.kernels, worker.pid && `pid ${worker.pid}`].filter(Boolean).join(", ");
+  const health = healthy
+    ? span(status === "serving" ? "good" : "warn", status)
+    : span("bad", status === "starting" ? status : "down");
+  const button = element("button", { title: `Drain ${id}`, onclick: () => drain(url) }, "Drain");
+  return [
+    element("b", { title }, id),
+    role,
+    health,
+    ...(healthy ? figures(worker) : [element("td", { colSpan: 6 }, worker.problem)]),
+    status === "draining" ? "" : button,
+  ];
+}
+
+function figures({ requests, seats, blocks, handoffs }) {
+  const { held, cached, total } = blocks;
+  const others = ["failed", "cancelled", "reclaimed"]
+    .filter((end) => handoffs[end])
+    .map((end) => span(end === "failed" ? "bad" : "faint", `, ${count(handoffs[end])} ${end}`));
+  return [
+    count(requests.waiting + requests.following),
+    count(requests.receiving + requests.ready + requests.sending),
+    count(requests.running),
+    span("", meter({ held: seats.held }, seats.total), `${seats.held} / ${seats.total}`),
+    span("", meter({ held, cached }, total), `${count(held)} / ${count(total)}`),
+    span("", `${handoffs.open} open, ${count(handoffs.completed)} completed`, ...others),
+  ];
+}
+
+function meter(parts, total) {
+  const bars = Object.entries(parts).map(([name, value]) => {
+    const bar = element("span", { className: name, title: `${count(value)} ${name}` });
+    bar.style.width = `${(100 * value) / total}%`;
+    return bar;
+  });
+  return span("meter", ...bars);
+}
+
+function drain(url) {
+  const { id, role } = workersNow.find((worker) => worker.url === url);
+  const staying = workersNow.filter((w) => w.role === "decode" && w.status !== "draining");
+  const warning =
+    role === "decode" && staying.length === 1
+      ? "\n\nIt is the only decode worker: nothing will be served until you add another."
+      : "";
+  if (confirm(`Drain ${id}? It finishes its requests, and then leaves for good.${warning}`)) {
+    operate("DELETE", "workers", { url }, (answer) => `${id} is ${answer.status}.`);
+  }
+}

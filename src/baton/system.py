@@ -1,0 +1,25 @@
+"""What several packages need of the operating system."""
+
+import contextlib
+import os
+import resource
+import signal
+
+
+def raise_file_limit() -> None:
+    """Each connection takes a descriptor."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
+
+
+def absolute_path(path: str) -> str:
+    """For another process, which may have another working directory."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def describe_exit(status: int) -> str:
+    """How a process ended, to follow its name in a sentence."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
