@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: setup serve test lint gpu-check
+.PHONY: setup serve test browser lint docs gpu-check
 
 setup: .venv/installed
 
@@ -18,8 +18,18 @@ setup: .venv/installed
 serve: setup
 	$(BIN)/baton serve $(MODEL) $(ARGS)
 
-test: setup
-	$(BIN)/pytest $(ARGS)
+# Two at a time: many tests wait for a timeout or for a process to start.
+test: setup browser
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# The dashboard's tests use the machine's Chromium, or else Playwright's own.
+browser: setup
+	@command -v chromium > /dev/null \
+		|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qqy chromium; } \
+		|| $(BIN)/playwright install --only-shell chromium
+
+docs: setup
+	$(BIN)/python docs/generate.py
 
 lint: setup
 	$(BIN)/ruff check .

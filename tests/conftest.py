@@ -1,13 +1,23 @@
 import os
+from contextlib import AsyncExitStack
 
 import pytest
 
+from tests.servers import Servers
 from tests.tiny import write_checkpoint
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("tiny"), max_position_embeddings=16384)
+
+
+@pytest.fixture
+async def servers(tiny_model):
+    async with AsyncExitStack() as stack:
+        servers = Servers(stack, tiny_model)
+        yield servers
+        assert [d.exited.result() for d in servers.drivers if d.exited.done()] == []
 
 
 @pytest.fixture(autouse=True, scope="session")

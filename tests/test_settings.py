@@ -4,7 +4,8 @@ import pytest
 
 from baton import cli
 from baton.errors import SetupError
-from baton.launch.serve import serve, share_devices
+from baton.launch.devices import share_devices
+from baton.launch.serve import serve
 from baton.settings.sources import load_configuration
 
 

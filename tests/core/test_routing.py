@@ -143,3 +143,12 @@ def test_two_workers_swap_roles_under_load():
     after = script.send(prompt(40, 9))
     assert place_of(script, after) == "prefill-0"
     assert script.finish(*before, after) == ["length"] * 7
+
+
+def test_two_switches_at_once_leave_a_decode_worker():
+    script = Script(worker("decode-0"), worker("decode-1"))
+    for name in script.cluster.workers:
+        script.operate(SetRole("prefill"), name)
+    script.world.run(1)
+    assert [w.engine.role for w in script.cluster.workers.values()] == ["prefill", "decode"]
+    assert script.finish(script.send(prompt(40))) == ["length"]

@@ -19,7 +19,7 @@ async def test_a_stream_outlives_each_rank(tiny_model, flag):
         body = completion(token_prompt(50), 400)
         expected = (await client.post("/v1/completions", body))["choices"][0]["token_ids"]
         for rank, signum, words in [
-            (1, signal.SIGKILL, r"The rank 1 \(.*\) was ended by SIGKILL"),
+            (1, signal.SIGKILL, r"The rank 1 \(.*\) was ended by signal 9"),
             (1, signal.SIGSTOP, r"The rank 1 \(.*\) is (silent|stuck)"),
             (0, signal.SIGKILL, "decode-0 was ended by signal 9"),
             (0, signal.SIGSTOP, "decode-0 was killed because it did not respond"),

@@ -1,12 +1,12 @@
 """The LoRA adapters that clients can name as their model."""
 
-import os
 import threading
 
 from baton.api.errors import ApiError
 from baton.core.step import Adapter
 from baton.errors import SetupError
 from baton.model.config import ModelConfig
+from baton.system import absolute_path
 
 
 class Adapters:
@@ -31,7 +31,7 @@ class Adapters:
         from baton.model.adapters import AdapterFiles  # Without adapters, a gateway needs no torch.
 
         try:
-            path = os.path.abspath(os.path.expanduser(path))
+            path = absolute_path(path)
             files = AdapterFiles.read(path)
             files.factors(self._config)
         except (SetupError, ValueError) as error:

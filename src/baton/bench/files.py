@@ -56,7 +56,7 @@ def read_file(path: Path, kind: type[_File], newest: Header, title: str) -> _Fil
 
 def check_plot(path: Path) -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise SetupError("--plot needs matplotlib: pip install matplotlib")
+        raise SetupError("--plot needs matplotlib: pip install 'baton-serve[plot]'")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise SetupError(f"--plot {path}: the name must end in .png, .svg or .pdf.")
     check_writable(path)

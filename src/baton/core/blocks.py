@@ -11,6 +11,8 @@ from baton.core.limits import Limits
 OWNER = "request"
 """The hold of the request itself. The others are named for a step or a copy in flight."""
 
+KV_BLOCKS = "KV blocks (--kv-cache-memory)"
+
 
 def extend_hashes(hashes: list[bytes], tokens: list[int], block_size: int, salt: str) -> None:
     """Give `hashes` an entry for each full block of `tokens`, covering all that precedes it."""
@@ -75,7 +77,7 @@ class BlockPool:
         if not self.free_seats:
             return "a seat"
         if num_new + num_revived + num_spare > self.num_available:
-            return "KV blocks (--kv-cache-memory)"
+            return KV_BLOCKS
         slot = None
         if adapter is not None:
             if (slot := self.adapters.find(adapter)) is None:

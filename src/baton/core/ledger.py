@@ -114,6 +114,10 @@ class Ledger:
         if num_full > request.allocation.num_published:
             self.pool.publish(request.allocation, self.hashes_of(request), num_full)
 
+    def lacks_block(self, request: Request) -> bool:
+        assert request.allocation is not None
+        return len(request.tokens) > len(request.allocation.blocks) * self.limits.block_size
+
     def hashes_of(self, request: Request) -> list[bytes]:
         key = cache_key(request.salt, request.adapter)
         extend_hashes(request.hashes, request.tokens, self.limits.block_size, key)

@@ -5,6 +5,7 @@ from typing import Any
 
 from baton.core.admission import PLACE_TO_RUN
 from baton.core.audit import audit
+from baton.core.blocks import KV_BLOCKS
 from baton.core.ledger import Ledger
 from baton.core.links import Links
 from baton.core.messages import Inspect
@@ -58,7 +59,7 @@ def report(
     if inspect.audit:
         state["violations"] = audit(ledger, receiver, links)
     if inspect.num_requests != 0:
-        oldest = sorted(table, key=lambda request: request.born_at)[: inspect.num_requests]
+        oldest = sorted(table, key=lambda request: request.rank[1:])[: inspect.num_requests]
         state["detail"] = [_describe(ledger, receiver, request, is_paused) for request in oldest]
     if inspect.timelines_of is not None:
         state["timelines"] = _timelines(ledger, inspect.timelines_of)
@@ -99,7 +100,7 @@ def _describe(
         "client_id": request.labels.client_id,
         "phase": request.phase.value,
         "age_s": round(ledger.context.now - request.born_at, 3),
-        "waits_for": _waits_for(request, peer, is_paused),
+        "waits_for": _waits_for(ledger, request, peer, is_paused),
         "next_deadline": ledger.context.next_deadline(request, "queue", "kv", "request"),
         "tokens": {"known": len(request.tokens), "computed": request.num_computed},
         "blocks": len(allocation.blocks) if allocation else 0,
@@ -108,7 +109,7 @@ def _describe(
     }
 
 
-def _waits_for(request: Request, peer: str | None, is_paused: bool) -> str:
+def _waits_for(ledger: Ledger, request: Request, peer: str | None, is_paused: bool) -> str:
     holds = request.allocation.holds if request.allocation else set()
     match request.phase:
         case Phase.RECEIVING:
@@ -120,7 +121,7 @@ def _waits_for(request: Request, peer: str | None, is_paused: bool) -> str:
         case _ if is_paused:
             return "the pause to end"
         case Phase.RUNNING:
-            return "the next step, or a block for it"
+            return KV_BLOCKS if ledger.lacks_block(request) else "the next step"
         case Phase.READY:
             return PLACE_TO_RUN
         case Phase.FOLLOWING if request.leader:

@@ -83,17 +83,13 @@ class Scheduler:
     def _grow_running(self) -> bool:
         """Find a block for each new token that needs one. True if that preempted a request."""
         preempted = False
-        for request in [r for r in self._running if self._lacks_block(r)]:
+        for request in [r for r in self._running if self._ledger.lacks_block(r)]:
             while request.allocation and not self._pool.grow(request.allocation):
                 if self._pool.has_returning:
                     return preempted  # One shortage must not take victim after victim.
                 self.preempt(self._table.holders[-1])
                 preempted = True
         return preempted
-
-    def _lacks_block(self, request: Request) -> bool:
-        assert request.allocation is not None
-        return len(request.tokens) > len(request.allocation.blocks) * self._limits.block_size
 
     def _admit(self) -> None:
         self.admission.admit()

@@ -25,7 +25,7 @@ class Fleet:
 
     @property
     def workers(self) -> list[AddWorker]:
-        return [AddWorker(s.url, s.role, s.id, supervised=True) for s in self._keepers.values()]
+        return [_introduce(keeper) for keeper in self._keepers.values()]
 
     def spawn(self) -> None:
         for keeper in self._keepers.values():
@@ -38,7 +38,7 @@ class Fleet:
         """
         keepers = list(self._keepers.values())
         with Loading([keeper.id for keeper in keepers]) as loading:
-            ended = [asyncio.create_task(s.wait(partial(loading.update, s.id))) for s in keepers]
+            ended = [asyncio.create_task(k.wait(partial(loading.update, k.id))) for k in keepers]
             while any(worker.link.is_starting for worker in router.workers.values()):
                 done, _ = await asyncio.wait([stopped, *ended], timeout=0.02)
                 if stopped in done:
@@ -73,9 +73,13 @@ class Fleet:
         keeper = self._keepers.pop(old.url)
         self._keepers[keeper.url] = keeper
         log.info(f"{keeper.id} moves to {keeper.url}.")
-        feed(AddWorker(keeper.url, keeper.role, keeper.id, supervised=True))
+        feed(_introduce(keeper))
         feed(RemoveWorker(old.url))
         return router.workers[keeper.url]
+
+
+def _introduce(keeper: Keeper) -> AddWorker:
+    return AddWorker(keeper.url, keeper.role, keeper.id, supervised=True)
 
 
 def _describe(hello: Hello | None) -> str:

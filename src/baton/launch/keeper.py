@@ -5,6 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 from baton.core.messages import Role
 from baton.core.placement import Worker
@@ -18,8 +19,14 @@ _LAST_BACK_OFF_S = 30.0
 _STABLE_AFTER_S = 10.0
 _LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the first start.
 
-Wish = tuple[str, Role, Settings, int]
-"""A worker that is yet to be placed: its id, role, settings and preferred port."""
+
+class Wish(NamedTuple):
+    """A worker that is yet to be placed."""
+
+    id: str
+    role: Role
+    settings: Settings
+    preferred_port: int
 
 
 class Keeper(ABC):

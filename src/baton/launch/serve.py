@@ -6,10 +6,8 @@ import os
 import secrets
 import signal
 import socket
-from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
-from itertools import chain
 from typing import Any
 
 from baton.core.messages import Role
@@ -17,10 +15,11 @@ from baton.errors import SetupError
 from baton.launch.console import announce
 from baton.launch.fleet import Fleet
 from baton.launch.keeper import Keeper, Wish
-from baton.launch.supervisor import Supervisor
+from baton.launch.local import place_here
 from baton.model.checkpoint import Checkpoint
 from baton.settings import Settings
 from baton.settings.sources import Configuration
+from baton.system import absolute_path
 from baton.transport.listener import bind, listen, url_of
 
 log = logging.getLogger(__name__)
@@ -43,7 +42,7 @@ async def serve(configuration: Configuration) -> None:
     shared = _share(settings, checkpoint, on_ray=on_ray)
     wishes = _list_workers(configuration, shared)
     fleet = Fleet(
-        await _place_on_ray(wishes, settings.queue_timeout) if on_ray else _place_here(wishes)
+        await _place_on_ray(wishes, settings.queue_timeout) if on_ray else place_here(wishes)
     )
     try:
         fleet.spawn()
@@ -56,18 +55,17 @@ async def serve(configuration: Configuration) -> None:
 
 
 def _share(settings: Settings, checkpoint: Checkpoint, *, on_ray: bool) -> dict[str, Any]:
-    is_on_hub, adapters = not os.path.isdir(_absolute(settings.model)), settings.lora_modules or {}
+    is_on_hub, adapters = (
+        not os.path.isdir(absolute_path(settings.model)),
+        settings.lora_modules or {},
+    )
     return {  # Another node has another working directory, and a download cache of its own.
         "model": settings.model if on_ray and is_on_hub else str(checkpoint.folder.absolute()),
-        "lora_modules": {name: _absolute(path) for name, path in adapters.items()},
-        "chat_template": settings.chat_template and _absolute(settings.chat_template),
+        "lora_modules": {name: absolute_path(path) for name, path in adapters.items()},
+        "chat_template": settings.chat_template and absolute_path(settings.chat_template),
         "served_model_name": settings.served_model_name or settings.model,
         "cluster_secret": settings.cluster_secret or secrets.token_hex(32),
     }
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
 
 
 def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[Wish]:
@@ -77,20 +75,8 @@ def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[
     wishes = []
     for port, (id, role) in enumerate(workers, settings.port + 1):
         own = configuration.by_role[role].model_copy(update=shared)
-        wishes.append((id, role, own, port if settings.port and port < 65536 else 0))
+        wishes.append(Wish(id, role, own, port if settings.port and port < 65536 else 0))
     return wishes
-
-
-def _place_here(wishes: list[Wish]) -> list[Supervisor]:
-    sizes = [settings.num_ranks for _, _, settings, _ in wishes]
-    devices = share_devices([settings.device for _, _, settings, _ in wishes], sizes=sizes)
-    users = _count_users(devices, sizes)
-    supervisors = []
-    for (id, role, own, port), device in zip(wishes, devices, strict=True):
-        num_sharing = max(own.workers_per_device, *(users[d] for d in _span(device, own.num_ranks)))
-        own = own.model_copy(update={"device": device, "workers_per_device": num_sharing})
-        supervisors.append(Supervisor(id, role, own, port))
-    return supervisors
 
 
 async def _place_on_ray(wishes: list[Wish], timeout_s: float) -> Sequence[Keeper]:
@@ -101,41 +87,6 @@ async def _place_on_ray(wishes: list[Wish], timeout_s: float) -> Sequence[Keeper
     from baton.launch.ray.placement import place_workers
 
     return await place_workers(wishes, timeout_s)
-
-
-def share_devices(
-    wishes: list[str], num_gpus: int | None = None, sizes: list[int] | None = None
-) -> list[str]:
-    """Each worker's first device. One that names none takes the row of GPUs that is used least."""
-    if num_gpus is None and any(wish in ("auto", "cuda") for wish in wishes):
-        import torch
-
-        num_gpus = torch.cuda.device_count()
-    devices, sizes = list(wishes), sizes or [1] * len(wishes)
-    for index, (wish, size) in enumerate(zip(wishes, sizes, strict=True)):
-        if wish in ("auto", "cuda") and num_gpus:
-            if size > num_gpus:
-                raise SetupError(
-                    f"A worker of {size} ranks needs {size} GPUs; torch sees {num_gpus}."
-                )
-            users = _count_users(devices, sizes)
-            firsts = [f"cuda:{first}" for first in range(num_gpus - size + 1)]
-            loads = [sum(users[gpu] for gpu in _span(first, size)) for first in firsts]
-            devices[index] = firsts[loads.index(min(loads))]
-        elif wish == "auto":
-            devices[index] = "cpu"
-    return devices
-
-
-def _count_users(devices: list[str], sizes: list[int]) -> Counter[str]:
-    """How many workers have a rank on each device."""
-    return Counter(chain.from_iterable(map(_span, devices, sizes)))
-
-
-def _span(device: str, num_ranks: int) -> list[str]:
-    """The devices of a worker's ranks."""
-    kind, _, first = device.partition(":")
-    return [f"{kind}:{int(first) + rank}" for rank in range(num_ranks)] if first else [device]
 
 
 async def _run_gateway(

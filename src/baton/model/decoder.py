@@ -15,6 +15,9 @@ from baton.model.shards import WHOLE, Shard
 Uses = Sequence[tuple[PackedAdapter[Matrix], Tensor]]
 """The adapters in a step, each with the rows that it is for."""
 
+SumShards = Callable[[Tensor], Tensor]
+"""Adds up one term from each tensor shard."""
+
 
 class Decoder(Generic[Matrix, Plan]):
     def __init__(
@@ -29,7 +32,6 @@ class Decoder(Generic[Matrix, Plan]):
         self.kernels = kernels
         self.shard = shard
         self.frequencies = _rotary_frequencies(config).to(kernels.device)
-        self.sum_shards: Callable[[Tensor], Tensor] | None = None  # Tensor shards need it.
         load = Loader(config, kernels, take, weight_dtype, shard)
         if shard.rank == 0:
             self._embedding = load.table("model.embed_tokens")
@@ -46,7 +48,9 @@ class Decoder(Generic[Matrix, Plan]):
     def embed(self, plan: Plan) -> Tensor:
         return self.kernels.embed(self._embedding, plan)
 
-    def run_layers(self, x: Tensor, plan: Plan, uses: Uses[Matrix]) -> None:
+    def run_layers(
+        self, x: Tensor, plan: Plan, uses: Uses[Matrix], sum_shards: SumShards | None = None
+    ) -> None:
         """Take `x` through this rank's layers, in place."""
         kernels, adapt = self.kernels, self._adapt
         for index, layer in enumerate(self._layers):
@@ -56,23 +60,30 @@ class Decoder(Generic[Matrix, Plan]):
                 qkv += extra
             mixed = kernels.attend(qkv, layer.attention, index, plan)
             extra = adapt(mixed, None, uses, (index, "output")) if uses else None
-            self._add(x, mixed, layer.output, extra)
+            self._add(x, mixed, layer.output, extra, sum_shards)
             extra = adapt(x, layer.mlp_norm, uses, (index, "gate_up")) if uses else None
             gated = kernels.norm_gated(x, layer.mlp_norm, layer.gate_up, extra)
             extra = adapt(gated, None, uses, (index, "down")) if uses else None
-            self._add(x, gated, layer.down, extra)
+            self._add(x, gated, layer.down, extra, sum_shards)
 
     def logits(self, x: Tensor, plan: Plan) -> Tensor:
         return self.kernels.logits(x, self._norm, self._head, plan)
 
-    def _add(self, residual: Tensor, x: Tensor, matrix: Matrix, extra: Tensor | None) -> None:
+    def _add(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        extra: Tensor | None,
+        sum_shards: SumShards | None,
+    ) -> None:
         """A tensor shard has some of the matrix's inputs, and so one term of the product."""
-        total = residual if self.sum_shards is None else torch.zeros_like(residual)
+        total = residual if sum_shards is None else torch.zeros_like(residual)
         self.kernels.add_linear(total, x, matrix)
         if extra is not None:
             total += extra
-        if self.sum_shards is not None:
-            residual += self.sum_shards(total)
+        if sum_shards is not None:
+            residual += sum_shards(total)
 
     def _adapt(
         self, x: Tensor, norm: Norm | None, uses: Uses[Matrix], site: tuple[int, str]

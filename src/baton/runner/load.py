@@ -89,8 +89,6 @@ def start_runner(
         draft_decoder = Decoder(draft[0], kernels, draft[1].take, dtype) if draft else None
         if group:
             group.connect(device)
-            if shard.tensor_size > 1:
-                decoder.sum_shards = group.peers.sum_shards
         if not on_cpu:
             peak_bytes = measure_peak(decoder, limits, kv_dtype, draft_decoder, group)
             limits = fit(peak_bytes - weight_bytes, draft_config)

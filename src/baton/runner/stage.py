@@ -59,7 +59,8 @@ class Stage:
             shape = (len(batch.tokens), decoder.config.hidden_size)
             x = torch.empty(shape, dtype=decoder.kernels.dtype, device=decoder.kernels.device)
         peers.take_input(x)
-        decoder.run_layers(x, plan, self._uses(batch, slots))
+        sum_shards = peers.sum_shards if decoder.shard.tensor_size > 1 else None
+        decoder.run_layers(x, plan, self._uses(batch, slots), sum_shards)
         peers.pass_on(x)
         return x, plan
 

@@ -33,6 +33,13 @@ def bind(host: str, port: int) -> socket.socket:
     return sock
 
 
+def bind_or_any(host: str, preferred_port: int) -> socket.socket:
+    try:
+        return bind(host, preferred_port)
+    except SetupError:
+        return bind(host, 0)
+
+
 def listen(sock: socket.socket) -> None:
     try:
         sock.listen(BACKLOG)

@@ -16,7 +16,7 @@ from baton.errors import SetupError
 from baton.launch.console import start_logging
 from baton.settings import Settings
 from baton.system import raise_file_limit
-from baton.transport.listener import bind, url_of
+from baton.transport.listener import bind_or_any, url_of
 
 _LAST_WORDS_S = 0.5  # for a result to leave before its process does
 
@@ -44,10 +44,7 @@ class WorkerActor:
         if self._is_spent:
             os._exit(1)  # Ray repeats the call on the successor.
         if self._sock is None:
-            try:
-                self._sock = bind(ray.util.get_node_ip_address(), preferred_port)
-            except SetupError:
-                self._sock = bind(ray.util.get_node_ip_address(), 0)
+            self._sock = bind_or_any(ray.util.get_node_ip_address(), preferred_port)
         return url_of(self._sock), os.getpid()
 
     def serve(self, id: str, role: Role, values: dict[str, Any], place: PlacementGroup) -> str:

@@ -17,14 +17,14 @@ _QUIET_WAIT_S = 5.0
 
 
 async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]:
-    for _, _, settings, _ in wishes:
+    for settings in (wish.settings for wish in wishes):
         if ":" in settings.device:
             raise SetupError(f"Ray chooses the GPUs: use --device cuda, not {settings.device}.")
     _connect()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
     has_gpus = any(node.get("GPU") for node in nodes)
-    default_threads = share_cores(cores, sum(settings.num_ranks for _, _, settings, _ in wishes))
+    default_threads = share_cores(cores, sum(wish.settings.num_ranks for wish in wishes))
     keepers, places = [], []
     for id, role, settings, port in wishes:
         on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)

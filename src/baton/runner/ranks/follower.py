@@ -38,8 +38,6 @@ class Follower:
         assert isinstance(connect, Connect)
         store = dist.TCPStore(self._leader, connect.store_port, None, False, TIMEOUT)
         peers = Collectives(decoder.shard, store, self._host, self._device, self._clock)
-        if decoder.shard.tensor_size > 1:
-            decoder.sum_shards = peers.sum_shards
         while True:
             message = messages.receive(line)
             self._clock.start()

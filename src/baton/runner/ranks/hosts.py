@@ -1,7 +1,6 @@
 """Where the ranks after the first run."""
 
 import contextlib
-import signal
 import subprocess
 import sys
 from typing import Protocol
@@ -9,6 +8,7 @@ from typing import Protocol
 import msgspec
 
 from baton.runner.ranks.messages import RankOrders
+from baton.system import describe_exit
 
 
 class RankProcess(Protocol):
@@ -37,11 +37,8 @@ class LocalRank:
             pipe.write(msgspec.json.encode(orders))
 
     def ending(self) -> str | None:
-        if (status := self._process.poll()) is None:
-            return None
-        if status < 0:
-            return f"was ended by {signal.Signals(-status).name}"
-        return f"exited with status {status}"
+        status = self._process.poll()
+        return None if status is None else describe_exit(status)
 
     def kill(self) -> None:
         self._process.kill()

@@ -1,9 +1,5 @@
 """Real workers and gateways on loopback, inside the test's process so that they start at once."""
 
-from contextlib import AsyncExitStack
-
-import pytest
-
 from baton.api.served import ServedModel
 from baton.core.events import AddWorker
 from baton.model.checkpoint import Checkpoint
@@ -68,6 +64,10 @@ class Servers:
             workers.append(await self.worker("prefill", **settings | (prefill or {})))
         return await self.gateway(*workers, **settings)
 
+    def unused_url(self):
+        """Of a port that is ours, and refuses connections."""
+        return url_of(self._stack.enter_context(bind("127.0.0.1", 0)))
+
     async def close(self):
         """As a process does once one of its drivers has exited."""
         self.drivers.clear()
@@ -76,11 +76,3 @@ class Servers:
     async def _client(self, sock, settings):
         client = Client(url_of(sock), settings.get("admin_key") or settings.get("api_key"))
         return await self._stack.enter_async_context(client)
-
-
-@pytest.fixture
-async def servers(tiny_model):
-    async with AsyncExitStack() as stack:
-        servers = Servers(stack, tiny_model)
-        yield servers
-        assert [d.exited.result() for d in servers.drivers if d.exited.done()] == []

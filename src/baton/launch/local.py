@@ -1,4 +1,4 @@
-"""Keeps one worker process running on this machine."""
+"""Workers as processes of this machine."""
 
 import asyncio
 import contextlib
@@ -13,25 +13,34 @@ from collections.abc import Callable
 import msgspec
 
 from baton.core.messages import Role
-from baton.errors import SetupError
 from baton.launch.child import Orders, Report
-from baton.launch.keeper import Keeper
+from baton.launch.devices import count_sharers, share_devices
+from baton.launch.keeper import Keeper, Wish
 from baton.settings import Settings
-from baton.transport.listener import bind, url_of
+from baton.system import describe_exit
+from baton.transport.listener import bind, bind_or_any, url_of
 
 _HOST = "127.0.0.1"
 _STOP_TIMEOUT_S = 2.0
 
 
-class Supervisor(Keeper):
+def place_here(wishes: list[Wish]) -> list["LocalKeeper"]:
+    sizes = [wish.settings.num_ranks for wish in wishes]
+    devices = share_devices([wish.settings.device for wish in wishes], sizes=sizes)
+    keepers = []
+    for wish, device, count in zip(wishes, devices, count_sharers(devices, sizes), strict=True):
+        own = {"device": device, "workers_per_device": max(wish.settings.workers_per_device, count)}
+        settings = wish.settings.model_copy(update=own)
+        keepers.append(LocalKeeper(wish.id, wish.role, settings, wish.preferred_port))
+    return keepers
+
+
+class LocalKeeper(Keeper):
     def __init__(self, id: str, role: Role, settings: Settings, preferred_port: int) -> None:
         self.id = id
         self.role = role
         self._settings = settings
-        try:
-            self._sock: socket.socket | None = bind(_HOST, preferred_port)
-        except SetupError:
-            self._sock = bind(_HOST, 0)
+        self._sock: socket.socket | None = bind_or_any(_HOST, preferred_port)
         self.url = url_of(self._sock)
         self._port: int = self._sock.getsockname()[1]
         self._process: subprocess.Popen[bytes] | None = None
@@ -76,10 +85,10 @@ class Supervisor(Keeper):
         self._process.stdin.close()
         if self._killed is self._process:
             return f"{self.id} was killed because it did not respond."
-        if status < 0:
-            hint = " The machine may be out of memory." if status == -signal.SIGKILL else ""
-            return f"{self.id} was ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
-        return problem or f"{self.id} exited with status {status}."
+        if problem and status >= 0:
+            return problem
+        hint = " The machine may be out of memory." if status == -signal.SIGKILL else ""
+        return f"{self.id} {describe_exit(status)}.{hint}"
 
     def kill(self, pid: int) -> None:
         if self._process and self._process.pid == pid and self._process.poll() is None:

@@ -1,0 +1,47 @@
+"""Deals out this machine's GPUs among its workers."""
+
+from collections import Counter
+from itertools import chain
+
+from baton.errors import SetupError
+
+
+def share_devices(
+    wishes: list[str], num_gpus: int | None = None, sizes: list[int] | None = None
+) -> list[str]:
+    """Each worker's first device. One that names none takes the row of GPUs that is used least."""
+    if num_gpus is None and any(wish in ("auto", "cuda") for wish in wishes):
+        import torch
+
+        num_gpus = torch.cuda.device_count()
+    devices, sizes = list(wishes), sizes or [1] * len(wishes)
+    for index, (wish, size) in enumerate(zip(wishes, sizes, strict=True)):
+        if wish in ("auto", "cuda") and num_gpus:
+            if size > num_gpus:
+                raise SetupError(
+                    f"A worker of {size} ranks needs {size} GPUs; torch sees {num_gpus}."
+                )
+            users = _count_users(devices, sizes)
+            firsts = [f"cuda:{first}" for first in range(num_gpus - size + 1)]
+            loads = [sum(users[gpu] for gpu in _span(first, size)) for first in firsts]
+            devices[index] = firsts[loads.index(min(loads))]
+        elif wish == "auto":
+            devices[index] = "cpu"
+    return devices
+
+
+def count_sharers(devices: list[str], sizes: list[int]) -> list[int]:
+    """For each worker, how many have a rank on the most crowded of its devices."""
+    users = _count_users(devices, sizes)
+    return [max(users[device] for device in span) for span in map(_span, devices, sizes)]
+
+
+def _count_users(devices: list[str], sizes: list[int]) -> Counter[str]:
+    """How many workers have a rank on each device."""
+    return Counter(chain.from_iterable(map(_span, devices, sizes)))
+
+
+def _span(device: str, num_ranks: int) -> list[str]:
+    """The devices of a worker's ranks."""
+    kind, _, first = device.partition(":")
+    return [f"{kind}:{int(first) + rank}" for rank in range(num_ranks)] if first else [device]

@@ -1,0 +1,76 @@
+"""What a request is said to wait for."""
+
+import pytest
+
+from baton.core.messages import Inspect, Pause
+from baton.core.report import report
+from baton.core.request import Phase
+from baton.core.step import Adapter
+from tests.scripted import Script, prompt, worker
+
+
+def inspect(script, name, **fields):
+    engine = script[name].engine
+    paused = engine.status == "paused"
+    return report(engine.ledger, engine.receiver, engine.links, Inspect(**fields), paused)
+
+
+def waits(script, name="decode-0"):
+    return {r["id"]: r["waits_for"] for r in inspect(script, name, num_requests=None)["detail"]}
+
+
+@pytest.mark.parametrize(
+    ("limits", "length", "cause"),
+    [
+        ({"max_num_seqs": 1}, 4, "a place among the running (--max-num-seqs)"),
+        ({"num_blocks": 16, "max_num_batched_tokens": 64}, 40, "KV blocks (--kv-cache-memory)"),
+        ({}, 100, "the prompts before it (--max-num-batched-tokens)"),
+        ({"max_loras": 1}, 4, "an adapter slot (--max-loras)"),
+    ],
+)
+def test_the_head_of_the_queue_names_the_limit_that_holds_it(limits, length, cause):
+    script = Script(worker("decode-0", **limits))
+    adapters = [Adapter("a", "", str(n)) if "max_loras" in limits else None for n in (1, 2, 3)]
+    clients = [script.send(prompt(length, n), 20, adapter=a) for n, a in enumerate(adapters)]
+    script.until(lambda: len(script.ledger("decode-0").table) == 3)
+    assert list(waits(script).values()) == ["its step to end", cause, "its turn"]
+    script.finish(*clients)
+
+
+def test_handoffs_name_their_peer_their_load_slot_and_their_leader():
+    script = Script(worker("decode-0", max_inflight_loads=2), worker("prefill-0"))
+    clients = [script.send(prompt(100, stem)) for stem in (0, 0, 1, 2)]
+    script.until(lambda: len(script.ledger("decode-0").table) == 4)
+    assert list(waits(script).values()) == [
+        "KV from prefill-0",
+        "the prefix of req-0",
+        "KV from prefill-0",
+        "a load slot (--max-inflight-loads)",
+    ]
+    oldest = inspect(script, "decode-0", num_requests=2)["detail"]
+    assert [request["id"] for request in oldest] == ["req-0", "req-1"]
+    script.finish(*clients)
+
+
+def test_the_gateway_speaks_for_streams_whose_worker_is_silent_or_gone():
+    script = Script(worker("decode-0"), faulty=True)
+    script.send(prompt(4), 100)
+    streams = script.gateway.machine.streams
+    assert streams.describe_unseen({"decode-0"}) == []
+    assert [s["waits_for"] for s in streams.describe_unseen(set())] == ["decode-0 to answer"]
+    script["decode-0"].kill()
+    script.until(lambda: streams.unplaced)
+    assert [s["waits_for"] for s in streams.describe_unseen(set())] == ["a decode worker"]
+
+
+def test_a_timeline_stays_short_however_often_its_request_is_preempted():
+    script = Script(worker("decode-0"))
+    client = script.send(prompt(4), 150)
+    for _ in range(30):
+        script.until(lambda: script.phase("decode-0", client) is Phase.RUNNING)
+        script["decode-0"].engine.scheduler.preempt(script.request("decode-0", client))
+    script.operate(Pause("retract"))
+    script.until(lambda: script["decode-0"].engine.status == "paused")
+    (timeline,) = inspect(script, "decode-0", timelines_of=client.name)["timelines"]
+    assert len(timeline["spans"]) == 32 and timeline["spans"][-1]["phase"] == "waiting"
+    assert waits(script) == {client.name: "the pause to end"}

@@ -1,0 +1,99 @@
+"""`baton plan` as its users meet it."""
+
+import asyncio
+import re
+from pathlib import Path
+
+import pytest
+
+from baton.errors import SetupError
+from baton.plan.measure import measure
+from baton.plan.profile import read_profile, write_profile
+from tests.commands import run
+
+LOAD = ("--request-rate", 2, "--num-prompts", 20, "--goodput", "ttft:2000", "tpot:50")
+VERSION_1 = Path(__file__).with_name("profile-v1.json")
+
+
+async def test_it_measures_a_server_saves_the_profile_and_plans_alike_from_that(servers, tmp_path):
+    gateway = await servers.cluster(
+        prefill={"max_num_batched_tokens": 64},
+        max_num_seqs=8,
+        api_key="key",
+        check_invariants=False,
+    )
+    file, plot, flags = (
+        tmp_path / "profile.json",
+        tmp_path / "plan.png",
+        ("--num-workers", 3, *LOAD),
+    )
+    measured = await asyncio.to_thread(
+        run, "plan", gateway.url, "--api-key", "key", "--save-profile", file, *flags
+    )
+    assert measured.returncode == 0, measured.stderr
+    assert re.findall(r"^(\d \+ \d)", measured.stdout, re.MULTILINE) == ["0 + 3", "1 + 2", "2 + 1"]
+    assert re.search(r"baton serve tiny --num-prefill \d --num-decode \d", measured.stdout)
+    await gateway.idle()
+
+    profile = read_profile(file)
+    assert (profile.model, profile.kv_bytes_per_token) == ("tiny", 2 * 2 * 2 * 16 * 2)
+    assert profile.prefill.max_num_batched_tokens == 64 and profile.decode.max_num_seqs == 8
+    saved = await asyncio.to_thread(run, "plan", "--profile", file, *flags, "--plot", plot)
+    assert saved.stdout == f"{measured.stdout.partition(chr(10))[2]}Drew {plot}.\n"
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+async def test_a_lone_worker_with_a_tiny_context_can_be_measured(servers):
+    worker = await servers.worker("decode", max_model_len=8, max_num_seqs=1)
+    profile = await measure(f"{worker.url}/v1", None)
+    assert profile.prefill == profile.decode and profile.decode.max_model_len == 8
+
+
+async def test_what_a_plan_does_not_model_is_refused(servers):
+    worker = await servers.worker("decode", speculative_tokens=2)
+    with pytest.raises(SetupError, match="speculative decoding"):
+        await measure(f"{worker.url}/v1", None)
+
+
+def test_a_profile_of_version_1_opens_whole(profile, tmp_path):
+    assert read_profile(VERSION_1) == profile
+    resaved = tmp_path / "resaved.json"
+    resaved.write_text(VERSION_1.read_text(), encoding="utf-16", newline="\r\n")
+    assert read_profile(resaved) == profile
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        ('"version": 1', '"version": 2', "has version 2 .* Upgrade Baton"),
+        ("baton-profile", "baton-bench", "its format is 'baton-bench'"),
+        ('"step_s": 0.01', '"step_s": -1', "costs.step_s"),
+        ('"step_s": 0.01,', '"step_s": 0.01', "line 11"),
+    ],
+)
+def test_a_bad_profile_is_refused_with_its_cause(tmp_path, old, new, problem):
+    (file := tmp_path / "bad.json").write_text(VERSION_1.read_text().replace(old, new))
+    with pytest.raises(SetupError, match=problem):
+        read_profile(file)
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (LOAD, "--num-workers"),
+        (("--num-workers", 2, *LOAD[:4]), "Give latency targets"),
+        (("--num-workers", 2, *LOAD[4:]), "Describe the load"),
+        (("--num-workers", 2, *LOAD, "--set", "max_seqs=3"), "Did you mean max_num_seqs"),
+        (("--num-workers", 2, *LOAD, "--set", "decode.block-size=0"), "Bad value '0'"),
+        (("--num-workers", 2, *LOAD, "--kv-bandwidth", "10Gb"), "like 1GB or 25Gbit"),
+        (("--num-workers", 2, *LOAD, "--random-input-len", 5000), "--set max_model_len=N"),
+        (("--num-workers", 2, *LOAD, "--dataset-path", "prompts.jsonl"), "needs a trace"),
+        (("--num-workers", 2, *LOAD, "--save-profile", "other.json"), "does not go with --profile"),
+    ],
+)
+def test_bad_flags_are_one_clear_line(profile, tmp_path, flags, problem):
+    write_profile(tmp_path / "profile.json", profile)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}\n')
+    result = run("plan", "--profile", "profile.json", *flags, cwd=tmp_path)
+    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
+    assert problem in result.stderr

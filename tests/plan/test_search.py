@@ -1,0 +1,43 @@
+"""Which split is recommended."""
+
+from baton.bench.traces import Shape
+from baton.bench.workloads import Lane, Request
+from baton.plan import search
+from baton.plan.trial import Question, Split
+
+
+def rounds(profile, requests, targets_ms, num_workers=6, *, is_exhaustive=False):
+    question = Question(profile, "load", Lane(requests), targets_ms, 1e12)
+    return list(search.search(question, num_workers, 1, is_exhaustive=is_exhaustive))
+
+
+def steady(length, output_len, gap_s, count=120, from_s=0):
+    return [Request(Shape(length), output_len, from_s + gap_s * i) for i in range(count)]
+
+
+def test_heavy_prompts_beside_smooth_streams_get_the_prefill_workers_that_they_need(profile):
+    """Prompts are 3.4 workers' work, and streams more than one's."""
+    (only,) = rounds(profile, steady(1000, 400, 0.3), {"ttft": 1500, "itl": 20})
+    assert list(only.results) == [Split(count, 6 - count) for count in range(6)]
+    assert only.ranked[0] == Split(4, 2)
+    assert [s.attainment == 1 for s in only.results.values()] == [0, 0, 0, 0, 1, 0]
+
+
+def test_among_splits_that_all_meet_the_targets_the_one_with_most_room_wins(profile):
+    (only,) = rounds(profile, steady(200, 20, 1.0, count=20), {"ttft": 1000})
+    assert {summary.attainment for summary in only.results.values()} == {1}
+    assert only.ranked[0] == Split(0, 6)
+
+
+def test_a_long_load_is_screened_on_its_busiest_stretch_and_decided_on_the_whole(
+    profile, monkeypatch
+):
+    monkeypatch.setattr(search, "_EFFORT_OF_ALL", 1)
+    requests = steady(100, 10, 2, 50) + steady(1000, 400, 0.3, 100, 100) + steady(99, 9, 2, 50, 200)
+    targets_ms = {"ttft": 1500, "itl": 20}
+    first, last = rounds(profile, requests, targets_ms)
+    assert {request.prompt.length for request in first.question.lane.requests} == {1000}
+    assert len(first.results) == 6 and len(last.results) == 4 and Split(0, 6) in last.results
+    assert {summary.completed for summary in last.results.values()} == {200}
+    (whole,) = rounds(profile, requests, targets_ms, is_exhaustive=True)
+    assert len(whole.results) == 6 and whole.ranked[0] == last.ranked[0] == Split(4, 2)

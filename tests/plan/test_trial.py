@@ -1,0 +1,101 @@
+"""One split in the simulator, against figures that can be worked out by hand."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from baton.bench.traces import Shape
+from baton.bench.workloads import Lane, Request
+from baton.core.costs import Terms
+from baton.plan import trial, worker
+from baton.plan.fit import fit_costs
+from baton.plan.profile import Costs, override, parse_overrides
+from baton.plan.trial import Question, Split, Trial, try_split
+
+
+def ask(profile, requests, *settings, clients=None, bandwidth=1e12):
+    profile = override(profile, parse_overrides(list(settings)))
+    return Question(profile, "load", Lane(requests, clients), {"ttft": 150}, bandwidth)
+
+
+def test_a_lone_request_takes_its_steps(profile):
+    summary = try_split(ask(profile, [Request(Shape(104), 200)]), Split(0, 1))
+    assert summary.latency_ms["ttft"].max == pytest.approx(2 + 10 + 100, abs=0.5)
+    assert summary.latency_ms["itl"].max == summary.latency_ms["itl"].p50 == 10
+    assert (summary.output_tokens, summary.attainment) == (200, 1)
+
+
+def test_a_handoff_adds_its_bytes_and_a_step_on_decode(profile):
+    summary = try_split(ask(profile, [Request(Shape(105), 2)], bandwidth=1e6), Split(1, 1))
+    assert summary.latency_ms["ttft"].max == pytest.approx(2 + 110 + 104 + 10, abs=1.5)
+    assert summary.attainment == 0
+
+
+def test_shared_blocks_are_cached_and_other_tokens_are_not(profile):
+    shapes = [Shape(200, ((2**70, 128),)), Shape(200, ((2**70, 128),)), Shape(200, ((5, 128),))]
+    summary = try_split(ask(profile, [Request(s, 2) for s in shapes], clients=1), Split(1, 1))
+    assert summary.cached_tokens == 128
+
+
+def test_a_full_queue_and_a_queue_timeout_count_as_failures(profile):
+    settings = ("max_num_seqs=1", "max_queued_requests=2", "queue_timeout=1.5")
+    summary = try_split(ask(profile, [Request(Shape(4), 100)] * 5, *settings), Split(0, 1))
+    assert summary.completed == 2
+    assert {error.split(" (")[0]: count for error, count in summary.failures.items()} == {
+        "The queue is full": 2,
+        "The request was not admitted within the queue timeout": 1,
+    }
+
+
+def test_a_target_paces_prompts_beside_a_stream(profile):
+    requests = [Request(Shape(4), 300), Request(Shape(2000), 1, at_s=0.5)]
+    free, paced = (
+        try_split(ask(profile, requests, *settings), Split(0, 1)).latency_ms["itl"].max
+        for settings in ([], ["target_itl_ms=50"])
+    )
+    assert free > 250 and 40 < paced < 60
+
+
+@pytest.mark.parametrize("split", [Split(0, 1), Split(1, 1)], ids=str)
+@pytest.mark.parametrize("setting", ["num_kv_blocks=4096", "num_kv_blocks=60", "max_num_seqs=2"])
+def test_playing_foregone_steps_as_repeats_changes_no_time(profile, monkeypatch, split, setting):
+    monkeypatch.setattr(trial, "_HOP_S", 1e-12)
+    profile = replace(profile, costs=replace(profile.costs, pair_s=1e-7, context_s=2e-6))
+    rng = random.Random(0)
+    starts = sorted(rng.uniform(0, 20) for _ in range(40))
+    requests = [Request(Shape(rng.randint(1, 300)), rng.randint(1, 300), at_s) for at_s in starts]
+
+    def play():
+        played = Trial(ask(profile, requests, setting), split)
+        samples = sorted(played.play().requests, key=lambda sample: sample.sent_s)
+        assert [each.engine.audit() for each in played.workers] == [[]] * sum(split)
+        ledger = played.workers[-1].engine.ledger
+        assert bool(ledger.counts["preemptions"]) == (setting == "num_kv_blocks=60")
+        return [ms for sample in samples for ms in sample.chunks_ms], ledger.num_steps
+
+    quick, num_played = play()
+    monkeypatch.setattr(worker, "MAX_REPEATS", 0)
+    plain, num_steps = play()
+    assert quick == pytest.approx(plain, abs=1e-4)
+    assert num_played < num_steps / 3
+
+
+def test_the_fit_finds_costs_that_bend_through_noise_and_stalls():
+    true = Costs(
+        step_s=0.006, row_s=[(1, 2e-6), (256, 3e-5)], pair_s=1e-9, context_s=4e-8, logit_row_s=1e-5
+    )
+    rng = random.Random(0)
+
+    def draw():
+        rows, start = round(2 ** rng.uniform(0, 13)), rng.choice([0, 500, 8000])
+        if rows <= 256 and rng.random() < 0.7:
+            return Terms(rows, rows * (start + 1), rows * (start + 1), rows)
+        return Terms(rows, rows * (start + rows / 2), start + rows, 0)
+
+    # One step in twenty takes five times as long, so the mean is 1.2 times the usual.
+    shapes = [draw() for _ in range(8000)]
+    factors = [rng.uniform(0.9, 1.1) * (5 if index % 20 == 0 else 1) for index in range(8000)]
+    costs = fit_costs([(t, true.predict(t) * f) for t, f in zip(shapes, factors, strict=True)])
+    for terms in shapes[:200]:
+        assert costs.predict(terms) == pytest.approx(1.2 * true.predict(terms), rel=0.12)
