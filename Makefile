@@ -19,7 +19,7 @@ serve: setup
 	$(BIN)/baton serve $(MODEL) $(ARGS)
 
 # Two at a time: many tests wait for a timeout or for a process to start.
-test: setup browser
+test: setup $(if $(ARGS),$(if $(findstring dashboard,$(ARGS)),browser),browser)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # The dashboard's tests use the machine's Chromium, or else Playwright's own.

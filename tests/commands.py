@@ -1,22 +1,20 @@
 """Runs the `baton` command as a user does."""
 
 import asyncio
-import ctypes
 import re
 import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import psutil
 
+from baton.system import die_with_parent
 from tests.client import Client, eventually
 
 BATON = [sys.executable, "-m", "baton"]
-_PR_SET_PDEATHSIG = 1
 
 
 def run(*arguments, **options):
@@ -44,7 +42,7 @@ class Command:
                 stderr=log,
                 start_new_session=True,
                 # It must not outlive a test or a benchmark that is itself killed.
-                preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=die_with_parent,
             )
 
     def __enter__(self):

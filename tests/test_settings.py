@@ -7,6 +7,7 @@ from baton.errors import SetupError
 from baton.launch.devices import share_devices
 from baton.launch.serve import serve
 from baton.settings.sources import load_configuration
+from tests.commands import run
 
 
 @pytest.fixture
@@ -75,6 +76,17 @@ def test_one_roles_context_limit_lowers_a_shared_one_but_does_not_lift_it(load, 
 def test_letter_case_counts_in_a_key_and_not_in_a_choice(load):
     settings = load("device: CUDA:1\ndtype: Float16\napi_key: Ab-C").shared
     assert (settings.device, settings.dtype, settings.api_key) == ("cuda:1", "float16", "Ab-C")
+
+
+@pytest.mark.parametrize("line", ["dtype: float16", "kv_cache_dtype: float32", "queue_timeout: 9"])
+def test_what_cannot_work_for_one_role_alone_is_refused(load, line):
+    with pytest.raises(SetupError, match="holds for the whole server"):
+        load(f"prefill:\n  {line}")
+
+
+def test_a_gateway_has_no_flag_that_it_would_ignore():
+    result = run("gateway", "some/model", "--block-size", 8)
+    assert result.returncode == 2 and "--block-size" in result.stderr
 
 
 def test_an_empty_key_variable_draws_a_warning(load, caplog):

@@ -128,7 +128,7 @@ def status(
     """Show a table of the workers. Exits with 1 if one of them is unwell."""
     from baton.launch.status import print_status
 
-    if not print_status(_parse_urls([url])[0], api_key):
+    if not print_status(url, api_key):
         raise typer.Exit(1)
 
 

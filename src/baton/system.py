@@ -1,9 +1,13 @@
 """What several packages need of the operating system."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
 
 
 def raise_file_limit() -> None:
@@ -11,6 +15,12 @@ def raise_file_limit() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
+
+
+def die_with_parent() -> None:
+    """Even while this process is frozen."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def absolute_path(path: str) -> str:

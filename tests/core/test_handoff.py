@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from baton.core.events import Drain, Exit, Send, SendKV, Stranded
@@ -164,6 +166,13 @@ def test_decode_falls_back_when_prefill_stops_stepping_and_fails_to_notice():
     script.until(lambda: client.outcome, 10)
     assert client.outcome.reason == "length"
     assert any("no step has ended for 6 s" in text for _, text in script.logs)
+
+
+def test_a_worker_with_a_longer_step_timeout_is_judged_by_its_own():
+    slow = dataclasses.replace(worker("prefill-0", row_s=1), step_timeout_s=20)
+    script = Script(worker("decode-0"), slow, step_s=2)
+    assert script.finish(script.send(prompt(9))) == ["length"]
+    assert script.ledger("decode-0").counts["handoffs completed"] == 1
 
 
 def test_decode_falls_back_when_no_kv_comes_within_the_queue_timeout():

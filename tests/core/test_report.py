@@ -56,8 +56,9 @@ def test_the_gateway_speaks_for_streams_whose_worker_is_silent_or_gone():
     script = Script(worker("decode-0"), faulty=True)
     script.send(prompt(4), 100)
     streams = script.gateway.machine.streams
-    assert streams.describe_unseen({"decode-0"}) == []
-    assert [s["waits_for"] for s in streams.describe_unseen(set())] == ["decode-0 to answer"]
+    assert not list(streams.describe_unseen({"decode-0"}))
+    (silent,) = streams.describe_unseen(set())
+    assert silent["waits_for"] == "decode-0 to answer" and silent["next_deadline"]["in_s"] <= 4
     script["decode-0"].kill()
     script.until(lambda: streams.unplaced)
     assert [s["waits_for"] for s in streams.describe_unseen(set())] == ["a decode worker"]

@@ -1,15 +1,20 @@
 """`baton plan` as its users meet it."""
 
 import asyncio
+import os
 import re
+import signal
+import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from baton.errors import SetupError
 from baton.plan.measure import measure
 from baton.plan.profile import read_profile, write_profile
-from tests.commands import run
+from tests.client import eventually
+from tests.commands import BATON, run
 
 LOAD = ("--request-rate", 2, "--num-prompts", 20, "--goodput", "ttft:2000", "tpot:50")
 VERSION_1 = Path(__file__).with_name("profile-v1.json")
@@ -32,7 +37,7 @@ async def test_it_measures_a_server_saves_the_profile_and_plans_alike_from_that(
     )
     assert measured.returncode == 0, measured.stderr
     assert re.findall(r"^(\d \+ \d)", measured.stdout, re.MULTILINE) == ["0 + 3", "1 + 2", "2 + 1"]
-    assert re.search(r"baton serve tiny --num-prefill \d --num-decode \d", measured.stdout)
+    assert re.search(r"flags: --num-prefill \d --num-decode \d\n", measured.stdout)
     await gateway.idle()
 
     profile = read_profile(file)
@@ -55,6 +60,48 @@ async def test_what_a_plan_does_not_model_is_refused(servers):
         await measure(f"{worker.url}/v1", None)
 
 
+async def test_a_paused_server_is_refused_at_once(servers):
+    worker = await servers.worker("decode")
+    await worker.post("/pause_generation")
+    with pytest.raises(SetupError, match="decode-0 is paused"):
+        await measure(f"{worker.url}/v1", None)
+
+
+def test_the_output_says_when_the_network_or_an_overload_decides():
+    load = ("--request-rate", 50, "--num-prompts", 100, "--random-output-len", 4, *LOAD[4:])
+    result = run("plan", "--profile", VERSION_1, "--num-workers", 1, *load, "--kv-bandwidth", "1kB")
+    assert "Check --kv-bandwidth" in result.stdout and "even that falls behind" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("victim", "signum", "status"),
+    [("group", signal.SIGINT, 130), ("parent", signal.SIGTERM, -15), ("child", signal.SIGKILL, 1)],
+)
+async def test_a_signal_ends_a_plan_and_its_processes_without_a_traceback(victim, signum, status):
+    flags = ("--profile", VERSION_1, "--num-workers", 64, "--exhaustive", "--jobs", 2, *LOAD)
+    command = [*BATON, "plan", *map(str, flags), "--num-prompts", "20000"]
+    process = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+    async def are_at_work():
+        found = [child for child in process.children() if child.cpu_times().user > 0.1]
+        return len(found) == 2 and found
+
+    children = await eventually(are_at_work)
+    os.kill(
+        {"group": -process.pid, "parent": process.pid, "child": children[0].pid}[victim], signum
+    )
+    _, errors = process.communicate(timeout=60)  # The children hold the pipe too.
+    assert process.returncode == status
+    assert errors.startswith("baton: A simulating process died") if status == 1 else not errors
+
+
+def test_the_advice_has_changed_settings_as_serve_takes_them():
+    changes = ("--set", "Max-Num-Seqs=8", "--set", "prefill.block_size=32")
+    result = run("plan", "--profile", VERSION_1, "--num-workers", 1, *LOAD, *changes)
+    flags = "--num-prefill 0 --num-decode 1 --max-num-seqs 8 --set prefill.block_size=32"
+    assert "Recommended: no split." in result.stdout and result.stdout.endswith(f"{flags}\n")
+
+
 def test_a_profile_of_version_1_opens_whole(profile, tmp_path):
     assert read_profile(VERSION_1) == profile
     resaved = tmp_path / "resaved.json"
@@ -67,6 +114,7 @@ def test_a_profile_of_version_1_opens_whole(profile, tmp_path):
     [
         ('"version": 1', '"version": 2', "has version 2 .* Upgrade Baton"),
         ("baton-profile", "baton-bench", "its format is 'baton-bench'"),
+        ("target_itl_ms", "target_itl", "unknown field `target_itl`"),
         ('"step_s": 0.01', '"step_s": -1', "costs.step_s"),
         ('"step_s": 0.01,', '"step_s": 0.01', "line 11"),
     ],

@@ -6,8 +6,8 @@ from baton.plan import search
 from baton.plan.trial import Question, Split
 
 
-def rounds(profile, requests, targets_ms, num_workers=6, *, is_exhaustive=False):
-    question = Question(profile, "load", Lane(requests), targets_ms, 1e12)
+def rounds(profile, requests, targets_ms, num_workers=6, *, is_exhaustive=False, **more):
+    question = Question(profile, "load", Lane(requests), targets_ms, 1e12, **more)
     return list(search.search(question, num_workers, 1, is_exhaustive=is_exhaustive))
 
 
@@ -24,9 +24,25 @@ def test_heavy_prompts_beside_smooth_streams_get_the_prefill_workers_that_they_n
 
 
 def test_among_splits_that_all_meet_the_targets_the_one_with_most_room_wins(profile):
-    (only,) = rounds(profile, steady(200, 20, 1.0, count=20), {"ttft": 1000})
-    assert {summary.attainment for summary in only.results.values()} == {1}
-    assert only.ranked[0] == Split(0, 6)
+    (only,) = rounds(profile, steady(200, 200, 0.5, count=21), {"itl": 1000}, 2)
+    assert [figures.goodput for figures in only.results.values()] == [21 / 10] * 2
+    assert only.ranked == [Split(1, 1), Split(0, 2)]
+
+
+def test_a_goodput_within_a_hundredth_of_the_best_counts_as_equal(profile):
+    (only,) = rounds(profile, steady(200, 200, 0.5, count=21), {"itl": 1000}, 2)
+    for share, best in ((0.995, Split(1, 1)), (0.98, Split(0, 2))):
+        only.results[Split(1, 1)].request_goodput = share * only.results[Split(0, 2)].goodput
+        assert only.ranked[0] == best
+
+
+def test_a_split_whose_queue_grows_loses_although_it_meets_the_targets_so_far(profile):
+    """Prompts are 1.2 workers' work, which one prefill worker cannot do for long."""
+    requests, targets_ms = steady(600, 2, 0.5), {"ttft": 60_000}
+    (only,) = rounds(profile, requests, targets_ms, 3, is_steady=True)
+    assert {figures.attainment for figures in only.results.values()} == {1}
+    assert [figures.falls_behind for figures in only.results.values()] == [False, True, False]
+    assert only.ranked[-1] == Split(1, 2) and only.results[Split(1, 2)].goodput < 1 / 0.6
 
 
 def test_a_long_load_is_screened_on_its_busiest_stretch_and_decided_on_the_whole(

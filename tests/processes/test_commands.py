@@ -44,7 +44,7 @@ async def test_serve_answers_the_openai_client_and_ctrl_c_leaves_no_process():
         assert "Paris" in whole
         assert [w["handoffs"]["completed"] for w in (await gateway.idle()).values()] == [1, 1]
 
-        status = await asyncio.to_thread(run, "status", gateway.url)
+        status = await asyncio.to_thread(run, "status", f"{gateway.url}/v1")
         assert status.returncode == 0
         assert re.search(r"decode-0 +decode +serving +0 +0 +0 +0% +1", status.stdout)
 

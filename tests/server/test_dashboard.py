@@ -98,6 +98,21 @@ async def test_a_stuck_request_shows_why_and_is_aborted_and_its_name_stays_text(
     assert await page.locator("img").count() == 1 and await page.title() == "Baton"
 
 
+async def test_many_choices_hide_neither_other_requests_nor_the_prefill_worker(servers, page):
+    gateway = await servers.cluster()
+    await gateway.post("/pause_generation")
+    many = gateway.stream(completion(token_prompt(100), 5, n=10), headers={"X-Request-Id": "many"})
+    await page.goto(gateway.url)
+    await expect(row(page, "oldest", "many")).to_contain_text("waiting \u00d710")
+    later = gateway.stream(completion(token_prompt(9)), headers={"X-Request-Id": "later"})
+    await expect(row(page, "oldest", "later")).to_be_visible()
+    await row(page, "oldest", "many").locator(".name").click()
+    await gateway.post("/continue_generation")
+    await many.finished(), await later.finished()
+    await expect(page.locator("#timeline")).to_contain_text("length, 100 in, 50 out. 7 more lanes")
+    await expect(page.locator(".lanes")).to_contain_text("prefill-0")
+
+
 async def test_the_chat_streams_stops_keeps_its_history_and_stays_text(servers, page):
     gateway = await servers.cluster(max_model_len=300)
     await page.goto(gateway.url)

@@ -15,7 +15,7 @@ async def test_a_timeline_puts_both_workers_on_the_gateways_clock(servers):
     _, found = await gateway.call("GET", "/requests/job/1")
     assert (await gateway.call("GET", f"/requests/{reply['id']}"))[1] == found
     assert (found["id"], found["outcome"]) == (reply["id"], "length")
-    assert found["tokens"] == {"prompt": 100, "cached": 0, "output": 5}
+    assert found["usage"] == {"prompt": 100, "cached": 0, "output": 5}
     spans = {timeline["worker"]: timeline["spans"] for timeline in found["timelines"]}
     phases = {worker: [span["phase"] for span in own] for worker, own in spans.items()}
     assert phases == {
@@ -24,7 +24,7 @@ async def test_a_timeline_puts_both_workers_on_the_gateways_clock(servers):
     }
     receiving, computing = spans["decode-0"][1], spans["prefill-0"][1]
     assert receiving["start_s"] - 1e-5 <= computing["start_s"] < computing["end_s"]
-    assert computing["end_s"] < receiving["end_s"] < found["first_token_s"] <= found["age_s"]
+    assert computing["end_s"] < receiving["end_s"] < found["ttft_s"] <= found["duration_s"]
     assert (await gateway.call("GET", "/requests/job"))[0] == 404
 
 

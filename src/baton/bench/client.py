@@ -101,7 +101,8 @@ class Client:
         try:
             async with self._session.get(route, timeout=timeout, allow_redirects=False) as reply:
                 if reply.status != 200:
-                    raise SetupError(f"{route}: {await _refusal(reply)}")
+                    hint = " Check --api-key." * (reply.status in (401, 403))
+                    raise SetupError(f"{route}: {await _refusal(reply)}{hint}")
                 return await reply.read()
         except (aiohttp.ClientError, OSError) as error:
             raise SetupError(f"Cannot reach {self.url}: {_describe(error)}") from error
@@ -127,7 +128,7 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def connect(url: str, api_key: str | None, timeout_s: float) -> AsyncIterator[Client]:
+async def connect(url: str, api_key: str | None, timeout_s: float | None) -> AsyncIterator[Client]:
     headers = {"Content-Type": "application/json"}
     if api_key := (api_key or "").strip():
         if not api_key.isprintable():

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from baton.bench.compare import group_runs
 from baton.bench.results import Run
-from baton.bench.summary import LATENCIES, Spread, Summary, summarize
+from baton.bench.summary import LATENCIES, Spread, Summary, describe_targets, summarize
 
 _MAX_FAILURES = 5
 _LATE_S = 0.1
@@ -97,7 +97,7 @@ def _totals(run: Run, summary: Summary) -> Iterator[tuple[str, str]]:
     ]
     yield "Throughput", ", ".join(rates)
     if summary.attainment is not None:
-        targets = ", ".join(f"{name} <= {ms:,.10g} ms" for name, ms in run.targets_ms.items())
+        targets = describe_targets(run.targets_ms)
         good = f"{figure(summary.request_goodput)} requests/s"
         yield "Goodput", f"{good}; {summary.attainment:.1%} met {targets}"
 

@@ -56,6 +56,10 @@ def parse_targets(words: list[str]) -> dict[str, float]:
     return targets
 
 
+def describe_targets(targets_ms: dict[str, float]) -> str:
+    return ", ".join(f"{name} <= {ms:,.10g} ms" for name, ms in targets_ms.items())
+
+
 def latencies_ms(sample: Sample, name: str) -> list[float]:
     """A gap is between chunks: however many tokens one brings, the reader waited that long."""
     times = sample.chunks_ms

@@ -63,9 +63,9 @@ class Context:
     def after(self, seconds: float, deadline: Deadline, action: Action) -> None:
         self.deadlines.set(deadline, self.now + seconds, action)
 
-    def next_deadline(self, owner: Hashable, *kinds: str) -> dict[str, str | float]:
+    def next_deadline(self, *deadlines: Deadline) -> dict[str, str | float]:
         """For /state: the first of these to come."""
-        due = ((self.deadlines.when((kind, owner)), kind) for kind in kinds)
+        due = ((self.deadlines.when(deadline), deadline[0]) for deadline in deadlines)
         when, kind = min((when, kind) for when, kind in due if when is not None)
         return {"kind": kind, "in_s": round(when - self.now, 3)}
 

@@ -239,6 +239,7 @@ class Engine:
             load_of_others=load - sum(fetch.work for fetch in fetches),
             num_steps=self.ledger.num_steps,
             busy=bool(self.ledger.steps),
+            step_timeout_s=self.ledger.timeouts.step_s,
             handoffs=tuple(fetch.id for fetch in fetches),
             newest_id=self._newest_ids.get(link, 0),
         )

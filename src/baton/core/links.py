@@ -94,8 +94,8 @@ class Links:
         last, link.heartbeat = link.heartbeat, beat
         if last is None or not (last.busy and beat.busy) or beat.num_steps != last.num_steps:
             link.progressed_at = now
-        elif link.wanted_until is not None and now - link.progressed_at > self._timeouts.step_s:
-            self.drop(link, f"no step has ended for {self._timeouts.step_s:g} s")
+        elif link.wanted_until is not None and now - link.progressed_at > beat.step_timeout_s:
+            self.drop(link, f"no step has ended for {beat.step_timeout_s:g} s")
             return False
         if not link.is_up:
             if link.problem is not None and not link.is_starting:

@@ -5,6 +5,7 @@ a decode worker fetches KV from a prefill worker. The owner mints a new id for e
 means something only on its link, and a link joins two boots, so nothing stale can match one.
 """
 
+import math
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -225,6 +226,7 @@ class Heartbeat(_Message, frozen=True, kw_only=True):
     load_of_others: int = 0  # of that, what is not a fetch on this link
     num_steps: int = 0
     busy: bool = False  # a step is in flight
+    step_timeout_s: float = math.inf  # its own, which may be longer than the hearer's
     handoffs: tuple[int, ...] = ()  # the fetches on this link that are still known,
     newest_id: int = 0  # among those up to this one; later ones were still on their way
 

@@ -1,5 +1,6 @@
 """A worker's part of /state."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
 
 HANDOFF_ENDS = ("completed", "failed", "cancelled", "reclaimed")
+STEP_FIELDS = ("rows", "pairs", "context", "logit_rows")
 
 
 def report(
@@ -59,15 +61,30 @@ def report(
     if inspect.audit:
         state["violations"] = audit(ledger, receiver, links)
     if inspect.num_requests != 0:
-        oldest = sorted(table, key=lambda request: request.rank[1:])[: inspect.num_requests]
-        state["detail"] = [_describe(ledger, receiver, request, is_paused) for request in oldest]
+        oldest = sorted(table, key=lambda request: request.rank[1:])
+        entries = (_describe(ledger, receiver, request, is_paused) for request in oldest)
+        state["detail"] = shorten(entries, inspect.num_requests)
     if inspect.timelines_of is not None:
         state["timelines"] = _timelines(ledger, inspect.timelines_of)
     if inspect.recent_steps:
         state["recent_steps"] = [
-            terms._asdict() | {"duration_s": seconds} for terms, seconds in ledger.costs.recent
+            {name: getattr(terms, name) for name in STEP_FIELDS} | {"duration_s": seconds}
+            for terms, seconds in ledger.costs.recent
         ]
     return state
+
+
+def shorten(entries: Iterable[dict[str, Any]], limit: int | None) -> list[dict[str, Any]]:
+    """Under a limit, a request's choices in one phase are one entry, and crowd no other out."""
+    if limit is None:
+        return list(entries)
+    kept: dict[tuple[str, str], dict[str, Any]] = {}
+    for entry in entries:
+        key = (entry["id"], entry["phase"])
+        if key not in kept and len(kept) == limit:
+            break
+        kept.setdefault(key, entry | {"count": 0})["count"] += 1
+    return list(kept.values())
 
 
 def _limits(ledger: Ledger) -> dict[str, Any]:
@@ -101,7 +118,9 @@ def _describe(
         "phase": request.phase.value,
         "age_s": round(ledger.context.now - request.born_at, 3),
         "waits_for": _waits_for(ledger, request, peer, is_paused),
-        "next_deadline": ledger.context.next_deadline(request, "queue", "kv", "request"),
+        "next_deadline": ledger.context.next_deadline(
+            *((kind, request) for kind in ("queue", "kv", "request"))
+        ),
         "tokens": {"known": len(request.tokens), "computed": request.num_computed},
         "blocks": len(allocation.blocks) if allocation else 0,
         "holds": sorted(allocation.holds) if allocation else [],
@@ -127,7 +146,8 @@ def _waits_for(ledger: Ledger, request: Request, peer: str | None, is_paused: bo
         case Phase.FOLLOWING if request.leader:
             return f"the prefix of {request.leader[0].labels.response_id}"
         case _:
-            return request.shortage or "its turn"
+            heads = ledger.table.in_phase[Phase.WAITING][:1] + ledger.table.waiting_local[:1]
+            return request.shortage if request.shortage and request in heads else "its turn"
 
 
 def _timelines(ledger: Ledger, response_id: str) -> list[dict[str, Any]]:

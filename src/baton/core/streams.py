@@ -1,5 +1,6 @@
 """Places each stream on a decode worker, keeps its tokens, and resumes it if that worker goes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -66,18 +67,16 @@ class Streams:
         known = [limits.max_model_len for w in self._workers.values() if (limits := w.limits)]
         return min(filter(None, [self._own_limit, *known]), default=None)
 
-    def find(self, name: str) -> Stream | None:
-        """The newest with this response id or client's id."""
-        newest_first = reversed(self.by_id.values())
-        return next((s for s in newest_first if name in s.generation.labels.names), None)
+    def find(self, name: str) -> list[Stream]:
+        """The open choices of the newest request with this response id or client's id."""
+        found = [stream for stream in self.by_id.values() if name in stream.generation.labels.names]
+        return [s for s in found if s.generation.labels == found[-1].generation.labels]
 
-    def describe_unseen(self, answered: set[str]) -> list[dict[str, Any]]:
+    def describe_unseen(self, answered: set[str]) -> Iterator[dict[str, Any]]:
         """The streams that none of the workers at these URLs can speak for, the oldest first."""
-        return [
-            self._describe(stream)
-            for stream in self.by_id.values()
-            if not (stream.attempt and stream.attempt.worker.url in answered)
-        ]
+        for stream in self.by_id.values():
+            if not (stream.attempt and stream.attempt.worker.url in answered):
+                yield self._describe(stream)
 
     def open(self, event: OpenStream, refusal: Outcome | None) -> None:
         generation = event.generation
@@ -162,13 +161,14 @@ class Streams:
 
     def _describe(self, stream: Stream) -> dict[str, Any]:
         labels, attempt = stream.generation.labels, stream.attempt
+        wait = ("silence", attempt.worker.link) if attempt else ("queue", stream)
         return {
             "id": labels.response_id,
             "client_id": labels.client_id,
             "phase": "placed" if attempt else "unplaced",
             "age_s": round(self._context.now - stream.opened_at, 3),
             "waits_for": f"{attempt.worker.id} to answer" if attempt else "a decode worker",
-            "next_deadline": self._context.next_deadline(stream, "queue", "request"),
+            "next_deadline": self._context.next_deadline(wait, ("request", stream)),
         }
 
     def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:

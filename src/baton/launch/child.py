@@ -1,8 +1,6 @@
 """A worker under `baton serve`. Its orders come on stdin, and its reports go to a pipe."""
 
-import ctypes
 import os
-import signal
 import socket
 import sys
 import threading
@@ -15,8 +13,7 @@ from baton.core.messages import Role
 from baton.launch.console import start_logging
 from baton.launch.process import run_process
 from baton.settings import Settings
-
-_PR_SET_PDEATHSIG = 1
+from baton.system import die_with_parent
 
 
 class Orders(Struct, frozen=True):
@@ -35,10 +32,10 @@ class Report(Struct, frozen=True):
 
 
 def main() -> None:
-    die_with_parent_when_frozen()
+    die_with_parent()
     if not (line := sys.stdin.buffer.readline()):
         return
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_stdin, daemon=True).start()
     orders = msgspec.json.decode(line, type=Orders)
     start_logging(orders.id)
 
@@ -58,14 +55,9 @@ def main() -> None:
     run_process(work(), lambda problem: report(Report(problem=problem)))
 
 
-def _die_with_parent() -> None:
+def _exit_with_stdin() -> None:
     sys.stdin.buffer.read()  # It ends when the parent does, however that happens.
     os._exit(1)
-
-
-def die_with_parent_when_frozen() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 if __name__ == "__main__":

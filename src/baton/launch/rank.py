@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 import msgspec
 
 from baton.errors import SetupError
-from baton.launch.child import die_with_parent_when_frozen
 from baton.launch.console import start_logging
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import Clock, RankLost
 from baton.runner.ranks.follower import Follower
 from baton.runner.ranks.messages import Failed, Joining, Loaded, Message, Pulse, RankOrders
+from baton.system import die_with_parent
 
 _PULSES_PER_TIMEOUT = 8
 _LONGEST_PULSE_S = 1.0
@@ -92,5 +92,5 @@ def follow(orders: RankOrders) -> None:
 
 
 if __name__ == "__main__":
-    die_with_parent_when_frozen()
+    die_with_parent()
     follow(msgspec.json.decode(sys.stdin.buffer.read(), type=RankOrders))

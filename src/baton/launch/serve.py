@@ -55,10 +55,7 @@ async def serve(configuration: Configuration) -> None:
 
 
 def _share(settings: Settings, checkpoint: Checkpoint, *, on_ray: bool) -> dict[str, Any]:
-    is_on_hub, adapters = (
-        not os.path.isdir(absolute_path(settings.model)),
-        settings.lora_modules or {},
-    )
+    is_on_hub, adapters = not _find_folder(settings.model), settings.lora_modules or {}
     return {  # Another node has another working directory, and a download cache of its own.
         "model": settings.model if on_ray and is_on_hub else str(checkpoint.folder.absolute()),
         "lora_modules": {name: absolute_path(path) for name, path in adapters.items()},
@@ -68,6 +65,10 @@ def _share(settings: Settings, checkpoint: Checkpoint, *, on_ray: bool) -> dict[
     }
 
 
+def _find_folder(model: str | None) -> str | None:
+    return path if model and os.path.isdir(path := absolute_path(model)) else None
+
+
 def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[Wish]:
     settings = configuration.shared
     counts: dict[Role, int] = {"prefill": settings.num_prefill, "decode": settings.num_decode}
@@ -75,6 +76,8 @@ def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[
     wishes = []
     for port, (id, role) in enumerate(workers, settings.port + 1):
         own = configuration.by_role[role].model_copy(update=shared)
+        if folder := _find_folder(own.speculative_model):
+            own = own.model_copy(update={"speculative_model": folder})
         wishes.append(Wish(id, role, own, port if settings.port and port < 65536 else 0))
     return wishes
 

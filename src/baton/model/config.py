@@ -148,7 +148,7 @@ def _convert(config: dict[str, Any]) -> ModelConfig:
 
 
 def _windows(config: dict[str, Any]) -> tuple[int | None, ...]:
-    window = None if config["model_type"] == "llama" else config["sliding_window"]
+    window = None if config["model_type"] == "llama" else config.get("sliding_window")
     kinds = config.get("layer_types") or ["sliding_attention"] * config["num_hidden_layers"]
     for kind in sorted(set(kinds) - {"full_attention", "sliding_attention"}):
         _refuse(f"layer_types {kind!r}")

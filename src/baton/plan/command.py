@@ -16,7 +16,7 @@ from baton.errors import SetupError
 from baton.plan.measure import measure
 from baton.plan.options import PlanOptions
 from baton.plan.profile import Profile, override, parse_overrides, read_profile, write_profile
-from baton.plan.report import print_advice, print_profile, print_round
+from baton.plan.report import print_advice, print_bandwidth, print_profile, print_round
 from baton.plan.search import search
 from baton.plan.trial import Question, shape_of
 
@@ -49,16 +49,16 @@ def run_plan(options: PlanOptions, load: BenchOptions) -> None:
     print_profile(profile)
     _check_fit(workload, profile)
 
-    question, rounds = (
-        Question(profile, workload.name, workload.lanes[0], targets_ms, bandwidth),
-        [],
-    )
+    lane, is_steady = workload.lanes[0], load.dataset_path is None
+    question = Question(profile, workload.name, lane, targets_ms, bandwidth, is_steady)
+    print_bandwidth(question)
+    rounds = []
     for round in search(
         question, options.num_workers, options.jobs, is_exhaustive=options.exhaustive
     ):
         rounds.append(round)
         print_round(round, len(workload.requests))
-    print_advice(rounds[-1], options.overrides or [])
+    print_advice(rounds[-1], changes)
     if options.plot:
         from baton.bench.plot import save_plot
         from baton.plan.plot import draw_plan

@@ -15,6 +15,7 @@ from baton.bench.progress import show_progress
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request, Workload
 from baton.core.costs import Terms
+from baton.core.report import STEP_FIELDS
 from baton.errors import SetupError
 from baton.plan.fit import fit_costs
 from baton.plan.profile import FORMAT, VERSION, Capacity, Profile
@@ -25,7 +26,7 @@ _NUM_PINGS = 8
 _SHORT_PROMPT = 4
 
 
-class _Limits(Capacity, frozen=True, kw_only=True):
+class _Limits(Capacity, frozen=True, kw_only=True, forbid_unknown_fields=False):
     speculative_tokens: int
     pipeline_parallel_size: int
 
@@ -33,7 +34,7 @@ class _Limits(Capacity, frozen=True, kw_only=True):
 class _Worker(Struct):
     id: str
     role: str
-    healthy: bool
+    status: str
     kernels: str | None
     steps: int = 0
     limits: _Limits | None = None
@@ -58,7 +59,7 @@ async def measure(url: str, api_key: str | None) -> Profile:
         after = await _read_workers(client)
     counts = {worker.id: worker.steps for worker in before}
     steps = [
-        (Terms(*(step[name] for name in Terms._fields)), step["duration_s"])
+        (Terms(*(step[name] for name in STEP_FIELDS)), step["duration_s"])
         for worker in after
         if (num_new := worker.steps - counts.get(worker.id, 0)) > 0
         for step in worker.recent_steps[-num_new:]
@@ -83,7 +84,7 @@ async def measure(url: str, api_key: str | None) -> Profile:
 
 async def _read_workers(client: Client) -> list[_Worker]:
     try:
-        return msgspec.json.decode(await client.get("/state?steps=1"), type=_State).workers
+        return msgspec.json.decode(await client.get("/state?recent_steps=1"), type=_State).workers
     except (msgspec.DecodeError, ValueError) as error:
         raise SetupError(f"{client.url} is not a Baton server: {error}.") from error
 
@@ -92,8 +93,8 @@ def _check(workers: list[_Worker]) -> None:
     if not workers:
         raise SetupError("The server has no worker to measure.")
     for worker in workers:
-        if not (worker.healthy and worker.limits):
-            raise SetupError(f"{worker.id} is not up. Measure when all workers are.")
+        if worker.status != "serving" or not worker.limits:
+            raise SetupError(f"{worker.id} is {worker.status}. Measure when all are serving.")
         if worker.limits.pipeline_parallel_size > 1 or worker.limits.speculative_tokens:
             raise SetupError(
                 f"{worker.id} has pipeline stages or speculative decoding, which a plan does not "
@@ -103,7 +104,7 @@ def _check(workers: list[_Worker]) -> None:
 
 def _capacity_of(workers: list[_Worker], role: str) -> Capacity:
     worker = next((worker for worker in workers if worker.role == role), workers[0])
-    return msgspec.convert(msgspec.to_builtins(worker.limits), Capacity)
+    return Capacity(**{name: getattr(worker.limits, name) for name in Capacity.__struct_fields__})
 
 
 def _rounds(workers: list[_Worker], prefill: Capacity, decode: Capacity) -> list[list[Lane]]:

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from baton.bench.files import Header, read_file, write_file
 from baton.core.costs import Terms
 from baton.errors import SetupError
+from baton.settings.definition import may_differ_by_role
 
 FORMAT = "baton-profile"
 VERSION = 1
@@ -22,13 +23,13 @@ Cost = Annotated[float, Meta(ge=0, le=1e6)]
 Span = Annotated[float, Meta(gt=0, le=1e9)]
 
 
-class Capacity(Struct, frozen=True, kw_only=True):
+class Capacity(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The settings that shape a worker's schedule."""
 
     max_model_len: Count
     max_num_seqs: Seats
     max_num_batched_tokens: Count
-    block_size: Count
+    block_size: Annotated[int, Meta(ge=1, le=1024)]
     num_kv_blocks: Count
     max_inflight_loads: Seats
     max_queued_requests: Count
@@ -38,7 +39,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     target_itl_ms: Span | None = None
 
 
-class Costs(Struct, frozen=True, kw_only=True):
+class Costs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """In seconds. A step's first rows are nearly free while it waits for the weights."""
 
     step_s: Span
@@ -60,7 +61,7 @@ class Costs(Struct, frozen=True, kw_only=True):
             raise ValueError("row_s must be in the order of its rows")
 
 
-class Profile(Header, kw_only=True):
+class Profile(Header, kw_only=True, forbid_unknown_fields=True):
     model: str
     kernels: str
     date: str
@@ -91,6 +92,8 @@ def parse_overrides(texts: list[str]) -> dict[str, dict[str, object]]:
         if name not in kinds:
             (nearest,) = difflib.get_close_matches(name, kinds, 1, 0)
             raise SetupError(f"A plan has no setting {name}. Did you mean {nearest}?")
+        if role and not may_differ_by_role(name):
+            raise SetupError(f"--set {target} holds for the whole server, not for one role.")
         try:
             for own in [changes[role]] if role else changes.values():
                 own[name] = msgspec.convert(value.strip(), kinds[name], strict=False)
@@ -100,7 +103,7 @@ def parse_overrides(texts: list[str]) -> dict[str, dict[str, object]]:
 
 
 def override(profile: Profile, changes: dict[str, dict[str, object]]) -> Profile:
-    """As in `baton serve`, a context limit for one role holds for both."""
+    """As in `baton serve`, one role's context limit is the other's too, unless that has its own."""
     limit = {name: v for own in changes.values() for name, v in own.items() if name == _LIMIT}
     capacities = {
         role: msgspec.structs.replace(getattr(profile, role), **limit | own)

@@ -2,19 +2,15 @@
 
 import gc
 import math
-import signal
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
-from rich.console import Console
-from rich.progress import track
-
 from baton.bench.summary import Summary
 from baton.bench.workloads import Request
-from baton.plan.trial import Question, Split, shape_of, try_split
+from baton.plan.trial import Figures, Question, Split, shape_of, try_split
+from baton.sim.parallel import simulate_each
 
 NUM_FINALISTS = 3
 _TIE = 0.99  # Goodputs within this factor count as equal.
@@ -25,28 +21,26 @@ _EFFORT_OF_ALL = 50_000
 _EFFORT_OF_REQUEST, _EFFORT_OF_CHUNK, _EFFORT_OF_TOKEN, _EFFORT_OF_OUTPUT = 1.4, 0.15, 2e-4, 3e-3
 _LEAST_REQUESTS = 100
 
-Results = dict[Split, Summary]
-
 
 @dataclass(frozen=True)
 class Round:
     question: Question
-    results: Results
+    results: dict[Split, Figures]
 
     @property
     def ranked(self) -> list[Split]:
         """The best first. Among equals, that is the one with the most room under the targets."""
-        best = max(map(goodput, self.results.values()))
+        keeping_up = [figures for figures in self.results.values() if not figures.falls_behind]
+        best = max((figures.goodput for figures in keeping_up), default=0)
 
-        def key(split: Split) -> tuple[float, float]:
-            summary = self.results[split]
-            return -min(goodput(summary), _TIE * best), _strain(summary, self.question.targets_ms)
+        def key(split: Split) -> tuple[bool, float, float]:
+            figures = self.results[split]
+            if figures.falls_behind:  # In time it would meet no target.
+                return True, -figures.request_throughput, 0
+            strain = _strain(figures, self.question.targets_ms)
+            return False, -min(figures.goodput, _TIE * best), strain
 
         return sorted(self.results, key=key)
-
-
-def goodput(summary: Summary) -> float:
-    return summary.request_goodput or 0.0
 
 
 def search(
@@ -65,19 +59,11 @@ def search(
 
 
 def _play(question: Question, splits: list[Split], num_processes: int | None) -> Round:
-    console = Console(stderr=True)
-    # Ctrl-C reaches these processes too, and should end them without a word.
-    quietly = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with ProcessPoolExecutor(num_processes, initializer=quietly) as pool:
-        summaries = pool.map(partial(_try_uncollected, question), splits)
-        quiet = not console.is_terminal
-        shown = track(
-            summaries, "Simulating", len(splits), console=console, transient=True, disable=quiet
-        )
-        return Round(question, dict(zip(splits, shown, strict=True)))
+    with simulate_each(partial(_try_uncollected, question), splits, num_processes) as summaries:
+        return Round(question, dict(zip(splits, summaries, strict=True)))
 
 
-def _try_uncollected(question: Question, split: Split) -> Summary:
+def _try_uncollected(question: Question, split: Split) -> Figures:
     """Each full collection would walk through every token of every open request."""
     gc.set_threshold(200_000)
     try:
@@ -112,7 +98,10 @@ def _effort(request: Request, chunk: int) -> float:
 
 
 def _strain(summary: Summary, targets_ms: dict[str, float]) -> float:
-    """The largest share of a target that a p99 takes."""
-    spreads = [(summary.latency_ms[name], target) for name, target in targets_ms.items()]
-    shares = (spread.p99 / max(target, 1e-9) for spread, target in spreads if spread)
+    """The largest share of a target that a p99 takes. One on `itl` is for the longest gap."""
+    shares = [
+        (spread.max if name == "itl" else spread.p99) / max(target, 1e-9)
+        for name, target in targets_ms.items()
+        if (spread := summary.latency_ms[name])
+    ]
     return max(shares, default=math.inf)

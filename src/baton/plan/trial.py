@@ -7,6 +7,8 @@ from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple, cast
 
+from msgspec.structs import asdict
+
 from baton.bench.results import Run, Sample
 from baton.bench.summary import Summary, summarize
 from baton.bench.traces import Shape
@@ -26,6 +28,9 @@ _HOP_S = 0.0002
 _NEVER_S = 1e12  # Nothing fails here, and heartbeats would outnumber all other events.
 _BLOCKS_IN_A_PROMPT = 16  # on average, once blocks are merged
 _LEAST_BLOCKS = 256
+_LEAST_IN_A_QUARTER = 25
+_GROWTH = 1.4  # A queue that grows evenly gives 2.3.
+_LEAST_LAG = 0.02  # of the span; a load 4% beyond capacity gives that
 
 
 class Split(NamedTuple):
@@ -43,14 +48,44 @@ class Question:
     lane: Lane
     targets_ms: dict[str, float]
     kv_bytes_per_s: float
+    is_steady: bool = False  # It stands for a load that goes on, as a trace does not.
 
 
-def try_split(question: Question, split: Split) -> Summary:
-    """Where requests come on a schedule, goodput is over its span, which all splits share."""
-    summary, lane = summarize(Trial(question, split).play()), question.lane
-    if not lane.num_clients and (span_s := lane.requests[-1].at_s):
-        summary.request_goodput = (summary.attainment or 0) * len(lane.requests) / span_s
-    return summary
+class Figures(Summary, kw_only=True):
+    falls_behind: bool
+
+    @property
+    def goodput(self) -> float:
+        return self.request_goodput or 0.0
+
+
+def try_split(question: Question, split: Split) -> Figures:
+    """A split that keeps up with a schedule has its goodput over that schedule's span.
+
+    Over the whole run, the last request's luck would decide between close splits.
+    """
+    run, lane = Trial(question, split).play(), question.lane
+    span_s = 0.0 if lane.num_clients else lane.requests[-1].at_s
+    falls_behind = question.is_steady and span_s > 0 and _falls_behind(run.requests, span_s)
+    figures = Figures(**asdict(summarize(run)), falls_behind=falls_behind)
+    if span_s and not falls_behind:
+        figures.request_goodput = (figures.attainment or 0) * len(lane.requests) / span_s
+    return figures
+
+
+def _falls_behind(samples: list[Sample], span_s: float) -> bool:
+    """Whether the last quarter waits far longer than the second. The first finds idle workers."""
+    served = sorted((s for s in samples if not s.error), key=lambda sample: sample.sent_s)
+    if (count := len(served) // 4) < _LEAST_IN_A_QUARTER:
+        return False
+    for token in (0, -1):
+        early_ms, late_ms = (
+            fmean(sample.chunks_ms[token] for sample in quarter)
+            for quarter in (served[count : 2 * count], served[-count:])
+        )
+        if late_ms > _GROWTH * early_ms and late_ms - early_ms > 1000 * _LEAST_LAG * span_s:
+            return True
+    return False
 
 
 class Trial:

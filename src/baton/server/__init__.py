@@ -1,1 +1,1 @@
-"""The shells that connect the core to sockets, clocks and threads. They decide nothing."""
+"""The shells that connect the core to sockets, clocks and threads."""

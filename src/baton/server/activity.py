@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import islice
 from typing import Any
 
@@ -48,11 +49,10 @@ class Activity:
             interval.num_prompt_tokens += len(generation.prompt)
 
     def count_ending(self, generation: Generation, ended: StreamEnded, num_tokens: int) -> None:
-        """Of a request's choices, the one that took longest stands for it."""
         entry = _describe(generation, ended.timing, num_tokens, ended.num_cached)
         entry |= {"outcome": ended.outcome.reason, "message": ended.outcome.message}
-        if entry["age_s"] >= self._ended.get(entry["id"], entry)["age_s"]:
-            self._ended[entry["id"]] = entry
+        sibling = self._ended.get(entry["id"])
+        self._ended[entry["id"]] = _join(sibling, entry) if sibling else entry
         if len(self._ended) > _NUM_REMEMBERED:
             self._ended.popitem(last=False)
 
@@ -78,21 +78,36 @@ class Activity:
         return self._current
 
 
-def describe_stream(stream: Stream, now: float) -> dict[str, Any]:
-    """A request that is still open, in the terms of one that has ended."""
-    entry = _describe(stream.generation, stream.timing(now), len(stream.output), stream.num_cached)
-    return entry | {"outcome": None, "message": ""}
+def describe_open(streams: list[Stream], now: float) -> dict[str, Any]:
+    """A request's open choices, in the terms of a request that has ended."""
+    entries = (_describe(s.generation, s.timing(now), len(s.output), s.num_cached) for s in streams)
+    return reduce(_join, (entry | {"outcome": None, "message": ""} for entry in entries))
 
 
 def _describe(
     generation: Generation, timing: Timing, num_tokens: int, num_cached: int
 ) -> dict[str, Any]:
+    is_first = generation.sampling.choice == 0  # The others share its prompt.
     return {
         "id": generation.labels.response_id,
         "client_id": generation.labels.client_id,
-        "age_s": round(timing.total_s, 6),
-        "first_token_s": round(timing.total_s - timing.decode_s, 6) if num_tokens else None,
-        "tokens": {"prompt": len(generation.prompt), "cached": num_cached, "output": num_tokens},
+        "duration_s": round(timing.total_s, 6),
+        "ttft_s": round(timing.total_s - timing.decode_s, 6) if num_tokens else None,
+        "usage": {
+            "prompt": len(generation.prompt) * is_first,
+            "cached": num_cached * is_first,
+            "output": num_tokens,
+        },
+    }
+
+
+def _join(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+    """Two choices of one request. One that was cut short says how the request ended."""
+    ttfts = [entry["ttft_s"] for entry in (a, b) if entry["ttft_s"] is not None]
+    return (a if a["message"] else b) | {
+        "duration_s": max(a["duration_s"], b["duration_s"]),
+        "ttft_s": min(ttfts, default=None),
+        "usage": {name: count + b["usage"][name] for name, count in a["usage"].items()},
     }
 
 

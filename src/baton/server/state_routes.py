@@ -7,7 +7,8 @@ from aiohttp import web
 from baton.api.errors import ApiError
 from baton.core.messages import Inspect
 from baton.core.placement import Worker
-from baton.server.activity import Activity, describe_stream
+from baton.core.report import shorten
+from baton.server.activity import Activity, describe_open
 from baton.server.http import json_response
 from baton.server.router_shell import RouterShell
 
@@ -29,7 +30,7 @@ class StateRoutes:
     async def state(self, request: web.Request) -> web.Response:
         detail, steps = (
             request.query.get(name, "0").lower() not in ("0", "false")
-            for name in ("detail", "steps")
+            for name in ("detail", "recent_steps")
         )
         inspect = Inspect(audit=True, num_requests=None if detail else 0, recent_steps=steps)
         return json_response(await gather_state(self._shell, inspect))
@@ -44,8 +45,8 @@ class StateRoutes:
 
     def _find(self, name: str) -> dict[str, Any]:
         router = self._shell.router
-        if stream := router.streams.find(name):
-            return describe_stream(stream, router.context.now)
+        if streams := router.streams.find(name):
+            return describe_open(streams, router.context.now)
         if ended := self._activity.find(name):
             return ended
         raise ApiError(404, f"No open or recent request has the id {name!r:.300}.")
@@ -58,19 +59,21 @@ async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
         entry = describe(worker)
         if (reply := replies.get(worker.url)) and reply.state:
             entry |= reply.state
+        elif entry["healthy"]:
+            entry |= {"healthy": False, "status": "down", "problem": "it did not answer"}
         else:
-            entry |= {"healthy": False, "problem": entry["problem"] or "it did not answer"}
+            entry["problem"] = entry["problem"] or "it has not answered yet"
         workers.append(entry)
     gateway: dict[str, Any] = {
         "streams": len(router.streams.by_id),
-        "waiting": len(router.streams.unplaced),
+        "unplaced": len(router.streams.unplaced),
         "resumes": router.streams.num_resumes,
     }
     if inspect.audit:
         gateway["violations"] = router.audit()
     if inspect.num_requests != 0:
         answered = {url for url, reply in replies.items() if reply}
-        gateway["detail"] = router.streams.describe_unseen(answered)[: inspect.num_requests]
+        gateway["detail"] = shorten(router.streams.describe_unseen(answered), inspect.num_requests)
     return {"workers": workers, "gateway": gateway}
 
 

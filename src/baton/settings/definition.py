@@ -43,6 +43,9 @@ def _setting(group: str, default: object, description: str) -> Any:
 _GATEWAY_GROUPS = ("Serving", "Model", "Deadlines", "Checking")
 _GATEWAY_NAMES = ("max_model_len", "max_queued_requests")
 
+# Peers compare the first three. The gateway enforces the others too, so no role could lift them.
+_COMMON = ("kv_transport", "dtype", "kv_cache_dtype", "queue_timeout", "request_timeout")
+
 PAIRS = "lora_modules"
 """The one setting that has several values."""
 
@@ -100,7 +103,7 @@ class Settings(BaseModel):
         "Compute", "auto", "auto is float16 on a CPU and the weights' dtype on a GPU."
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = _setting(
-        "Compute", None, "CPU threads for each worker; by default, its share of the cores."
+        "Compute", None, "CPU threads for each worker, or each rank; by default, its share."
     )
     workers_per_device: Count = _setting(
         "Compute", 1, "How many workers share the device's cores and memory; `serve` counts them."
@@ -205,7 +208,7 @@ def names_for(command: str) -> list[str]:
 
 
 def may_differ_by_role(name: str) -> bool:
-    return group_of(name) not in (None, "Serving", "Cluster", "Model") and name != "kv_transport"
+    return group_of(name) not in (None, "Serving", "Cluster", "Model") and name not in _COMMON
 
 
 def flag_of(name: str) -> str:

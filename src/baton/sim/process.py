@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.core.audit import check_seats
 from baton.core.engine import Engine
 from baton.core.events import (
@@ -145,6 +147,7 @@ class WorkerProcess(Process):
         network: Network,
     ) -> None:
         self._bytes_per_token = CHUNK_BYTES // spec.chunk_tokens
+        timeouts = replace(timeouts, step_s=spec.step_timeout_s or timeouts.step_s)
         self.engine = Engine(role, spec.limits, timeouts, self._bytes_per_token)
         super().__init__(self.engine, hello, world, network)
         self.spec = spec

@@ -39,6 +39,7 @@ class WorkerSpec:
     row_s: float = 0.0  # on top of that, for each row
     copy_s: float = 0.002
     hit_rate: float = 0.7  # of drafts
+    step_timeout_s: float | None = None  # in place of the scenario's
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import { byId, count, duration, element, span, updateRows } from "./dom.js";
 import { operate } from "./gateway.js";
 import { choose } from "./timeline.js";
 
-const DEADLINES = { queue: "queue", kv: "KV", request: "request" };
+const DEADLINES = { queue: "queue", kv: "KV", request: "request", silence: "peer" };
 
-// A request in a handoff has a row for each of its two workers, and so does each of its choices.
+// A request in a handoff has a row for each of its two workers.
 export function showOldest({ workers, gateway, num_listed: numListed }) {
   const ids = new Map(workers.map((worker) => [worker.url, worker.id]));
   const parts = [{ ...gateway, id: "gateway", url: "" }, ...workers].flatMap((place) =>
@@ -18,7 +18,7 @@ export function showOldest({ workers, gateway, num_listed: numListed }) {
   const rows = new Map();
   for (const part of listed) {
     let key = `${part.id} ${part.place.url}`;
-    while (rows.has(key)) key += "+";
+    while (rows.has(key)) key += "+"; // Its choices may be in several phases.
     rows.set(key, openCells(part, ids));
   }
   updateRows(byId("oldest"), rows);
@@ -33,7 +33,7 @@ function openCells(part, ids) {
     name(part),
     duration(part.age_s),
     part.place.id,
-    span(`key ${part.phase}`, part.phase),
+    span(`key ${part.phase}`, part.phase, part.count > 1 ? ` ×${part.count}` : ""),
     tokens ? `${count(tokens.computed)} / ${count(tokens.known)}` : "-",
     holdings(part),
     peer ? part.waits_for.replace(peer, () => ids.get(peer) ?? peer) : part.waits_for,
@@ -60,10 +60,10 @@ export function showRecent(recent) {
   const cells = (request) => [
     name(request),
     element("span", { className: request.message ? "warn" : "", title: request.message }, request.outcome),
-    count(request.tokens.prompt),
-    count(request.tokens.output),
-    duration(request.first_token_s),
-    duration(request.age_s),
+    count(request.usage.prompt),
+    count(request.usage.output),
+    duration(request.ttft_s),
+    duration(request.duration_s),
   ];
   updateRows(byId("recent"), new Map(recent.map((request) => [request.id, cells(request)])));
 }

@@ -3,7 +3,7 @@
 import { byId, count, duration, element, span, update } from "./dom.js";
 import { call } from "./gateway.js";
 
-const MAX_LANES = 8;
+const LANES_FOR_A_WORKER = 3; // It has one for each choice and attempt.
 const TIMEOUT_MS = 5000;
 
 let chosen = null;
@@ -26,7 +26,7 @@ export async function showTimeline(recent) {
 
 async function load() {
   const id = chosen ?? newest;
-  if (!id || (shown?.id === id && shown.outcome)) return;
+  if (!id || (shown?.id === id && shown.outcome && !shown.unreachable.length)) return;
   let request, problem;
   try {
     const signal = AbortSignal.timeout(TIMEOUT_MS);
@@ -40,11 +40,13 @@ async function load() {
 }
 
 function draw(request) {
-  const { age_s: ageS, first_token_s: firstS, timelines, tokens } = request;
-  const atGateway = [{ phase: "first token", start_s: 0, end_s: firstS ?? ageS }];
-  if (firstS != null) atGateway.push({ phase: "streaming", start_s: firstS, end_s: ageS });
+  const { duration_s: wholeS, ttft_s: firstS, timelines, usage: tokens } = request;
+  const atGateway = [{ phase: "first token", start_s: 0, end_s: firstS ?? wholeS }];
+  if (firstS != null) atGateway.push({ phase: "streaming", start_s: firstS, end_s: wholeS });
   timelines.sort((a, b) => a.is_handoff - b.is_handoff || a.spans[0].start_s - b.spans[0].start_s);
-  const lanes = [{ worker: "gateway", spans: atGateway }, ...timelines].slice(0, MAX_LANES);
+  const byWorker = [...Map.groupBy(timelines, (timeline) => timeline.worker).values()];
+  const kept = byWorker.flatMap((own) => own.slice(0, LANES_FOR_A_WORKER));
+  const lanes = [{ worker: "gateway", spans: atGateway }, ...kept];
   const spans = lanes.flatMap((lane) => lane.spans);
   const endS = Math.max(...spans.map((part) => part.end_s));
 
@@ -52,7 +54,7 @@ function draw(request) {
   const notes = [
     `${request.outcome ?? "open"}, ${count(tokens.prompt)} in${cached}, ${count(tokens.output)} out.`,
     request.message,
-    timelines.length >= MAX_LANES && `${timelines.length + 1 - MAX_LANES} more lanes are left out.`,
+    timelines.length > kept.length && `${timelines.length - kept.length} more lanes are left out.`,
     request.unreachable.length && `No answer from ${request.unreachable.join(", ")}.`,
   ];
   const phases = new Set(spans.map((part) => part.phase));

@@ -13,9 +13,7 @@ export function showWorkers(workers) {
 function cells(worker) {
   const { id, url, role, status, healthy } = worker;
   const title = [url, worker.kernels, worker.pid && `pid ${worker.pid}`].filter(Boolean).join(", ");
-  const health = healthy
-    ? span(status === "serving" ? "good" : "warn", status)
-    : span("bad", status === "starting" ? status : "down");
+  const health = span({ serving: "good", down: "bad" }[status] ?? "warn", status);
   const button = element("button", { title: `Drain ${id}`, onclick: () => drain(url) }, "Drain");
   return [
     element("b", { title }, id),
