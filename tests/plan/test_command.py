@@ -95,6 +95,18 @@ async def test_a_signal_ends_a_plan_and_its_processes_without_a_traceback(victim
     assert errors.startswith("baton: A simulating process died") if status == 1 else not errors
 
 
+def test_a_trace_is_planned_although_some_of_it_can_never_fit(tmp_path):
+    rows = [f"2024-01-01 00:00:0{i};{length};5" for i, length in enumerate([50, 5000, 70, 9])]
+    (trace := tmp_path / "trace.csv").write_text(
+        "\r\n".join(["Timestamp;Context-Tokens;generated_tokens", "", *rows]), "utf-8-sig"
+    )
+    result = run(
+        "plan", "--profile", VERSION_1, "--num-workers", 2, "--dataset-path", trace, *LOAD[4:]
+    )
+    assert "1 of the 4 requests exceed a worker's 4,096 tokens" in result.stdout
+    assert "75.0% of the requests meet" in result.stdout
+
+
 def test_the_advice_has_changed_settings_as_serve_takes_them():
     changes = ("--set", "Max-Num-Seqs=8", "--set", "prefill.block_size=32")
     result = run("plan", "--profile", VERSION_1, "--num-workers", 1, *LOAD, *changes)

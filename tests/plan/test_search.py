@@ -1,14 +1,17 @@
 """Which split is recommended."""
 
+import pytest
+from msgspec.structs import replace
+
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request
 from baton.plan import search
-from baton.plan.trial import Question, Split
+from baton.plan.trial import Question, Split, try_split
 
 
-def rounds(profile, requests, targets_ms, num_workers=6, *, is_exhaustive=False, **more):
+def rounds(profile, requests, targets_ms, num_workers=6, **more):
     question = Question(profile, "load", Lane(requests), targets_ms, 1e12, **more)
-    return list(search.search(question, num_workers, 1, is_exhaustive=is_exhaustive))
+    return list(search.search(question, num_workers, 1, is_exhaustive=False))
 
 
 def steady(length, output_len, gap_s, count=120, from_s=0):
@@ -48,12 +51,25 @@ def test_a_split_whose_queue_grows_loses_although_it_meets_the_targets_so_far(pr
 def test_a_long_load_is_screened_on_its_busiest_stretch_and_decided_on_the_whole(
     profile, monkeypatch
 ):
-    monkeypatch.setattr(search, "_EFFORT_OF_ALL", 1)
+    monkeypatch.setattr(search, "_EFFORT_OF_SCREENING", 1)
+    monkeypatch.setattr(search, "_EFFORT_OF_CLIMB", 1)
     requests = steady(100, 10, 2, 50) + steady(1000, 400, 0.3, 100, 100) + steady(99, 9, 2, 50, 200)
-    targets_ms = {"ttft": 1500, "itl": 20}
-    first, last = rounds(profile, requests, targets_ms)
+    first, _, last = rounds(profile, requests, {"ttft": 1500, "itl": 20})
     assert {request.prompt.length for request in first.question.lane.requests} == {1000}
-    assert len(first.results) == 6 and len(last.results) == 4 and Split(0, 6) in last.results
-    assert {summary.completed for summary in last.results.values()} == {200}
-    (whole,) = rounds(profile, requests, targets_ms, is_exhaustive=True)
-    assert len(whole.results) == 6 and whole.ranked[0] == last.ranked[0] == Split(4, 2)
+    assert len(first.results) == 6 and last.ranked == [Split(4, 2), Split(0, 6)]
+    assert {figures.completed for figures in last.results.values()} == {200}
+
+
+@pytest.mark.parametrize(("start", "peak"), [(51, 40), (63, 55), (1, 4), (58, 58), (20, 31)])
+def test_the_climb_gets_from_a_poor_start_to_the_peak(profile, monkeypatch, start, peak):
+    question = Question(profile, "load", Lane(steady(4, 1, 1, 2)), {"ttft": 1}, 1e12)
+    some = try_split(question, Split(0, 1))
+
+    def play(question, splits, num_processes):
+        goodputs = (0.9 ** abs(split.num_prefill - peak) for split in splits)
+        results = (replace(some, request_goodput=goodput) for goodput in goodputs)
+        return search.Round(question, dict(zip(splits, results, strict=True)))
+
+    monkeypatch.setattr(search, "_play", play)
+    climbed = search._climb(question, Split(start, 64 - start), 1)
+    assert abs(climbed.ranked[0].num_prefill - peak) <= 1 and len(climbed.results) <= 11

@@ -111,9 +111,13 @@ def _check_fit(workload: Workload, profile: Profile) -> None:
     pool = profile.decode.num_kv_blocks * profile.decode.block_size
     name, room = ("max_model_len", limit) if limit <= pool else ("num_kv_blocks", pool)
     lengths = [shape_of(request).length + request.output_len for request in workload.requests]
-    if count := sum(length > room for length in lengths):
-        raise SetupError(
-            f"{count:,} of the {len(lengths):,} requests exceed a worker's {room:,} tokens; the "
-            f"longest has {max(lengths):,}. Raise the limit with --set {name}=N, or lower a "
-            "trace's --length-scale."
-        )
+    count = sum(length > room for length in lengths)
+    problem = (
+        f"{count:,} of the {len(lengths):,} requests exceed a worker's {room:,} tokens, and fail "
+        f"on any split; the longest has {max(lengths):,}. Raise the limit with --set {name}=N, or "
+        "lower a trace's --length-scale."
+    )
+    if count == len(lengths):
+        raise SetupError(problem)
+    if count:
+        print(problem)

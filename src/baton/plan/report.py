@@ -78,7 +78,7 @@ def print_advice(round: Round, changes: dict[str, dict[str, object]]) -> None:
         rate = figure(summary.request_throughput)
         print(f"But even that falls behind: it completes {rate} requests a second. Add workers.")
     elif (summary.attainment or 0) < _ENOUGH:
-        print("That is the best of these, but too few. Add workers, or loosen the targets.")
+        print("That is the best of these, but too few. Add workers, or ask less of them.")
     flags = [f"--num-prefill {split.num_prefill}", f"--num-decode {split.num_decode}"]
     for role, own in changes.items():
         for name, value in own.items():

@@ -12,14 +12,16 @@ from baton.bench.workloads import Request
 from baton.plan.trial import Figures, Question, Split, shape_of, try_split
 from baton.sim.parallel import simulate_each
 
-NUM_FINALISTS = 3
 _TIE = 0.99  # Goodputs within this factor count as equal.
 
 # The effort of a simulation is counted, not timed, so that a plan is the same on every machine.
 # Its unit is about a millisecond.
-_EFFORT_OF_ALL = 50_000
+_EFFORT_OF_SCREENING = 25_000  # for all splits together
+_EFFORT_OF_CLIMB = 6_500  # for each split
 _EFFORT_OF_REQUEST, _EFFORT_OF_CHUNK, _EFFORT_OF_TOKEN, _EFFORT_OF_OUTPUT = 1.4, 0.15, 2e-4, 3e-3
 _LEAST_REQUESTS = 100
+_FEW_SPLITS = 4
+_MOST_CLIMBED = 10
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,41 @@ class Round:
 
         return sorted(self.results, key=key)
 
+    @property
+    def best_with_prefill(self) -> Split:
+        return next(split for split in self.ranked if split.num_prefill)
+
 
 def search(
     question: Question, num_workers: int, num_processes: int | None, *, is_exhaustive: bool
 ) -> Iterator[Round]:
-    """One round; or, for a long load, all splits on a stretch of it and the best on the whole."""
+    """One round, or up to three for a long load. The last is on all of it, and decides."""
     splits = [Split(count, num_workers - count) for count in range(num_workers)]
-    stretch = None
-    if not is_exhaustive and len(splits) > NUM_FINALISTS + 1:
-        stretch = _cut_stretch(question, _EFFORT_OF_ALL / len(splits))
-    if stretch:
-        yield (first := _play(stretch, splits, num_processes))
-        finalists = [split for split in first.ranked if split.num_prefill][:NUM_FINALISTS]
-        splits = sorted([splits[0], *finalists])
-    yield _play(question, splits, num_processes)
+    is_few = is_exhaustive or len(splits) <= _FEW_SPLITS
+    short = None if is_few else _cut_stretch(question, _EFFORT_OF_SCREENING / len(splits))
+    if short is None:
+        yield _play(question, splits, num_processes)
+        return
+    yield (screened := _play(short, splits, num_processes))
+    longer = _cut_stretch(question, max(_EFFORT_OF_CLIMB, 3 * _EFFORT_OF_SCREENING / len(splits)))
+    yield (climbed := _climb(longer or question, screened.best_with_prefill, num_processes))
+    if longer:
+        yield _play(question, [splits[0], climbed.best_with_prefill], num_processes)
+
+
+def _climb(question: Question, start: Split, num_processes: int | None) -> Round:
+    """Try the best split's surroundings, ever closer. A short stretch can point far from it."""
+    total = sum(start)
+    round, counts = Round(question, {}), [0, start.num_prefill]
+    while counts and len(round.results) < _MOST_CLIMBED:
+        tried = _play(question, [Split(count, total - count) for count in counts], num_processes)
+        round = Round(question, dict(sorted((round.results | tried.results).items())))
+        known = [split.num_prefill for split in round.results] + [total]
+        best, stride = round.best_with_prefill.num_prefill, max(1, total // 8)
+        below, above = known[known.index(best) - 1], known[known.index(best) + 1]
+        steps = (-min((best - below) // 2, stride), min((above - best) // 2, stride))
+        counts = [best + step for step in steps if step]
+    return round
 
 
 def _play(question: Question, splits: list[Split], num_processes: int | None) -> Round:
