@@ -22,6 +22,15 @@ DEFAULTS = {
 }
 
 
+async def _hear_from_all(router):
+    """Until then, a request would go to no prefill worker."""
+
+    async def has_heard():
+        return all(worker.link.is_up or worker.link.problem for worker in router.workers.values())
+
+    await eventually(has_heard)
+
+
 class Servers:
     def __init__(self, stack, model):
         self.drivers = []
@@ -42,6 +51,7 @@ class Servers:
             id, role, self.settings(**settings), sock, [w.url for w in prefill], lambda _: None
         )
         self.drivers += await self._stack.enter_async_context(opening)
+        await _hear_from_all(self.drivers[-1]._machine)
         return await self._client(sock, settings)
 
     async def gateway(self, *workers, **settings):
@@ -50,11 +60,7 @@ class Servers:
         added = [AddWorker(worker.url, self._roles[worker.url]) for worker in workers]
         shell = await self._stack.enter_async_context(open_gateway(values, model, sock, added))
         self.drivers.append(shell.driver)
-
-        async def has_heard_from_all():
-            return all(w.link.is_up or w.link.problem for w in shell.router.workers.values())
-
-        await eventually(has_heard_from_all)
+        await _hear_from_all(shell.router)
         return await self._client(sock, settings)
 
     async def cluster(self, prefill=None, decode=None, **settings):

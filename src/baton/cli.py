@@ -1,6 +1,7 @@
 """The `baton` command. Slow imports wait inside the commands, so that --help is quick."""
 
 import os
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -174,6 +175,7 @@ def _fail(problem: str, status: int) -> NoReturn:
 
 def main() -> None:
     usage_error: Any = typer.BadParameter.__base__  # It has no public name in every release.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would ignore it.
     prepare_commands(sys.argv[1:])
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="baton", standalone_mode=False))

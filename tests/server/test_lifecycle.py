@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import safetensors.torch
 
+from baton.core.ledger import Ledger
 from baton.runner.runner import Runner
 from baton.server import router_shell
 from tests.client import completion, eventually, token_prompt
@@ -200,8 +201,9 @@ async def test_sampling_state_survives_a_handoff_and_a_resume(servers, fields):
 
 
 async def test_a_stuck_step_behind_a_live_http_server_is_unhealthy(servers, monkeypatch):
-    worker = await servers.worker("decode")
-    gateway = await servers.gateway(worker, step_timeout=0.2, peer_timeout=2)
+    monkeypatch.setattr(Ledger, "_watch", lambda *arguments: None)  # It fails to notice itself.
+    worker = await servers.worker("decode", step_timeout=0.2)
+    gateway = await servers.gateway(worker, peer_timeout=2)
     run, unstuck = Runner.begin, threading.Event()
     monkeypatch.setattr(Runner, "begin", lambda *arguments: unstuck.wait() and run(*arguments))
 

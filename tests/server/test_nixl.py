@@ -78,7 +78,6 @@ async def test_a_source_that_is_lost_mid_transfer(
 ):
     process, prefill = source
     decode = await servers.worker("decode", [prefill], peer_timeout=2, **NIXL)
-    await decode.until(lambda workers: len(workers) == 1)
     await ask(decode, seed=1)
 
     async def decode_state():

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
@@ -23,7 +22,6 @@ def run_process(
 ) -> NoReturn:
     """Exits without waiting for threads: one may be loading weights, or stuck in a step."""
     raise_file_limit()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would ignore it.
     gc.disable()  # Until the server runs: collecting would take a sixth of the imports' time.
     status = 1
     try:

@@ -22,6 +22,7 @@ from baton.plan.trial import Question, shape_of
 
 _LEAST_REQUESTS = 500
 _DEFAULT_SPAN_S = 60
+_REQUESTS_OF_A_CLIENT = 8
 
 
 def run_plan(options: PlanOptions, load: BenchOptions) -> None:
@@ -96,9 +97,8 @@ def _build_workload(load: BenchOptions) -> Workload:
             "Describe the load with --dataset-path, --request-rate or --max-concurrency."
         )
     if not (load.dataset_path or load.num_prompts):
-        wanted = (
-            _DEFAULT_SPAN_S * load.request_rate if has_rate else 8 * (load.max_concurrency or 0)
-        )
+        in_turns = _REQUESTS_OF_A_CLIENT * (load.max_concurrency or 0)
+        wanted = _DEFAULT_SPAN_S * load.request_rate if has_rate else in_turns
         load = replace(load, num_prompts=min(max(_LEAST_REQUESTS, int(wanted)), MAX_COUNT))
     (workload,) = build_workloads(load)
     if not isinstance(workload.requests[0].prompt, Shape):

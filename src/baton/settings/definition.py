@@ -40,8 +40,11 @@ def _setting(group: str, default: object, description: str) -> Any:
     return Field(default, description=description, json_schema_extra={"group": group})
 
 
-_GATEWAY_GROUPS = ("Serving", "Model", "Deadlines", "Checking")
-_GATEWAY_NAMES = ("max_model_len", "max_queued_requests")
+_GATEWAY_GROUPS = ("Serving", "Model", "Checking")
+_GATEWAY_NAMES = (
+    *("max_model_len", "max_queued_requests"),
+    *("queue_timeout", "request_timeout", "peer_timeout", "shutdown_timeout"),
+)
 
 # Peers compare the first three. The gateway enforces the others too, so no role could lift them.
 _COMMON = ("kv_transport", "dtype", "kv_cache_dtype", "queue_timeout", "request_timeout")
