@@ -31,3 +31,8 @@ def _nixl_on_loopback(monkeypatch):
     """Through shared memory, a transfer would never be in flight."""
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setenv("UCX_TLS", "tcp")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no core is left to finish one alone."""
+    items.sort(key=lambda item: item.path.parent.name != "processes")
