@@ -86,11 +86,15 @@ async def test_a_signal_ends_a_plan_and_its_processes_without_a_traceback(victim
         found = [child for child in process.children() if child.cpu_times().user > 0.1]
         return len(found) == 2 and found
 
-    children = await eventually(are_at_work)
-    os.kill(
-        {"group": -process.pid, "parent": process.pid, "child": children[0].pid}[victim], signum
-    )
-    _, errors = process.communicate(timeout=60)  # The children hold the pipe too.
+    try:
+        children = await eventually(are_at_work)
+        os.kill(
+            {"group": -process.pid, "parent": process.pid, "child": children[0].pid}[victim], signum
+        )
+        _, errors = process.communicate(timeout=60)  # The children hold the pipe too.
+    finally:
+        if process.poll() is None:
+            process.kill()
     assert process.returncode == status
     assert errors.startswith("baton: A simulating process died") if status == 1 else not errors
 
