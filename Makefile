@@ -25,7 +25,7 @@ test: setup $(if $(ARGS),$(if $(findstring dashboard,$(ARGS)),browser),browser)
 # The dashboard's tests use the machine's Chromium, or else Playwright's own.
 browser: setup
 	@command -v chromium > /dev/null \
-		|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qqy chromium; } \
+		|| { test "$$(id -u)" = 0 && { apt-get update -qq; apt-get install -qqy chromium; }; } \
 		|| $(BIN)/playwright install --only-shell chromium
 
 docs: setup
