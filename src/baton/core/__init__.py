@@ -1,1 +1,1 @@
-"""Every decision, with no I/O, clock, thread or random source: events in, effects out."""
+"""The decisions, with no I/O, clock, thread or random source: events in, effects out."""

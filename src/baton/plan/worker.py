@@ -53,11 +53,11 @@ class TimedWorker(Process):
         self._sends_end_at = 0.0
         self._ends: list[float] = []  # of the step that runs, and of its repeats
         self._step_s = 0.0
-        self._num_unreserved = 0  # repeats that the engine's counts do not include yet
+        self._is_repeating = False  # The engine's counts do not include those repeats yet.
         self._num_moved = 0  # positions by which repeats have moved the step behind them
 
     def feed(self, event: Any, not_before: float = -1e18) -> None:
-        if self._num_unreserved:
+        if self._is_repeating:
             self._stop_repeating()
         super().feed(event, not_before)
         if self._ledger.steps and not self._ends:
@@ -88,9 +88,10 @@ class TimedWorker(Process):
         terms = terms_of(slices, [_SAMPLED if s.sampling else _UNSAMPLED for s in slices])
         position_s = costs.pair_s + costs.context_s
         self._step_s = costs.predict(terms) + self._num_moved * position_s
-        self._num_unreserved = self._count_repeats()
+        num_repeats = self._count_repeats()
+        self._is_repeating = num_repeats > 0
         growth_s = len(slices) * position_s
-        durations = (self._step_s + i * growth_s for i in range(self._num_unreserved + 1))
+        durations = (self._step_s + i * growth_s for i in range(num_repeats + 1))
         self._ends = list(accumulate(durations, initial=self._world.now))[1:]
         self._await_end()
 
@@ -128,14 +129,14 @@ class TimedWorker(Process):
             num_blocks = self._ledger.limits.blocks_for(request.num_scheduled)
             for _ in range(num_blocks - len(request.allocation.blocks)):
                 self._ledger.pool.grow(request.allocation)
-        self._num_unreserved = 0
+        self._is_repeating = False
 
     def _await_end(self) -> None:
         ends = self._ends
         self._world.at(ends[-1], lambda: self._end_step() if self._ends is ends else None)
 
     def _end_step(self) -> None:
-        if self._num_unreserved:
+        if self._is_repeating:
             self._stop_repeating()
         slices, ends, self._ends = self._ledger.steps[0][0].slices, self._ends, []
         self._num_moved = (len(ends) - 1) * len(slices)
