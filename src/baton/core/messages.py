@@ -34,6 +34,7 @@ class Reason(StrEnum):
 class Outcome(Struct, frozen=True):
     reason: Reason
     message: str = ""
+    would_recur: bool = False  # A retry would most likely end the same way.
 
 
 class Labels(Struct, frozen=True):

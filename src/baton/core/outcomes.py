@@ -31,7 +31,7 @@ def queue_timeout(waited_s: float) -> Outcome:
 
 def request_timeout(timeout_s: float) -> Outcome:
     message = f"The request did not finish within the request timeout ({timeout_s:g} s)."
-    return Outcome(Reason.DEADLINE, message)
+    return Outcome(Reason.DEADLINE, message, would_recur=True)
 
 
 ABORTED = Outcome(Reason.ABORT, "An operator aborted the request.")
