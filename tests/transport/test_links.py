@@ -6,7 +6,8 @@ import msgspec
 import pytest
 
 from baton.core.events import LinkDown, LinkUp
-from baton.core.messages import Cancel, Chunk, Hello
+from baton.core.messages import Cancel, Chunk, Generation, Hello, Labels, Submit
+from baton.core.step import Sampling
 from baton.transport import handshake
 from baton.transport.frames import MAGIC, Frames, LinkError, encode_header
 from baton.transport.link import TcpLink
@@ -129,7 +130,7 @@ async def test_another_protocol_version_is_named(listener, monkeypatch):
     shaking = asyncio.create_task(handshake.shake_hands(frames, HELLO, "secret", dialed=True))
     await asyncio.sleep(0)  # Our challenge has left, and the listener has not yet read it.
     monkeypatch.undo()
-    with pytest.raises(LinkError, match="protocol version is 99 here and 1 there"):
+    with pytest.raises(LinkError, match="protocol version is 99 here and 2 there"):
         await shaking
     transport.abort()
 
@@ -157,6 +158,53 @@ async def test_more_waiting_chunks_than_a_link_may_buffer_all_arrive(listener, m
     _, *chunks = [await listener.events.get() for _ in range(13)]
     assert [event.message.id for event in chunks] == list(range(12))
     link.close()
+
+
+def submit(id, prompt, grammar, **fields):
+    sampling = Sampling(grammar=grammar, choice=id, logit_bias=fields.pop("logit_bias", ()))
+    generation = Generation(
+        labels=Labels("r"), prompt=prompt, max_tokens=1, sampling=sampling, **fields
+    )
+    return Submit(id=id, generation=generation, output=[], age_s=0, queue_s=1, peers=())
+
+
+async def deliver(listener, messages):
+    """What arrives, and how many bytes that took."""
+    ours, sizes = asyncio.Queue(), []
+    link = TcpLink(listener.url, HELLO, "secret", ours.put_nowait)
+    link.dial()
+    await ours.get()
+    write = link._frames.write
+    link._frames.write = lambda body: sizes.append(len(body)) or write(body)
+    for message in messages:
+        link.send(message)
+        link.flush()
+    assert ours.empty()
+    _, *events = [await listener.events.get() for _ in range(len(messages) + 1)]
+    link.close()
+    return [event.message for event in events], sum(sizes)
+
+
+async def test_what_the_choices_of_a_request_share_crosses_the_link_once(listener):
+    grammar, prompts = "g" * (256 << 10), [[id] * 2048 for id in range(8)]
+    shared = {
+        "salt": "s" * 1024,
+        "stop_ids": frozenset(range(1024)),
+        "logit_bias": ((5, 1.0),) * 999,
+    }
+    sent = [submit(id, prompts[id // 128], grammar, **shared) for id in range(1024)]
+    sent += [submit(0, prompts[7], None), Cancel(1), submit(0, prompts[7], grammar, **shared)]
+    received, num_bytes = await deliver(listener, sent)
+    assert received == sent
+    assert num_bytes < 2 << 20
+
+
+async def test_a_burst_of_any_size_waits_for_the_socket_and_does_not_close_the_link(
+    listener, monkeypatch
+):
+    monkeypatch.setattr("baton.transport.frames.MAX_FRAME_BYTES", 1 << 20)
+    sent = [submit(id, [id], f"{id:<262144}") for id in range(200)]
+    assert (await deliver(listener, sent))[0] == sent
 
 
 def test_an_address_has_one_spelling():

@@ -42,9 +42,15 @@ class Frames(asyncio.BufferedProtocol):
         self._buffer = self._header
         self._num_filled = 0
         self._on_frame: OnFrame | None = None
+        self._on_writable: Callable[[], None] = lambda: None
         self._handshake: asyncio.Queue[memoryview | None] = asyncio.Queue()
         self._writable = asyncio.Event()
         self._writable.set()
+
+    @property
+    def is_writable(self) -> bool:
+        """False while the socket's buffers are full. Writers must then wait."""
+        return self._writable.is_set()
 
     async def read(self) -> memoryview:
         if self._handshake.empty() and not self.closed.done():
@@ -53,16 +59,13 @@ class Frames(asyncio.BufferedProtocol):
             raise LinkError(self.closed.result())
         return body
 
-    def start(self, on_frame: OnFrame) -> None:
-        self._on_frame = on_frame
+    def start(self, on_frame: OnFrame, on_writable: Callable[[], None]) -> None:
+        self._on_frame, self._on_writable = on_frame, on_writable
         if not self.closed.done():
             self._transport.resume_reading()
 
     def write(self, body: Bytes, payload: Bytes = b"") -> None:
         if self._transport.is_closing():
-            return
-        if self._transport.get_write_buffer_size() > MAX_FRAME_BYTES:
-            self.close("it does not read what it is sent")
             return
         header = encode_header(body, payload)
         self._transport.writelines([header, payload, body] if payload else [header + body])
@@ -91,6 +94,7 @@ class Frames(asyncio.BufferedProtocol):
             self._writable.clear()
 
     def resume_writing(self) -> None:
+        asyncio.get_running_loop().call_soon(self._on_writable)  # Messages go before more KV.
         self._writable.set()
 
     def get_buffer(self, sizehint: int) -> memoryview:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,22 +12,23 @@ from urllib.parse import urlsplit
 import msgspec
 
 from baton.core.events import LinkDown, LinkUp, Received
-from baton.core.messages import Chunk, Hello, Message
+from baton.core.messages import Chunk, Hello, Message, Submit
 from baton.transport.frames import Frames, LinkError
 from baton.transport.handshake import shake_hands
+from baton.transport.repeats import Repeat, Repeats
 
 log = logging.getLogger(__name__)
 
 OnEvent = Callable[[LinkUp | LinkDown | Received], None]
 
-_MESSAGES_PER_FRAME = 256
+_FRAME_BYTES = 256 << 10  # A frame of messages ends here, so that decoding it is brief.
 _encoder = msgspec.msgpack.Encoder()
 
 
 class TcpLink:
     """Reports `LinkUp`, then messages, then `LinkDown`, and nothing at all once closed."""
 
-    _decoder: msgspec.msgpack.Decoder[list[Any]] = msgspec.msgpack.Decoder(list[Message])
+    _decoder: msgspec.msgpack.Decoder[list[Any]] = msgspec.msgpack.Decoder(list[Message | Repeat])
 
     def __init__(self, name: str, hello: Hello, secret: str, on_event: OnEvent) -> None:
         self._name = name
@@ -34,7 +36,8 @@ class TcpLink:
         self._secret = secret
         self._on_event = on_event
         self._frames: Frames | None = None  # once authenticated
-        self._unsent: list[Message] = []
+        self._unsent: deque[Message] = deque()
+        self._sent, self._received = Repeats(), Repeats()
 
     def dial(self) -> None:
         self._task = asyncio.create_task(self._run(None))
@@ -47,9 +50,19 @@ class TcpLink:
         self._unsent.append(message)
 
     def flush(self) -> None:
-        while self._frames and self._unsent:
-            self._frames.write(_encoder.encode(self._unsent[:_MESSAGES_PER_FRAME]))
-            del self._unsent[:_MESSAGES_PER_FRAME]
+        """Write what the socket has room for. The rest follows when the peer has read that.
+
+        A burst is therefore no reason to close a link. A peer that has stopped reading has also
+        stopped its heartbeats, so the core closes its link within the peer timeout.
+        """
+        while self._frames and self._frames.is_writable and self._unsent:
+            encoded, size = [], 0
+            while self._unsent and size < _FRAME_BYTES:
+                message = self._unsent.popleft()
+                short = self._sent.shorten(message) if isinstance(message, Submit) else message
+                encoded.append(data := _encoder.encode(short))
+                size += len(data)
+            self._frames.write(_encoder.encode([msgspec.Raw(data) for data in encoded]))
 
     async def send_kv(self, chunk: Chunk, payload: memoryview) -> None:
         """One chunk is buffered at a time, however many wait, so that heartbeats get through."""
@@ -72,7 +85,7 @@ class TcpLink:
             self._frames = frames
             self._on_event(LinkUp(self._name, peer))
             self.flush()
-            frames.start(self._deliver)
+            frames.start(self._deliver, self.flush)
             problem = await asyncio.shield(frames.closed)
         except (LinkError, OSError) as error:
             problem = _describe(error)
@@ -98,7 +111,8 @@ class TcpLink:
             self._fail(f"it sent a malformed message ({error})")
             return
         for message in messages:
-            self._receive(message, payload)
+            is_short = isinstance(message, Repeat)
+            self._receive(self._received.restore(message) if is_short else message, payload)
 
     def _receive(self, message: Message, payload: memoryview) -> None:
         self._on_event(Received(self._name, message, payload))

@@ -12,6 +12,7 @@ from baton.core.messages import Chunk, Hello, Message
 from baton.transport.frames import LinkError
 from baton.transport.link import OnEvent, TcpLink
 from baton.transport.nixl_agent import NixlAgent
+from baton.transport.repeats import Repeat
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -35,7 +36,7 @@ class NixlLink(TcpLink):
     The checksum, which came over the link, tells what was read too late.
     """
 
-    _decoder = msgspec.msgpack.Decoder(list[Message | Offer | Taken])
+    _decoder = msgspec.msgpack.Decoder(list[Message | Repeat | Offer | Taken])
 
     def __init__(
         self, agent: NixlAgent, name: str, hello: Hello, secret: str, on_event: OnEvent
