@@ -4,7 +4,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton.core.events import Log
+from baton.core.events import Log, Send
 from baton.core.limits import Limits, Timeouts
 from baton.core.messages import Labels
 from baton.sim.scenario import FAULTS, LONG_S, Scenario, WorkerSpec, make_generation
@@ -23,17 +23,10 @@ LIMITS = Limits(
 TIMEOUTS = Timeouts(queue_s=LONG_S, request_s=LONG_S, peer_s=4, step_s=60, shutdown_s=LONG_S)
 
 
-def worker(name, *, step_s=0.02, row_s=0.0, copy_s=0.002, hit_rate=0.7, **limits):
-    role = name.partition("-")[0]
-    return WorkerSpec(
-        name,
-        role,
-        replace(LIMITS, **limits),
-        step_s=step_s,
-        row_s=row_s,
-        copy_s=copy_s,
-        hit_rate=hit_rate,
-    )
+def worker(name, **values):
+    """The values are fields of `WorkerSpec` or of `Limits`."""
+    limits = {key: values.pop(key) for key in list(values) if key in Limits.__struct_fields__}
+    return WorkerSpec(name, name.partition("-")[0], replace(LIMITS, **limits), **values)
 
 
 def prompt(length, stem=0):
@@ -83,6 +76,17 @@ class Script(Simulation):
     def phase(self, name, client):
         request = self.request(name, client)
         return request and request.phase
+
+    def record(self, name, kind):
+        """Collects a process's effects of this kind, and such messages that it sends."""
+        found = []
+
+        def observe(process, event, effects):
+            items = [e.message if isinstance(e, Send) else e for e in effects]
+            found.extend(item for item in items if isinstance(item, kind))
+
+        next(p for p in self.cluster.processes if p.name == name).observers.append(observe)
+        return found
 
     def until(self, condition, within_s=30):
         assert self.world.run(within_s, until=condition), "\n".join(self.world.trace[-30:])

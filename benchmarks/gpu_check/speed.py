@@ -147,10 +147,11 @@ def _print_options(runner: Runner, work: Workload) -> None:
     tables = [tuple(range(seat * count, (seat + 1) * count)) for seat in range(len(texts))]
     for seat, text in enumerate(texts):
         runner.run(Step(0, [Slice(seat, tables[seat], 0, text, None)]))
-    traffic.allow_grammars(runner)
 
     def row(name: str, sampling: Sampling, drafts: list[int]) -> None:
         slices = []
+        if sampling.grammar:
+            traffic.allow_grammars(runner, sampling.grammar)
         for seat, text in enumerate(texts):
             history = History(text, len(text) if sampling.grammar else context // 2, frozenset())
             tokens = text[-1:] + drafts

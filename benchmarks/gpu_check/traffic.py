@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from baton.core.step import History, Sampling, Slice, Step
 from baton.runner.runner import Runner
+from baton.runner.steering import compile_grammar
 from tests.tiny import EOS, build_tokenizer
 
 DIGITS = LLMatcher.grammar_from_regex("[0-9]+x")
@@ -33,11 +34,12 @@ _SAMPLINGS = [
 ]
 
 
-def allow_grammars(runner: Runner) -> None:
+def allow_grammars(runner: Runner, *grammars: str) -> None:
     """The tokens are single bytes. Those beyond them are never allowed."""
     tokenizer = build_tokenizer().backend_tokenizer.to_str()
     vocabulary = LLTokenizer(tokenizer, runner.decoder.config.vocab_size, EOS)
-    runner.steering.vocabulary = lambda: vocabulary
+    for grammar in (DIGITS, *grammars):
+        runner.steering.grammars[grammar] = compile_grammar(vocabulary, grammar)
 
 
 def random_steps(runner: Runner, count: int) -> Iterator[Step]:

@@ -176,3 +176,29 @@ def test_the_oldest_request_finishes_by_preempting_the_rest():
     assert set(script.finish(*clients)) == {"length"}
     assert script.ledger("decode-0").counts["preemptions"] >= 3
     assert clients[0].ended_at == min(client.ended_at for client in clients)
+
+
+def behind_long_prompts():
+    """A decode worker whose load slots stay taken for seconds."""
+    roomy = {"max_model_len": 1000, "num_blocks": 1000}
+    script = Script(worker("decode-0", **roomy), worker("prefill-0", step_s=0.1, **roomy))
+    return script, lambda: [script.send(prompt(200, stem)) for stem in range(1, 9)]
+
+
+def test_a_prompt_that_decode_has_cached_does_not_wait_for_a_load_slot():
+    script, send_long_prompts = behind_long_prompts()
+    script.finish(script.send(prompt(400)))
+    long = send_long_prompts()
+    cached = script.send(prompt(403))
+    script.until(lambda: cached.outcome, 0.2)
+    assert cached.num_cached == 400
+    assert script.finish(*long) == ["length"] * 8
+
+
+def test_a_prompt_stops_waiting_for_a_load_slot_once_decode_has_cached_it():
+    script, send_long_prompts = behind_long_prompts()
+    first, long = script.send(prompt(100)), send_long_prompts()
+    second = script.send(prompt(102))
+    script.until(lambda: first.outcome)
+    script.until(lambda: second.outcome, 0.2)
+    assert sum(client.outcome is None for client in long) >= 6

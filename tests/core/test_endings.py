@@ -3,7 +3,7 @@
 import pytest
 
 from baton.core.context import Deadlines
-from baton.core.events import Answered, Drain
+from baton.core.events import Answered, Drain, StreamEnded
 from baton.core.messages import Abort, Continue, Flush, Pause
 from baton.sim.device import expected_output
 from baton.sim.scenario import make_generation
@@ -231,3 +231,18 @@ def test_expiry_visits_only_what_expires_and_clearing_leaves_nothing():
     for index in range(10_000):
         deadlines.clear(("queue", index))
     assert (len(deadlines), deadlines.next) == (0, None)
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_a_request_that_ends_during_its_handoff_counts_that_time_as_handoff(is_aborted):
+    script = Script(worker("decode-0"), worker("prefill-0", step_s=1), gateways=2)
+    endings = script.record("gateway-0", StreamEnded)
+    client = script.send(prompt(150))
+    script.world.run(2)
+    if is_aborted:
+        script.operate(Abort(rid=client.name), gateway=1)
+    else:
+        script.clients.leave(client)
+    script.finish(client)
+    assert endings[0].timing.handoff_s == pytest.approx(2, abs=0.02)
+    assert endings[0].timing.queue_s < 0.02

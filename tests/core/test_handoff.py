@@ -2,25 +2,13 @@ import dataclasses
 
 import pytest
 
-from baton.core.events import Drain, Exit, Send, SendKV, Stranded
+from baton.core.events import Drain, Exit, SendKV, Stranded
 from baton.core.messages import Continue, Fetch, Flush, Pause, SetRole
 from baton.sim.device import expected_output
 from baton.sim.scenario import make_generation
 from tests.scripted import Script, prompt, worker
 
 B = 4
-
-
-def record(script, name, kind):
-    """Effects of that kind, and messages of that kind that are sent."""
-    found = []
-
-    def observe(process, event, effects):
-        items = [e.message if isinstance(e, Send) else e for e in effects]
-        found.extend(item for item in items if isinstance(item, kind))
-
-    script[name].observers.append(observe)
-    return found
 
 
 def handoffs(script, name="decode-0"):
@@ -37,7 +25,7 @@ def start_receiving(script, length=80):
 
 def test_decode_asks_only_for_what_it_lacks_and_prefill_stops_one_token_short():
     script = Script()
-    fetches = record(script, "decode-0", Fetch)
+    fetches = script.record("decode-0", Fetch)
     script.finish(script.send(prompt(17)))
     script.finish(script.send(prompt(16) + prompt(14, 3)))
     assert [(f.start, len(f.tokens)) for f in fetches] == [(0, 16), (16, 29)]
@@ -53,7 +41,7 @@ def test_chunks_leave_while_prefill_still_computes():
 def test_a_short_prompt_and_a_full_cache_hit_never_leave_decode():
     script = Script()
     script.finish(script.send(prompt(40)))
-    fetches = record(script, "decode-0", Fetch)
+    fetches = script.record("decode-0", Fetch)
     script.finish(script.send(prompt(4, 9)), script.send(prompt(40)))
     assert fetches == []
 
@@ -184,7 +172,7 @@ def test_decode_falls_back_when_no_kv_comes_within_the_queue_timeout():
 
 def test_the_next_prefill_worker_is_asked_only_for_the_rest():
     script = Script(worker("decode-0"), worker("prefill-0"), worker("prefill-1"), faulty=True)
-    sends = record(script, "prefill-1", SendKV)
+    sends = script.record("prefill-1", SendKV)
     client = start_receiving(script)
     script["prefill-0"].kill()
     assert script.finish(client) == ["length"]

@@ -33,6 +33,7 @@ def test_the_head_of_the_queue_names_the_limit_that_holds_it(limits, length, cau
     adapters = [Adapter("a", "", str(n)) if "max_loras" in limits else None for n in (1, 2, 3)]
     clients = [script.send(prompt(length, n), 20, adapter=a) for n, a in enumerate(adapters)]
     script.until(lambda: len(script.ledger("decode-0").table) == 3)
+    script.until(lambda: script.ledger("decode-0").steps)
     assert list(waits(script).values()) == ["its step to end", cause, "its turn"]
     script.finish(*clients)
 

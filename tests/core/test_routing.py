@@ -1,7 +1,6 @@
 """Where streams go, and how they go on when a worker does not."""
 
 import pytest
-from msgspec.structs import replace
 
 from baton.core.events import Drain, RemoveWorker
 from baton.core.messages import SetRole
@@ -84,9 +83,7 @@ def test_a_poisonous_request_ends_after_a_few_tries_and_its_neighbours_do_not():
 
 
 def test_a_stream_resumes_only_on_a_worker_with_the_same_fingerprint():
-    script = Script(worker("decode-0"), worker("decode-1"), faulty=True)
-    link = script.gateway.machine.workers["decode-1"].link
-    link.hello = script["decode-1"].hello = replace(link.hello, fingerprint={"weights": "other"})
+    script = Script(worker("decode-0"), worker("decode-1", weights=1), faulty=True)
     client = script.send(prompt(3), 30)
     script.until(lambda: client.output)
     script["decode-0"].kill()

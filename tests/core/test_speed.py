@@ -94,8 +94,10 @@ def test_drafts_never_take_a_prompts_rows():
     assert {(a.num_drafts, len(b.tokens)) for a, b in beside_prompt[1:]} == {(0, 7)}
 
 
-@pytest.mark.parametrize(("target_s", "longest_s"), [(None, (0.25, 1)), (0.05, (0.04, 0.075))])
-def test_a_target_keeps_a_streams_pace_beside_a_long_prompt(target_s, longest_s):
+@pytest.mark.parametrize(
+    ("target_s", "longest_s"), [(None, (0.04, 0.075)), (0.02, (0.015, 0.03)), (10, (0.1, 1))]
+)
+def test_a_stream_keeps_its_pace_beside_a_long_prompt(target_s, longest_s):
     spec = worker("decode-0", step_s=0.005, row_s=0.001, target_step_s=target_s, **OVERLAP, **ROOMY)
     script = Script(spec)
     stream = script.send(prompt(20), 100)
@@ -116,11 +118,23 @@ def test_under_a_target_steps_grow_only_as_fast_as_their_cost_is_known():
     assert sizes[:5] == [18, 38, 78, 158, 256]
 
 
-def test_without_a_stream_a_target_leaves_steps_whole():
-    script = Script(worker("decode-0", row_s=0.001, target_step_s=0.05, **ROOMY))
+def test_by_default_a_stream_keeps_its_pace_beside_prompts_too_short_to_hand_off():
+    speed = {"step_s": 0.02, "row_s": 0.007, "max_num_seqs": 16, "min_remote_tokens": 64}
+    script = Script(worker("decode-0", **speed, **OVERLAP, **ROOMY), worker("prefill-0"))
+    stream = script.send(prompt(20), 150)
+    script.until(lambda: len(stream.output) == 10)
+    _, ends = watch(script)
+    script.finish(stream, *[script.send(prompt(60, stem), 1) for stem in range(1, 11)])
+    assert max(duration_s for _, duration_s in ends) < 0.2, "a step of 256 rows takes 1.8 s"
+
+
+@pytest.mark.parametrize("target_s", [None, 0.05])
+def test_without_a_stream_steps_are_not_paced(target_s):
+    script = Script(worker("decode-0", row_s=0.001, target_step_s=target_s, **OVERLAP, **ROOMY))
+    script.finish(script.send(prompt(100, 1), 1))
     steps, _ = watch(script)
-    script.finish(script.send(prompt(512), 1))
-    assert [len(s.tokens) for (s,) in steps] == [256, 256]
+    script.finish(script.send(prompt(256), 1), script.send(prompt(256, 2), 1))
+    assert [sum(len(s.tokens) for s in slices) for slices in steps] == [256, 256]
 
 
 def test_prompts_advance_under_a_target_that_cannot_be_met():

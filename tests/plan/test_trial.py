@@ -48,13 +48,13 @@ def test_a_full_queue_and_a_queue_timeout_count_as_failures(profile):
     }
 
 
-def test_a_target_paces_prompts_beside_a_stream(profile):
+def test_prompts_are_paced_beside_a_stream(profile):
     requests = [Request(Shape(4), 300), Request(Shape(2000), 1, at_s=0.5)]
-    free, paced = (
+    free, paced, by_default = (
         try_split(ask(profile, requests, *settings), Split(0, 1)).latency_ms["itl"].max
-        for settings in ([], ["target_itl_ms=50"])
+        for settings in (["target_itl_ms=1e6"], ["target_itl_ms=30"], [])
     )
-    assert free > 250 and 40 < paced < 60
+    assert free > 250 and 24 < paced < 36 and 40 < by_default < 60
 
 
 @pytest.mark.parametrize("split", [Split(0, 1), Split(1, 1)], ids=str)

@@ -214,7 +214,7 @@ async def test_a_stuck_step_behind_a_live_http_server_is_unhealthy(servers, monk
         stream = gateway.stream(completion([5]))
         await eventually(names_the_step)
         assert not await gateway.is_healthy()
-        assert (await worker.workers())["decode-0"]["blocks"]["held"] == 1  # by the step
+        assert len(servers.drivers[0]._machine.ledger.pool.held) == 1  # by the step
         assert (await stream.finished()).status == 503
     finally:
         unstuck.set()

@@ -1,20 +1,24 @@
 """The simulator must be able to fail. Each test plants a fault that another server once had."""
 
+import math
 import re
 
 import pytest
 
-from baton.core import engine, ledger, limits
+from baton.core import engine, ledger, limits, streams
 from baton.core.adapters import AdapterSlots
 from baton.core.admission import Admission
 from baton.core.batching import Batcher
 from baton.core.blocks import OWNER, BlockPool
 from baton.core.context import Context
+from baton.core.costs import StepCosts, Terms
 from baton.core.engine import Engine
 from baton.core.events import WriteKV
 from baton.core.ledger import Ledger
 from baton.core.messages import Cancel, Finished, Reason
 from baton.core.offload import HostTier
+from baton.core.placement import Worker
+from baton.core.preparation import Preparation
 from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
 from baton.core.scheduler import Scheduler
@@ -65,13 +69,8 @@ def test_promoting_loaded_requests_past_max_num_seqs_is_caught(plant):
     assert_caught("running requests exceed the limit")
 
 
-def test_opening_loads_without_limit_is_caught(plant):
-    @plant(Admission, "admit")
-    def _(admit, admission):
-        admit(admission)
-        while admission._waiting and admission._try_admit(admission._waiting[0]):
-            pass
-
+def test_opening_loads_without_limit_is_caught(monkeypatch):
+    monkeypatch.setattr(Admission, "_has_load_slot", True)
     assert_caught("loads in flight exceed the limit")
 
 
@@ -329,3 +328,50 @@ def test_a_restore_from_the_wrong_slot_shows_as_wrong_tokens(plant):
         return [(slot + 1) % tier.num_slots for slot in match(tier, hashes)]
 
     assert_caught("got the wrong tokens")
+
+
+def test_sizing_steps_in_tokens_alone_is_caught(plant):
+    plant(StepCosts, "largest_step_within")(lambda *arguments: Terms(math.inf, math.inf, math.inf))
+    assert_caught("slow, but not stuck")
+
+
+def test_counting_the_time_of_a_freeze_against_a_step_is_caught(plant):
+    plant(Context, "set_time")(lambda set_time, context, now: setattr(context, "now", now))
+    assert_caught("slow, but not stuck")
+
+
+def test_a_cached_prompt_that_waits_for_a_load_slot_is_caught(plant):
+    @plant(Admission, "note_queued")
+    def _(note_queued, admission, request):
+        request.handoff_block = b"" if request.may_hand_off else None
+
+    assert_caught("waits for a load slot needlessly")
+
+
+def test_resuming_on_other_weights_shows_as_wrong_tokens(plant):
+    @plant(Streams, "_resume")
+    def _(resume, streams, stream):
+        stream.fingerprint = None
+        resume(streams, stream)
+
+    assert_caught("got the wrong tokens")
+
+
+def test_waiting_for_a_worker_that_cannot_come_is_caught(plant):
+    plant(streams, "_find_dead_end")(lambda *arguments: None)
+    assert_caught("hangs")
+
+
+def test_resuming_with_more_tokens_than_a_smaller_pool_holds_is_caught(plant):
+    plant(Worker, "max_tokens_for")(lambda max_tokens_for, worker, stream: stream.max_tokens)
+    assert_caught("Reason.INVALID.*which is not so")
+
+
+def test_suggesting_a_prefill_worker_with_other_weights_is_caught(plant):
+    plant(streams, "find_mismatch")(lambda *arguments: None)
+    assert_caught("which has other weights")
+
+
+def test_running_a_request_before_its_adapter_is_loaded_is_caught(plant, without_audit):
+    plant(Preparation, "await_adapter")(lambda *arguments: False)
+    assert_caught("needs an adapter that is not loaded")

@@ -22,3 +22,7 @@ class AdapterSlots:
     def give_back(self, slot: int) -> None:
         self.num_users[slot] -= 1
         self.digests.move_to_end(slot)
+
+    def clear(self, slot: int) -> None:
+        self.digests[slot] = None
+        self.digests.move_to_end(slot, last=False)

@@ -6,19 +6,22 @@ from collections import OrderedDict
 from baton.core.events import Log
 from baton.core.ledger import Ledger
 from baton.core.messages import Started
+from baton.core.preparation import Preparation
 from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
 
 PLACE_TO_RUN = "a place among the running (--max-num-seqs)"
+LOAD_SLOT = "a load slot (--max-inflight-loads)"
 
 _BACKPRESSURE_LOG_INTERVAL_S = 2.0
-_LOAD_SLOT = "a load slot (--max-inflight-loads)"
+_NO_BLOCK = b""  # No block has this hash.
 
 
 class Admission:
-    def __init__(self, ledger: Ledger, receiver: Receiver) -> None:
+    def __init__(self, ledger: Ledger, receiver: Receiver, preparation: Preparation) -> None:
         self._ledger = ledger
         self._receiver = receiver
+        self._preparation = preparation
         self._context = ledger.context
         self._limits = ledger.limits
         self._table = ledger.table
@@ -35,23 +38,46 @@ class Admission:
         for request in [r for r in self._table.in_phase[Phase.FOLLOWING] if _is_released(r)]:
             request.leader = None
             self._table.move(request, Phase.WAITING)
-        while self._waiting:
-            queue = self._waiting if self._has_load_slot else self._table.waiting_local
-            if not queue or not self._try_admit(queue[0]):
-                if not self._has_load_slot and self._waiting[0].may_hand_off:
-                    self._waiting[0].shortage = _LOAD_SLOT
-                self._log_backpressure()
-                return
+        while self._waiting and self._has_load_slot and self._try_admit(self._waiting[0]):
+            pass
+        if not self._has_load_slot:
+            self._admit_without_loads()
+        if self._waiting:
+            self._log_backpressure()
+
+    def note_queued(self, request: Request) -> None:
+        """Find the block that decides whether the request needs a handoff.
+
+        If the cache has the prompt up to that block, the rest is too short to hand off. With its
+        hash at hand, one lookup for each waiting request finds those that need no load slot.
+        """
+        if not request.may_hand_off:
+            return
+        length, limits = len(request.tokens), self._limits
+        hashes = self._ledger.hashes_of(request)[: (length - 1) // limits.block_size]
+        num_blocks = limits.blocks_for(length - limits.min_remote_tokens)
+        is_unavoidable = request.is_fetch or num_blocks > len(hashes)
+        request.handoff_block = _NO_BLOCK if is_unavoidable else hashes[num_blocks - 1]
 
     @property
     def _has_load_slot(self) -> bool:
         return len(self._table.loads) < self._limits.max_inflight_loads
 
+    def _admit_without_loads(self) -> None:
+        """Requests that this worker computes itself pass those that wait for a load slot."""
+        cached = self._pool.block_of
+        if self._waiting:
+            self._waiting[0].shortage = LOAD_SLOT
+        local = [r for r in self._waiting if r.handoff_block is None or r.handoff_block in cached]
+        for request in local:
+            if not self._try_admit(request) and request.shortage != LOAD_SLOT:
+                return
+
     def _try_admit(self, request: Request) -> bool:
         """Reserve a seat, the prompt's blocks, room to advance and the adapter: all or nothing.
 
-        False if the request stays at the head of the queue. None passes it there, so the users
-        of some adapter's slot run out, however popular that adapter is.
+        False if the request stays in the queue; its `shortage` then says why. No later request is
+        admitted past it, so a popular adapter cannot keep its slot for ever.
         """
         limits, length = self._limits, len(request.tokens)
         request.shortage = self._find_crowding(request)
@@ -65,14 +91,16 @@ class Admission:
         if self._follow(request, hashes, len(prefix)):
             return True
         stored = self._ledger.host.match(hashes[len(prefix) : (length - 1) // limits.block_size])
-        if stored and not self._has_load_slot:
-            request.shortage = _LOAD_SLOT
-            return False
         start = (len(prefix) + len(stored)) * limits.block_size
         peers = request.peers if request.may_hand_off else ()
         peer = self._receiver.choose_peer(request, start, peers)
+        if (stored or peer) and not self._has_load_slot:
+            request.shortage = LOAD_SLOT
+            return False
         if request.shortage and not peer:
             return False
+        if self._preparation.await_adapter(request):
+            return True
         allocated = self._pool.allocate(
             prefix,
             limits.blocks_for(min(length + 1, request.max_length)),
@@ -138,8 +166,7 @@ class Admission:
         self._table.move(request, Phase.RUNNING)
         if not (request.is_fetch or request.has_started):
             request.has_started = True
-            started = Started(request.id, request.num_cached, request.handoff_s)
-            self._context.send(request.link, started)
+            self._context.send(request.link, Started(request.id, request.num_cached))
 
     def _log_backpressure(self) -> None:
         now, limits = self._context.now, self._limits

@@ -7,18 +7,20 @@ from baton.core.blocks import OWNER, Allocation
 from baton.core.ledger import Ledger
 from baton.core.limits import Limits
 from baton.core.links import Links
+from baton.core.preparation import Preparation
 from baton.core.receiver import Receiver
-from baton.core.request import Phase, Request, by_rank
+from baton.core.request import QUEUED, Phase, Request, by_rank
 
 
-def audit(ledger: Ledger, receiver: Receiver, links: Links) -> list[str]:
+def audit(ledger: Ledger, receiver: Receiver, preparation: Preparation, links: Links) -> list[str]:
     requests = [r for owned in ledger.table.by_link.values() for r in owned.values()]
     return [
         *_views(ledger, requests),
         *_caps(ledger, requests),
         *_holds(ledger, requests),
         *_blocks(ledger),
-        *_adapters(ledger, requests),
+        *_adapters(ledger, preparation, requests),
+        *_preparations(ledger, preparation, requests),
         *_waits(ledger, receiver, links, requests),
         *_rows(ledger),
         *(f"{_name(r)} {fault}" for r in requests for fault in _progress(ledger, r)),
@@ -45,7 +47,7 @@ def _name(request: Request) -> str:
 def _views(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
     table = ledger.table
     views = {phase.value: view for phase, view in table.in_phase.items()}
-    views |= {"local": table.waiting_local, "holders": table.holders, "loads": table.loads}
+    views |= {"holders": table.holders, "loads": table.loads}
     expected = defaultdict(list)
     for request in sorted(requests, key=by_rank):
         if request.phase is Phase.FINISHED:
@@ -114,9 +116,10 @@ def _blocks(ledger: Ledger) -> Iterator[str]:
         yield "a slot of the host tier is lost or used twice"
 
 
-def _adapters(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
+def _adapters(ledger: Ledger, preparation: Preparation, requests: list[Request]) -> Iterator[str]:
     slots = ledger.pool.adapters
     users = Counter(allocation.adapter_slot for allocation in ledger.pool.allocations.values())
+    users.update(preparation.loading)
     if slots.num_users != [users[slot] for slot in range(ledger.limits.max_loras)]:
         yield f"the adapter slots count {slots.num_users} users, which the allocations do not"
     for request in requests:
@@ -124,6 +127,21 @@ def _adapters(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
         held = None if slot is None else slots.digests[slot]
         if request.allocation and held != (request.adapter.digest if request.adapter else None):
             yield f"{_name(request)} has another adapter in its slot"
+
+
+def _preparations(
+    ledger: Ledger, preparation: Preparation, requests: list[Request]
+) -> Iterator[str]:
+    if preparation.num_users != Counter(r.grammar for r in requests if r.grammar is not None):
+        yield "the counts of the grammars' users differ from the requests"
+    loading = {ledger.pool.adapters.digests[slot] for slot in preparation.loading}
+    for request in requests:
+        lacks_adapter = request.adapter is not None and request.adapter.digest in loading
+        lacks_grammar = preparation.lacks_grammar(request)
+        if request.phase is Phase.PREPARING and not (lacks_grammar or lacks_adapter):
+            yield f"{_name(request)} waits for nothing"
+        if request.allocation and (lacks_grammar or lacks_adapter):
+            yield f"{_name(request)} was admitted before it was prepared"
 
 
 def _waits(
@@ -166,7 +184,7 @@ def _rows(ledger: Ledger) -> Iterator[str]:
 
 def _progress(ledger: Ledger, request: Request) -> Iterator[str]:
     allocation, block_size = request.allocation, ledger.limits.block_size
-    if (allocation is None) != (request.phase in (Phase.WAITING, Phase.FOLLOWING)):
+    if (allocation is None) != (request.phase in QUEUED):
         yield "has memory" if allocation else "has no memory"
     known, most = len(request.tokens), max(len(request.tokens), request.max_length - 1)
     if request.num_computed > known or not request.num_computed <= request.num_scheduled <= most:

@@ -1,19 +1,31 @@
-"""Fills a step: a row for each running request, then prompts by rank, then draft tokens."""
+"""Fills a step: a row for each running request, then prompts in order, then draft tokens.
+
+Three limits bound a step, and the smallest wins.
+
+1. The buffers: `max_num_batched_tokens` rows, of which `max_logit_rows` have logits.
+2. The step timeout. The last step's duration says how large the next may be and still end well
+   before the watchdog fires, however slow the model is.
+3. The pace of the streams. While a request is streaming, prompts get only as many rows as the cost
+   model predicts to fit into the time between two of its tokens.
+"""
 
 import math
 from dataclasses import dataclass
+from operator import attrgetter
 
 from msgspec.structs import replace
 
-from baton.core.costs import Terms
+from baton.core.costs import FIRST_ROWS, Terms
 from baton.core.ledger import Ledger
 from baton.core.request import Phase, Request
 from baton.core.step import Slice
 
-_FIRST_CHUNK = 16  # under a target; from there, a step has at most twice the rows of any before
-_AIM = 0.9  # of the target: steps vary, and aiming at it would have half of them miss
-_LEAST_PROMPT_SHARE = 0.2  # of a step, when its streams alone miss the target
-_DRAFT_ODDS = (0.2, 0.8)  # a draft less likely than the one is never run; than the other, always
+_TIMEOUT_SHARE = 1 / 3  # The rest of the step timeout is for a machine that suddenly slows down.
+_AIM = 0.9  # Steps vary, so aiming at the whole target would have half of them miss it.
+_LEAST_PROMPT_SHARE = 0.2  # Prompts get this share of a step even if streams miss the target.
+_DEFAULT_STRETCH = 2.0  # Without a target, prompts may make a step this many times as long,
+_DEFAULT_STEP_S = 0.05  # or this long if that is more.
+_DRAFT_ODDS = (0.2, 0.8)  # Drafts less likely than the first never run; above the second, always.
 
 
 @dataclass(slots=True)
@@ -22,6 +34,7 @@ class _Budget:
 
     rows: int
     logit_rows: int
+    pairs: float
     seconds: float
 
     def afford(self, num_rows: int, row_s: float) -> int:
@@ -29,12 +42,20 @@ class _Budget:
             return num_rows
         return max(0, int(self.seconds / row_s))
 
+    def attend(self, num_rows: int, start: int) -> int:
+        """How many of these rows have attention pairs left, if `start` tokens precede the first."""
+        if _count_pairs(num_rows, start) <= self.pairs:
+            return num_rows
+        return int(math.sqrt((start + 0.5) ** 2 + 2 * max(0, self.pairs)) - (start + 0.5))
+
 
 class Batcher:
     def __init__(self, ledger: Ledger) -> None:
         self._limits = ledger.limits
         self._pool = ledger.pool
         self._costs = ledger.costs
+        self._context = ledger.context
+        self._longest_step_s = _TIMEOUT_SHARE * ledger.timeouts.step_s
         self._holders = ledger.table.holders
         self._running = ledger.table.in_phase[Phase.RUNNING]
 
@@ -45,15 +66,22 @@ class Batcher:
             return [], []
         if self._limits.steps_in_flight > 1 and not self._limits.lookahead:
             requests = self._micro_batch(requests)
+        largest = self._costs.largest_step_within(self._longest_step_s)
+        requests = _take_turns(requests, largest)
+        base = _one_row_each(requests)
+        max_rows = math.ceil(min(self._limits.max_num_batched_tokens, largest.rows))
         budget = _Budget(
-            rows=self._limits.max_num_batched_tokens - len(requests),
+            rows=max_rows - len(requests),
             logit_rows=self._limits.max_logit_rows - len(requests),
-            seconds=self._spare_seconds(requests),
+            pairs=largest.pairs - base.pairs,
+            seconds=self._spare_seconds(requests, base),
         )
-        if budget.seconds < math.inf:
-            budget.rows = min(budget.rows, max(_FIRST_CHUNK, 2 * self._costs.most_rows))
+        if budget.seconds < math.inf:  # Far beyond the steps that it has seen, the model guesses.
+            budget.rows = min(budget.rows, max(FIRST_ROWS, 2 * self._costs.most_rows))
         extras = {r: self._take_prompt(r, budget) for r in requests if r.has_prompt_left}
         drafts = self._take_drafts(requests, budget) if self._limits.max_drafts else {}
+        for request in requests:
+            request.scheduled_at = self._context.now
         return requests, [_schedule(r, 1 + extras.get(r, 0), drafts.get(r, 0)) for r in requests]
 
     def slack(self) -> float:
@@ -90,11 +118,16 @@ class Batcher:
                 end = len(allocation.blocks) * block_size
         return max(0, end - request.num_scheduled - 1)
 
-    def _spare_seconds(self, requests: list[Request]) -> float:
+    def _spare_seconds(self, requests: list[Request], base: Terms) -> float:
+        """The time that prompts and drafts may add to a step that has the terms `base` so far."""
         target_s = self._limits.target_step_s
-        if target_s is None or not any(request.is_streaming for request in self._running):
+        if target_s is None and not any(request.has_prompt_left for request in requests):
             return math.inf
-        base_s = self._costs.predict(_one_row_each(requests))
+        if not any(request.awaits_tokens for request in self._running):
+            return math.inf
+        base_s = self._costs.predict(base)
+        if target_s is None:
+            return max(_DEFAULT_STRETCH * base_s, _DEFAULT_STEP_S) - base_s
         return max(
             _AIM * target_s - base_s, base_s * _LEAST_PROMPT_SHARE / (1 - _LEAST_PROMPT_SHARE)
         )
@@ -102,7 +135,7 @@ class Batcher:
     def _take_prompt(self, request: Request, budget: _Budget) -> int:
         """How many rows a prompt gets beyond its first."""
         is_scored, start = request.scores is not None, request.num_scheduled
-        extra = min(request.num_unscheduled - 1, budget.rows)
+        extra = budget.attend(min(request.num_unscheduled - 1, budget.rows), start + 1)
         if is_scored:
             extra = min(extra, budget.logit_rows)
         if budget.seconds < math.inf:
@@ -112,6 +145,7 @@ class Batcher:
             budget.seconds -= extra * row_s
         budget.rows -= extra
         budget.logit_rows -= extra * is_scored
+        budget.pairs -= _count_pairs(extra, start + 1)
         return extra
 
     def _take_drafts(self, requests: list[Request], budget: _Budget) -> dict[Request, int]:
@@ -143,6 +177,26 @@ class Batcher:
         return self._costs.predict(row)
 
 
+def _take_turns(requests: list[Request], largest: Terms) -> list[Request]:
+    """If even one row for each request is too much, choose those that have waited longest."""
+    base = _one_row_each(requests)
+    rows, context = largest.rows, min(largest.pairs, largest.context)
+    if base.rows <= rows and base.context <= context:
+        return requests
+    chosen: set[Request] = set()
+    for request in sorted(requests, key=attrgetter("scheduled_at")):
+        rows, context = rows - 1, context - request.num_scheduled - 1
+        if chosen and min(rows, context) < 0:
+            break
+        chosen.add(request)
+    return [request for request in requests if request in chosen]
+
+
+def _count_pairs(num_rows: int, start: int) -> float:
+    """Each row attends to itself and to all positions before it."""
+    return num_rows * (start + (num_rows + 1) / 2)
+
+
 def _one_row_each(requests: list[Request]) -> Terms:
     context = sum(request.num_scheduled + 1 for request in requests)
     return Terms(len(requests), context, context, len(requests))
@@ -162,9 +216,8 @@ def _schedule(request: Request, num_rows: int, num_drafts: int) -> Slice:
         sampling,
         request.history,
         num_drafts,
+        adapter_slot=allocation.adapter_slot,
     )
-    if request.adapter is not None:
-        s = replace(s, adapter=(allocation.adapter_slot, request.adapter))
     if request.scores is not None and request.sampling is not None:
         scored, num_top = tuple(tokens[start + 1 : end + 1]), request.sampling.logprobs or 0
         s = replace(s, scored=scored, num_top=num_top)

@@ -11,6 +11,9 @@ Action = Callable[[], None]
 Deadline = tuple[str, Hashable]
 """What kind of wait, and whose."""
 
+_CHECKS_PER_WATCH = 8
+_ROUNDING_S = 1e-6
+
 
 class Deadlines:
     """A cleared deadline leaves nothing behind, and expiry costs only what expires."""
@@ -56,12 +59,41 @@ class Context:
         self.deadlines = Deadlines()
         self._effects: list[Effect] = []
         self._ids = count(1)
+        self._stopped_s = 0.0
+
+    @property
+    def awake_s(self) -> float:
+        """A clock that stands still while the process is stopped, as by SIGSTOP or a paused VM."""
+        return self.now - self._stopped_s
+
+    def set_time(self, now: float) -> None:
+        """A running process ticks when a deadline comes, so it was stopped for any time beyond."""
+        due = self.deadlines.next
+        if due is not None and now > due:
+            self._stopped_s += now - max(due, self.now)
+        self.now = now
 
     def mint_id(self) -> int:
         return next(self._ids)
 
     def after(self, seconds: float, deadline: Deadline, action: Action) -> None:
         self.deadlines.set(deadline, self.now + seconds, action)
+
+    def watch(self, seconds: float, deadline: Deadline, action: Action) -> None:
+        """Like `after`, but time in which this process was stopped does not count.
+
+        Use it for a deadline that ends a worker. It ticks several times on the way, because a stop
+        shows only as a late tick.
+        """
+        end_s = self.awake_s + seconds
+
+        def check() -> None:
+            if (left_s := end_s - self.awake_s) < _ROUNDING_S:
+                action()
+            else:
+                self.after(min(left_s, seconds / _CHECKS_PER_WATCH), deadline, check)
+
+        self.after(seconds / _CHECKS_PER_WATCH, deadline, check)
 
     def next_deadline(self, *deadlines: Deadline) -> dict[str, str | float]:
         """For /state: the first of these to come."""

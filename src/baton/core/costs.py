@@ -1,11 +1,15 @@
 """Learns how long a step takes from what is in it."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from operator import mul
 from typing import NamedTuple
 
 from baton.core.step import Result, Slice
+
+FIRST_ROWS = 16
+"""A step may have this many rows before anything is known of their cost."""
 
 _MEMORY = 0.999  # what remains of an observation after each later one
 _DRIFT_WEIGHT = 0.2
@@ -63,10 +67,23 @@ class StepCosts:
     def predict(self, terms: Terms) -> float:
         return self._drift * float(sum(map(mul, self.rates, terms)))
 
+    def largest_step_within(self, seconds: float) -> Terms:
+        """The most rows, pairs and context with which a step is sure to end in time.
+
+        This needs no fit, which could be wrong for a new shape: a step with at most k times the
+        terms of the last one takes at most k times as long.
+        """
+        if not self.recent:
+            return Terms(FIRST_ROWS, math.inf, math.inf)
+        last, duration_s = self.recent[-1]
+        factor = seconds / duration_s
+        return Terms(factor * last.rows, factor * last.pairs, factor * last.context)
+
     def observe(self, terms: Terms, duration_s: float) -> None:
         if not terms.rows or duration_s <= 0:
             return
-        if self._rates and (predicted_s := self.predict(terms)):  # Else nobody is asking.
+        # A fit takes time, so the drift is tracked only while the batcher asks for predictions.
+        if self._rates and (predicted_s := self.predict(terms)):
             error = min(max(duration_s / predicted_s, 0.5), 2.0)
             self._drift = min(max(self._drift * error**_DRIFT_WEIGHT, 0.25), 4.0)
         relative = [term / duration_s for term in terms]

@@ -5,12 +5,15 @@ from collections.abc import Sized
 from baton.core import outcomes
 from baton.core.audit import audit
 from baton.core.context import Context
+from baton.core.costs import StepCosts
 from baton.core.events import (
+    AdapterLoaded,
     CopyDone,
     Drain,
     Effect,
     EngineEvent,
     Exit,
+    GrammarCompiled,
     LinkDown,
     LinkUp,
     Received,
@@ -42,6 +45,7 @@ from baton.core.messages import (
     Status,
     Submit,
 )
+from baton.core.preparation import Preparation
 from baton.core.receiver import Receiver
 from baton.core.report import report
 from baton.core.request import Request
@@ -54,14 +58,20 @@ _OWNER_LEFT = Outcome(Reason.CANCELLED)
 
 class Engine:
     def __init__(
-        self, role: Role, limits: Limits, timeouts: Timeouts, kv_bytes_per_token: int
+        self,
+        role: Role,
+        limits: Limits,
+        timeouts: Timeouts,
+        kv_bytes_per_token: int,
+        costs: StepCosts | None = None,
     ) -> None:
         self.role = role
         self.context = Context()
-        self.ledger = Ledger(self.context, limits, timeouts)
+        self.ledger = Ledger(self.context, limits, timeouts, costs or StepCosts())
         self.links = Links(self.context, timeouts, self._heartbeat, self._link_lost)
         self.receiver = Receiver(self.ledger, self.links, kv_bytes_per_token)
-        self.scheduler = Scheduler(self.ledger, self.receiver)
+        self.preparation = Preparation(self.ledger)
+        self.scheduler = Scheduler(self.ledger, self.receiver, self.preparation)
         self.sender = Sender(self.ledger, self.scheduler, kv_bytes_per_token)
         self._table = self.ledger.table
         self._paused = False
@@ -73,7 +83,7 @@ class Engine:
         return "draining" if self._draining else "paused" if self._paused else "serving"
 
     def handle(self, event: EngineEvent, now: float) -> list[Effect]:
-        self.context.now = now
+        self.context.set_time(now)
         was_idle = not self._table
         match event:
             case Received():
@@ -83,6 +93,11 @@ class Engine:
                 self.scheduler.end_step(event.results, event.duration_s)
             case CopyDone():
                 self._end_copy(event.id)
+            case GrammarCompiled():
+                self.preparation.end_compile(event.grammar)
+            case AdapterLoaded():
+                for request in self.preparation.end_load(event.slot, has_failed=event.has_failed):
+                    self.scheduler.finish(request, outcomes.ADAPTER_FAILED)
             case Stranded():
                 self._note_stranded(event)
             case Tick():
@@ -93,6 +108,7 @@ class Engine:
                 self.links.disconnected(event)
             case Drain():
                 self._drain(event.timeout_s)
+        self.preparation.start_compiles()
         if not self._paused:
             self.scheduler.advance()
         self.sender.send_computed()
@@ -104,7 +120,7 @@ class Engine:
         return self.context.take_effects()
 
     def audit(self) -> list[str]:
-        return audit(self.ledger, self.receiver, self.links)
+        return audit(self.ledger, self.receiver, self.preparation, self.links)
 
     def _receive(self, link: str, message: Message, payload: Sized) -> None:
         match message:
@@ -214,9 +230,11 @@ class Engine:
     def _enter(self, request: Request, refusal: Outcome | None, queue_s: float | None) -> None:
         timeouts, finish = self.ledger.timeouts, self.scheduler.finish
         self._table.add(request)
+        self.preparation.note_arrival(request)
         if refusal:
             finish(request, refusal)
             return
+        self.scheduler.admission.note_queued(request)
         self.context.deadlines.set(
             ("request", request),
             request.born_at + timeouts.request_s,
@@ -237,14 +255,13 @@ class Engine:
             status=self.status,
             load=load,
             load_of_others=load - sum(fetch.work for fetch in fetches),
-            num_steps=self.ledger.num_steps,
-            busy=bool(self.ledger.steps),
+            step_age_s=self.ledger.step_age_s,
             step_timeout_s=self.ledger.timeouts.step_s,
             handoffs=tuple(fetch.id for fetch in fetches),
             newest_id=self._newest_ids.get(link, 0),
         )
 
-    def _link_lost(self, link: Link, was_up: bool) -> None:
+    def _link_lost(self, link: Link) -> None:
         self._newest_ids.pop(link.name, None)
         for request in self._table.on_link(link.name):
             self.scheduler.finish(request, _OWNER_LEFT)
@@ -256,6 +273,8 @@ class Engine:
         match command := call.command:
             case Inspect():
                 state = report(self.ledger, self.receiver, self.links, command, self._paused)
+                if command.audit:
+                    state["violations"] = self.audit()
                 return Reply(call.id, state=state)
             case Abort():
                 doomed = [request for request in self._table if command.matches(request.labels)]

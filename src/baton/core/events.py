@@ -10,7 +10,7 @@ from collections.abc import Sized
 from msgspec import Struct
 
 from baton.core.messages import Chunk, Command, Generation, Hello, Message, Outcome, Reply, Role
-from baton.core.step import Result, Step, Token
+from baton.core.step import Adapter, Result, Step, Token
 
 
 class _Record(Struct, frozen=True):
@@ -58,6 +58,17 @@ class CopyDone(_Record, frozen=True):
     """A copy no longer touches its blocks."""
 
     id: int
+
+
+class GrammarCompiled(_Record, frozen=True):
+    """A grammar that is faulty compiles too. It fails its request at the first token."""
+
+    grammar: str
+
+
+class AdapterLoaded(_Record, frozen=True):
+    slot: int
+    has_failed: bool = False
 
 
 class Stranded(_Record, frozen=True):
@@ -133,6 +144,25 @@ class Exit(_Record, frozen=True):
 
 class Launch(_Record, frozen=True):
     step: Step
+
+
+class CompileGrammar(_Record, frozen=True):
+    """Beside the steps, which must not wait for it."""
+
+    grammar: str
+
+
+class DropGrammar(_Record, frozen=True):
+    """Forget a compiled grammar, once the steps that are already launched have run."""
+
+    grammar: str
+
+
+class LoadAdapter(_Record, frozen=True):
+    """Beside the steps, which must not wait for it. None of them uses this slot meanwhile."""
+
+    slot: int
+    adapter: Adapter
 
 
 class SendKV(_Record, frozen=True):
@@ -222,10 +252,10 @@ class WorkerRemoved(_Record, frozen=True):
 
 Copy = SendKV | WriteKV | StoreKV | RestoreKV
 SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
-EngineEvent = SharedEvent | StepDone | CopyDone | Stranded
+EngineEvent = SharedEvent | StepDone | CopyDone | GrammarCompiled | AdapterLoaded | Stranded
 RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
 Effect = (
     (Dial | Send | Close | Log | Exit)
-    | (Launch | Copy)
+    | (Launch | Copy | CompileGrammar | DropGrammar | LoadAdapter)
     | (PromptScored | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved)
 )

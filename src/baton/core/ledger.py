@@ -37,7 +37,9 @@ def _hold(request: Request, end: int, name: str) -> Work:
 
 
 class Ledger:
-    def __init__(self, context: Context, limits: Limits, timeouts: Timeouts) -> None:
+    def __init__(
+        self, context: Context, limits: Limits, timeouts: Timeouts, costs: StepCosts
+    ) -> None:
         self.context = context
         self.limits = limits
         self.timeouts = timeouts
@@ -50,8 +52,14 @@ class Ledger:
         self.stores: dict[int, Work] = {}
         self.stranded = Stranded(0, 0)
         self.num_steps = 0
-        self.costs = StepCosts()
+        self.costs = costs
         self.counts: Counter[str] = Counter()
+        self._step_began_s = 0.0  # on the context's awake clock
+
+    @property
+    def step_age_s(self) -> float:
+        """How long the oldest step in flight has been running."""
+        return self.context.awake_s - self._step_began_s if self.steps else 0.0
 
     @property
     def copies(self) -> dict[int, Work]:
@@ -64,6 +72,7 @@ class Ledger:
         self.steps.append((step, parts))
         self.context.emit(Launch(step))
         if len(self.steps) == 1:
+            self._step_began_s = self.context.awake_s
             self._watch("step", 1)
 
     def end_step(self) -> tuple[Step, list[Work]]:
@@ -72,6 +81,7 @@ class Ledger:
         for work in parts:
             self.pool.drop_hold(work.allocation, name)
         self.num_steps += 1
+        self._step_began_s = self.context.awake_s
         self._watch("step", len(self.steps))
         return step, parts
 
@@ -135,4 +145,4 @@ class Ledger:
         if kind == "copy":
             timeout_s += self.timeouts.peer_s  # A silent receiver loses its link first.
         stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).", is_stuck=True)
-        self.context.after(timeout_s, (kind, None), lambda: self.context.emit(stuck))
+        self.context.watch(timeout_s, (kind, None), lambda: self.context.emit(stuck))

@@ -24,8 +24,8 @@ class Link:
     heartbeat: Heartbeat | None = None
     problem: str | None = None  # why it is not up; None on the first try
     is_starting: bool = False  # it is known to be loading, so that failures are no news
+    was_just_up: bool = False  # it is down, but no dial has failed yet: the peer may well be alive
     heard_at: float = 0.0
-    progressed_at: float = 0.0
     redial_s: float = _FIRST_REDIAL_S
 
     @property
@@ -44,7 +44,7 @@ class Links:
         context: Context,
         timeouts: Timeouts,
         heartbeat_for: Callable[[str], Heartbeat],
-        on_lost: Callable[[Link, bool], None],  # the link, and whether it was up
+        on_lost: Callable[[Link], None],
         on_up: Callable[[Link], None] = lambda link: None,
     ) -> None:
         self.by_name: dict[str, Link] = {}
@@ -87,20 +87,18 @@ class Links:
 
     def heard(self, event: Received) -> bool:
         """Note a sign of life. False if the message cost the peer its link."""
-        link, now = self.by_name[event.link], self._context.now
-        link.heard_at = now
+        link = self.by_name[event.link]
+        link.heard_at = self._context.now
         if not isinstance(beat := event.message, Heartbeat):
             return True
-        last, link.heartbeat = link.heartbeat, beat
-        if last is None or not (last.busy and beat.busy) or beat.num_steps != last.num_steps:
-            link.progressed_at = now
-        elif link.wanted_until is not None and now - link.progressed_at > beat.step_timeout_s:
+        link.heartbeat = beat
+        if link.wanted_until is not None and beat.step_age_s > beat.step_timeout_s:
             self.drop(link, f"no step has ended for {beat.step_timeout_s:g} s")
             return False
         if not link.is_up:
             if link.problem is not None and not link.is_starting:
                 self._context.emit(Log(f"{link.title} is reachable."))
-            link.is_starting = False
+            link.is_starting = link.was_just_up = False
             link.state, link.problem, link.redial_s = "up", None, _FIRST_REDIAL_S
             self._on_up(link)
         return True
@@ -109,13 +107,13 @@ class Links:
         self._disconnect(link)
         if link.wanted_until is not None and not link.is_starting and problem != link.problem:
             self._context.warn(f"No link to {link.title}: {problem}.")
-        was_up, link.state, link.problem = link.is_up, "down", problem
+        link.was_just_up, link.state, link.problem = link.is_up, "down", problem
         if link.wanted_until is None:
             del self.by_name[link.name]
         else:
             self._context.after(link.redial_s, ("redial", link), lambda: self._redial(link))
             link.redial_s = min(2 * link.redial_s, _LAST_REDIAL_S)
-        self._on_lost(link, was_up)
+        self._on_lost(link)
 
     def _disconnect(self, link: Link) -> None:
         for kind in ("beat", "silence", "redial"):

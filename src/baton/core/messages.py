@@ -128,10 +128,16 @@ class Cancel(_Message, frozen=True):
 # To a request's owner.
 
 
+class Fetching(_Message, frozen=True):
+    """A handoff for the request has opened or closed. The gateway times the wait in between."""
+
+    id: int
+    is_open: bool
+
+
 class Started(_Message, frozen=True):
     id: int
     num_cached: int  # prompt tokens that no worker had to compute
-    handoff_s: float  # how long it waited for KV
 
 
 class Scored(_Message, frozen=True):
@@ -225,9 +231,8 @@ class Heartbeat(_Message, frozen=True, kw_only=True):
     status: Status = "serving"
     load: int = 0  # the work that remains, in tokens
     load_of_others: int = 0  # of that, what is not a fetch on this link
-    num_steps: int = 0
-    busy: bool = False  # a step is in flight
-    step_timeout_s: float = math.inf  # its own, which may be longer than the hearer's
+    step_age_s: float = 0.0  # how long the present step has run; 0 if there is none
+    step_timeout_s: float = math.inf  # the sender's, which may be longer than the receiver's
     handoffs: tuple[int, ...] = ()  # the fetches on this link that are still known,
     newest_id: int = 0  # among those up to this one; later ones were still on their way
 
@@ -236,6 +241,7 @@ Message = (
     Submit
     | Fetch
     | Cancel
+    | Fetching
     | Started
     | Scored
     | Output

@@ -35,4 +35,7 @@ def request_timeout(timeout_s: float) -> Outcome:
 
 
 ABORTED = Outcome(Reason.ABORT, "An operator aborted the request.")
+ADAPTER_FAILED = Outcome(
+    Reason.ERROR, "The worker cannot load the adapter, or its files have changed; see its log."
+)
 SHUTTING_DOWN = Outcome(Reason.UNAVAILABLE, "The server is shutting down.")

@@ -21,13 +21,14 @@ class Stream:
     generation: Generation
     opened_at: float
     hashes: list[bytes]  # of the prompt, in blocks of PREFIX_BLOCK
-    max_tokens: int = 0  # settled at each attempt, until there is output
+    max_tokens: int = 0  # the client's, or what the context left when the output began
     output: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None
     sibling: int | None = None
     started_at: float | None = None  # on any worker
     first_token_at: float | None = None
-    handoff_s: float = 0.0
+    handoff_s: float = 0.0  # of the handoffs that closed before it started
+    fetching_since: float | None = None  # while such a handoff is open
     num_cached: int = 0
     num_resumes: int = 0
     fingerprint: dict[str, str] | None = None  # of the worker that began its output
@@ -42,9 +43,13 @@ class Stream:
     def timing(self, now: float) -> Timing:
         started_at = now if self.started_at is None else self.started_at
         first_token_at = now if self.first_token_at is None else self.first_token_at
-        handoff_s = min(self.handoff_s, started_at - self.opened_at)
-        queue_s = started_at - self.opened_at - handoff_s
-        return Timing(queue_s, handoff_s, first_token_at - started_at, now - first_token_at)
+        queue_s = max(0.0, started_at - self.opened_at - self.handoff_s)
+        return Timing(queue_s, self.handoff_s, first_token_at - started_at, now - first_token_at)
+
+    def time_handoff(self, now: float, *, is_open: bool) -> None:
+        if self.fetching_since is not None:
+            self.handoff_s += now - self.fetching_since
+        self.fetching_since = now if is_open and self.started_at is None else None
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +108,13 @@ class Worker:
         return self.supervised and not self.is_leaving
 
     @property
+    def may_return(self) -> bool:
+        """Whether it will be restarted, or has perhaps only lost its connection."""
+        beat = self.link.heartbeat
+        was_staying = beat is not None and beat.status != "draining" and not self.is_leaving
+        return self.is_expected or (self.link.was_just_up and was_staying)
+
+    @property
     def limits(self) -> Limits | None:
         """The last that are known, even while it is down."""
         return self.link.hello.limits if self.link.hello else None
@@ -111,14 +123,27 @@ class Worker:
     def fingerprint(self) -> dict[str, str]:
         return self.link.hello.fingerprint if self.link.hello else {}
 
-    def can_continue(self, stream: Stream) -> bool:
-        """Whether it would give the same text as the worker that began it, and has the room."""
-        if not stream.output:
-            return True
+    def max_tokens_for(self, stream: Stream) -> int:
+        """How much of the stream's output fits here. A restart may have left a smaller pool."""
         assert self.limits is not None
-        room = min(self.limits.max_model_len, self.limits.pool_tokens)
-        fits = len(stream.generation.prompt) + stream.max_tokens <= room
-        return fits and self.fingerprint == stream.fingerprint
+        capacity = min(self.limits.max_model_len, self.limits.pool_tokens)
+        return min(stream.max_tokens, capacity - len(stream.generation.prompt))
+
+    def find_obstacle(self, stream: Stream) -> str | None:
+        """Why it cannot add to the stream's output, as far as is known. None if it can."""
+        if stream.fingerprint is None or self.limits is None:
+            return None
+        differences = [
+            f"{name} ({value}, not {stream.fingerprint.get(name)})"
+            for name, value in self.fingerprint.items()
+            if value != stream.fingerprint.get(name)
+        ]
+        if differences:
+            return f"{self.id} differs in its {' and '.join(differences)}"
+        if (max_tokens := self.max_tokens_for(stream)) <= len(stream.output):
+            capacity = len(stream.generation.prompt) + max_tokens
+            return f"{self.id} holds only {capacity:,} tokens of a request"
+        return None
 
     def count_uncached(self, stream: Stream) -> int:
         count = stream.length
@@ -128,12 +153,17 @@ class Worker:
             count -= PREFIX_BLOCK
         return count
 
-    def cost(self, stream: Stream) -> tuple[bool, int]:
-        """Our own count of its load is the fresher; its report includes other gateways' work."""
+    def cost(self, stream: Stream) -> tuple[bool, bool, int]:
+        """The lowest is the best.
+
+        The gateway's own count of the worker's load is fresher than the worker's report, but only
+        the report includes the work of other gateways. So the larger of the two counts.
+        """
         assert self.link.heartbeat is not None
         counted = sum([a.work for a in self.attempts.values()]) + sum(self.prefills.values())
         load = max(counted, self.link.heartbeat.load)
-        return self.status == "paused", load + self.count_uncached(stream)
+        is_short = bool(stream.output) and self.max_tokens_for(stream) < stream.max_tokens
+        return self.status == "paused", is_short, load + self.count_uncached(stream)
 
     def remember(self, stream: Stream) -> None:
         assert self.limits is not None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from baton.core.events import WriteKV
 from baton.core.ledger import Ledger
 from baton.core.links import Links
-from baton.core.messages import Cancel, Chunk, Fetch, Heartbeat
+from baton.core.messages import Cancel, Chunk, Fetch, Fetching, Heartbeat
 from baton.core.request import Phase, Request
 
 _REDIAL_FOR_S = 600.0
@@ -18,7 +18,6 @@ class Handoff:
     request: Request
     peer: str
     untried: tuple[str, ...]
-    opened_at: float
     has_begun: bool = False  # some KV has come
 
 
@@ -39,7 +38,7 @@ class Receiver:
 
     def open(self, request: Request, peer: str, peers: tuple[str, ...]) -> None:
         untried = peers[peers.index(peer) + 1 :]
-        handoff = Handoff(self._context.mint_id(), request, peer, untried, self._context.now)
+        handoff = Handoff(self._context.mint_id(), request, peer, untried)
         self.handoffs[handoff.id] = handoff
         fetch = Fetch(
             id=handoff.id,
@@ -53,6 +52,7 @@ class Receiver:
             age_s=self._context.now - request.born_at,
         )
         self._context.send(peer, fetch)
+        self._context.send(request.link, Fetching(request.id, is_open=True))
         self._await_kv(handoff)
 
     def find(self, peer: str, id: int) -> Handoff | None:
@@ -145,7 +145,7 @@ class Receiver:
 
     def _close(self, handoff: Handoff, result: str) -> None:
         del self.handoffs[handoff.id]
-        handoff.request.handoff_s += self._context.now - handoff.opened_at
+        self._context.send(handoff.request.link, Fetching(handoff.request.id, is_open=False))
         self._context.deadlines.clear(("kv", handoff.request))
         self._ledger.counts[f"handoffs {result}"] += 1
         if result != "completed":

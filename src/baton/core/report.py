@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from baton.core.admission import PLACE_TO_RUN
-from baton.core.audit import audit
+from baton.core.admission import LOAD_SLOT, PLACE_TO_RUN
 from baton.core.blocks import KV_BLOCKS
 from baton.core.ledger import Ledger
 from baton.core.links import Links
@@ -58,8 +57,6 @@ def report(
             if link.wanted_until is not None
         },
     }
-    if inspect.audit:
-        state["violations"] = audit(ledger, receiver, links)
     if inspect.num_requests != 0:
         oldest = sorted(table, key=lambda request: request.rank[1:])
         entries = (_describe(ledger, receiver, request, is_paused) for request in oldest)
@@ -133,6 +130,9 @@ def _waits_for(ledger: Ledger, request: Request, peer: str | None, is_paused: bo
     match request.phase:
         case Phase.RECEIVING:
             return f"KV from {peer}" if peer else "its KV to be written"
+        case Phase.PREPARING:
+            needs = [("its grammar", request.grammar), ("its adapter", request.adapter)]
+            return " and ".join(name for name, need in needs if need)
         case Phase.SENDING:
             return "its KV to be sent"
         case Phase.RUNNING if any(hold.startswith("step") for hold in holds):
@@ -146,8 +146,10 @@ def _waits_for(ledger: Ledger, request: Request, peer: str | None, is_paused: bo
         case Phase.FOLLOWING if request.leader:
             return f"the prefix of {request.leader[0].labels.response_id}"
         case _:
-            heads = ledger.table.in_phase[Phase.WAITING][:1] + ledger.table.waiting_local[:1]
-            return request.shortage if request.shortage and request in heads else "its turn"
+            head = ledger.table.in_phase[Phase.WAITING][0]
+            may_pass = head.shortage == LOAD_SLOT and request.shortage != LOAD_SLOT
+            is_next = request is head or may_pass
+            return request.shortage if request.shortage and is_next else "its turn"
 
 
 def _timelines(ledger: Ledger, response_id: str) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A request on a worker, the phases it may pass through, and the table that owns it."""
 
+import math
 import sys
 from bisect import bisect_left, insort
 from collections import deque
@@ -22,6 +23,7 @@ _NUM_REMEMBERED = 1024
 
 class Phase(StrEnum):
     WAITING = "waiting"  # holds nothing
+    PREPARING = "preparing"  # holds no memory, and waits for its grammar or its adapter
     FOLLOWING = "following"  # holds nothing, and waits for a prefix that another is computing
     RECEIVING = "receiving"  # a prefill worker or the host tier is filling its blocks
     READY = "ready"  # nothing more will arrive; waits for a place among the running
@@ -30,8 +32,12 @@ class Phase(StrEnum):
     FINISHED = "finished"
 
 
+QUEUED = (Phase.WAITING, Phase.PREPARING, Phase.FOLLOWING)
+"""The phases in which a request holds no memory."""
+
 TRANSITIONS = {
-    Phase.WAITING: {Phase.FOLLOWING, Phase.RECEIVING, Phase.RUNNING, Phase.SENDING, Phase.FINISHED},
+    Phase.WAITING: {*QUEUED[1:], Phase.RECEIVING, Phase.RUNNING, Phase.SENDING, Phase.FINISHED},
+    Phase.PREPARING: {Phase.WAITING, Phase.FINISHED},
     Phase.FOLLOWING: {Phase.WAITING, Phase.FINISHED},
     Phase.RECEIVING: {Phase.READY, Phase.WAITING, Phase.FINISHED},
     Phase.READY: {Phase.RUNNING, Phase.WAITING, Phase.FINISHED},
@@ -84,14 +90,15 @@ class Request:
     phase: Phase = Phase.WAITING
     timeline: Timeline = field(init=False)
     shortage: str | None = None  # what admission lacked when it last tried
+    handoff_block: bytes | None = None  # See `Admission.note_queued`.
     allocation: Allocation | None = None
     hashes: list[bytes] = field(default_factory=list)
     num_scheduled: int = 0
     num_computed: int = 0
     num_cached: int = sys.maxsize  # tokens that no worker had to compute, once admitted
     num_sent: int = 0
+    scheduled_at: float = -math.inf  # when it last got a row in a step
     has_started: bool = False
-    handoff_s: float = 0.0
     scores: list[Token] | None = None  # so far, while the prompt's logprobs are owed
     hit_rate: float = 0.8  # the chance that a draft is right, if those before it were
     leader: tuple["Request", int] | None = None  # whom it follows, and up to which token
@@ -114,6 +121,10 @@ class Request:
         return self.sampling is None
 
     @property
+    def grammar(self) -> str | None:
+        return self.sampling.grammar if self.sampling else None
+
+    @property
     def priority(self) -> int:
         return self.rank[0]
 
@@ -134,6 +145,11 @@ class Request:
         return not (self.is_fetch or self.has_prompt_left)
 
     @property
+    def awaits_tokens(self) -> bool:
+        """Whether its client would notice a long step as a gap between two tokens."""
+        return self.is_streaming and self.num_scheduled + 1 < self.max_length
+
+    @property
     def work(self) -> int:
         return remaining_work(
             len(self.tokens) - self.num_computed, self.max_length - len(self.tokens)
@@ -151,7 +167,6 @@ class RequestTable:
         self.in_phase: dict[Phase, list[Request]] = {
             phase: [] for phase in Phase if phase is not Phase.FINISHED
         }
-        self.waiting_local: list[Request] = []  # those that can pass a shortage of load slots
         self.holders: list[Request] = []
         self.loads: list[Request] = []  # those that count against max_inflight_loads
         self.ended: deque[Timeline] = deque(maxlen=_NUM_REMEMBERED)
@@ -160,14 +175,14 @@ class RequestTable:
 
     def __iter__(self) -> Iterator[Request]:
         """A snapshot, so that a loop may finish what it visits."""
-        return iter([*self.holders, *self.in_phase[Phase.FOLLOWING], *self.in_phase[Phase.WAITING]])
+        return iter([*self.holders, *(r for phase in QUEUED[::-1] for r in self.in_phase[phase])])
 
     def __len__(self) -> int:
         return len(self.holders) + self.num_queued
 
     @property
     def num_queued(self) -> int:
-        return len(self.in_phase[Phase.WAITING]) + len(self.in_phase[Phase.FOLLOWING])
+        return sum([len(self.in_phase[phase]) for phase in QUEUED])
 
     @property
     def work(self) -> int:
@@ -203,9 +218,7 @@ class RequestTable:
 
     def views_of(self, request: Request) -> list[list[Request]]:
         own = self.in_phase[request.phase]
-        if request.phase is Phase.WAITING:
-            return [own] if request.may_hand_off else [own, self.waiting_local]
-        if request.phase is Phase.FOLLOWING:
+        if request.phase in QUEUED:
             return [own]
         if request.phase is Phase.RUNNING and not request.is_fetch:
             return [own, self.holders]
@@ -221,6 +234,6 @@ class RequestTable:
 
 
 def _queued_work(request: Request) -> int:
-    if request.phase not in (Phase.WAITING, Phase.FOLLOWING):
+    if request.phase not in QUEUED:
         return 0
     return remaining_work(len(request.tokens), request.max_length - len(request.tokens))

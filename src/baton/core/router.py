@@ -28,6 +28,7 @@ from baton.core.messages import (
     Abort,
     Call,
     Continue,
+    Fetching,
     Finished,
     Flush,
     Heartbeat,
@@ -76,6 +77,7 @@ class Router:
         self._timeouts = timeouts
         self.home = home
         self._draining = False
+        self._has_started = False  # From then on, a worker that is starting is one that is down.
         self._pause: Pause | Continue | None = None  # the last such command, for latecomers
 
     @property
@@ -87,7 +89,8 @@ class Router:
         """Why a request could not be served now; None when healthy."""
         if self._draining:
             return "The server is shutting down."
-        if starting := [w.id for w in self.workers.values() if w.link.is_starting]:
+        starting = [w.id for w in self.workers.values() if w.link.is_starting]
+        if starting and not self._has_started:
             return f"Still starting: {', '.join(starting)}."
         statuses = [worker.status for worker in self.streams.decoders]
         if "serving" in statuses:
@@ -95,7 +98,7 @@ class Router:
         return "Generation is paused." if "paused" in statuses else "No decode worker is available."
 
     def handle(self, event: RouterEvent, now: float) -> list[Effect]:
-        self.context.now = now
+        self.context.set_time(now)
         match event:
             case Received():
                 if self.links.heard(event):
@@ -120,10 +123,12 @@ class Router:
             case Drain():
                 self._draining = True
                 self.context.after(event.timeout_s, ("drain", None), self._give_up)
-        self.streams.place_waiting()
         for worker in [w for w in self.workers.values() if w.is_leaving]:
             if not (worker.attempts or worker.prefills):
                 self._remove(worker)
+        self.streams.place_waiting()
+        if self.workers and not self._has_started:
+            self._has_started = not any(w.link.is_starting for w in self.workers.values())
         if self._draining and not self.streams.by_id:
             self.context.emit(Exit())
         return self.context.take_effects()
@@ -149,7 +154,7 @@ class Router:
 
     def _receive(self, worker: Worker, message: Message) -> None:
         match message:
-            case Output() | Started() | Scored() | Finished():
+            case Output() | Fetching() | Started() | Scored() | Finished():
                 self.streams.receive(worker, message)
             case Reply() if call := self.calls.get(message.id):
                 call.replies[worker.url] = message
@@ -197,15 +202,15 @@ class Router:
             if other.link.is_up and (found := find_mismatch(other.fingerprint, worker.fingerprint)):
                 self.context.warn(f"{other.id} cannot work with {worker.id}: {found}.")
 
-    def _link_lost(self, link: Link, was_up: bool) -> None:
+    def _link_lost(self, link: Link) -> None:
         worker = self.workers[link.name]
         self.streams.move_off(worker, blame=True)
         for id in list(self.calls):
             self._stop_awaiting(id, worker)
-        if was_up and link.hello and worker.supervised:
+        if link.was_just_up and link.hello and worker.supervised:
             verdict = Unresponsive(worker.url, link.hello.pid)
             timeout_s = self._timeouts.peer_s
-            self.context.after(timeout_s, ("return", worker), lambda: self.context.emit(verdict))
+            self.context.watch(timeout_s, ("return", worker), lambda: self.context.emit(verdict))
 
     # Operators
 

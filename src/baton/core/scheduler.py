@@ -8,6 +8,7 @@ from baton.core.blocks import OWNER
 from baton.core.costs import terms_of
 from baton.core.ledger import Ledger
 from baton.core.messages import Finished, Outcome, Output, Reason, Scored
+from baton.core.preparation import Preparation
 from baton.core.receiver import Receiver
 from baton.core.request import Phase, Request
 from baton.core.step import FAILURES, Result, Slice, Token
@@ -20,16 +21,17 @@ _HANDOFF_RESULTS = {
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger, receiver: Receiver) -> None:
+    def __init__(self, ledger: Ledger, receiver: Receiver, preparation: Preparation) -> None:
         self._ledger = ledger
         self._receiver = receiver
+        self._preparation = preparation
         self._context = ledger.context
         self._limits = ledger.limits
         self._table = ledger.table
         self._pool = ledger.pool
         self._running = ledger.table.in_phase[Phase.RUNNING]
         self._batcher = Batcher(ledger)
-        self.admission = Admission(ledger, receiver)
+        self.admission = Admission(ledger, receiver, preparation)
 
     def advance(self) -> None:
         """Do all that has become possible. Every event ends here, so no wake-up can be missed."""
@@ -58,6 +60,7 @@ class Scheduler:
             self._ledger.store(request)
         self._vacate(request)
         self._table.move(request, Phase.FINISHED)
+        self._preparation.note_ending(request)
         self._context.deadlines.clear(("queue", request))
         self._context.deadlines.clear(("request", request))
         self._context.send(request.link, Finished(request.id, outcome, tokens))
@@ -69,6 +72,7 @@ class Scheduler:
         self._ledger.store(request)
         self._vacate(request)
         self._table.move(request, Phase.WAITING)
+        self.admission.note_queued(request)
         self._ledger.counts["preemptions"] += 1
 
     def _vacate(self, request: Request) -> None:

@@ -56,7 +56,7 @@ class Slice(Struct, frozen=True):
     num_drafts: int = 0  # how many guesses the runner may append, and check in the same pass
     scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted, from start + 1 on
     num_top: int = 0  # and how many alternatives to each
-    adapter: tuple[int, Adapter] | None = None  # with its slot
+    adapter_slot: int | None = None
 
     @property
     def end(self) -> int:
@@ -90,10 +90,8 @@ class Result(Struct, frozen=True):
 
 NO_TOKEN = -1
 GRAMMAR_FAILED = -2
-ADAPTER_FAILED = -3
 FAILURES = {
     NO_TOKEN: "The model's logits were not finite; a wider --kv-cache-dtype may help.",
     GRAMMAR_FAILED: "The grammar became too complex to follow, or allows no next token.",
-    ADAPTER_FAILED: "The worker cannot load the adapter, or its files have changed; see its log.",
 }
 """The ids that a runner returns in place of a token."""

@@ -12,6 +12,7 @@ from baton.core.events import Deliver, OpenStream, PromptScored, StreamEnded
 from baton.core.limits import Timeouts
 from baton.core.messages import (
     Cancel,
+    Fetching,
     Finished,
     Outcome,
     Output,
@@ -20,6 +21,7 @@ from baton.core.messages import (
     Started,
     Submit,
     cache_key,
+    find_mismatch,
 )
 from baton.core.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
 from baton.core.step import Token
@@ -31,6 +33,7 @@ MAX_LOSSES = 8
 
 _MAX_PEERS = 2
 _NO_WORKER = Outcome(Reason.UNAVAILABLE, "No decode worker is available.")
+_GRACE = ("reconnection", None)
 
 
 class Streams:
@@ -88,7 +91,9 @@ class Streams:
         timeout_s = self._timeouts.request_s
         timed_out = outcomes.request_timeout(timeout_s)
         self._context.after(timeout_s, ("request", stream), lambda: self.end(stream, timed_out))
-        if len(self._workers) > 1:
+        if sibling := self.by_id.get(stream.sibling or 0):
+            stream.hashes = sibling.hashes
+        elif len(self._workers) > 1:
             key = cache_key(generation.salt, generation.adapter)
             extend_hashes(stream.hashes, generation.prompt, PREFIX_BLOCK, key)
         if self._place(stream):
@@ -112,26 +117,25 @@ class Streams:
         timing = stream.timing(self._context.now)
         self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached, timing))
 
-    def receive(self, worker: Worker, message: Started | Scored | Output | Finished) -> None:
+    def receive(
+        self, worker: Worker, message: Fetching | Started | Scored | Output | Finished
+    ) -> None:
         attempt = worker.attempts.get(message.id)
         if attempt is None:
             return  # It crossed our Cancel.
         stream = attempt.stream
         match message:
             case Output():
-                if not stream.output:
-                    stream.first_token_at = self._context.now
-                stream.output.extend(token.id for token in message.tokens)
-                stream.fingerprint, stream.num_strikes = worker.fingerprint, 0
                 attempt.num_uncached = 0
-                self._end_trial(stream)
-                self._context.emit(Deliver(stream.id, message.tokens, stream.num_cached))
+                self._deliver(stream, worker, message.tokens)
+            case Fetching():
+                stream.time_handoff(self._context.now, is_open=message.is_open)
             case Started():
                 attempt.has_started = True
                 if stream.started_at is None:
-                    stream.started_at, stream.handoff_s = self._context.now, message.handoff_s
+                    stream.started_at = self._context.now
                 self._release_prefill(attempt)
-                if not stream.num_resumes:  # It might find what it computed itself.
+                if not stream.num_resumes:  # A later attempt may hit the first one's blocks.
                     stream.num_cached = message.num_cached
             case Scored():
                 self._context.emit(PromptScored(stream.id, message.tokens))
@@ -155,26 +159,51 @@ class Streams:
                 self.end(stream, Outcome(Reason.ERROR, problem))
 
     def place_waiting(self) -> None:
-        if self.unplaced and any(worker.takes_work for worker in self.decoders):
-            for id in sorted(self.unplaced):
-                self._place(self.unplaced[id])
+        """Place the streams that wait for a worker, and end those that would wait in vain."""
+        decoders = self.decoders if self.unplaced else []
+        is_any_up = any(worker.takes_work for worker in decoders)
+        if is_any_up:
+            for stream in [self.unplaced[id] for id in sorted(self.unplaced)]:
+                if not self._place(stream) and (outcome := _find_dead_end(stream, decoders)):
+                    self.end(stream, outcome)
+        if is_any_up or not self.unplaced or self._expects_decoder():
+            self._context.deadlines.clear(_GRACE)
+        elif self._context.deadlines.when(_GRACE) is None:
+            # No supervisor will bring a worker back, but one may only have lost its connection.
+            self._context.after(self._timeouts.peer_s, _GRACE, self._give_up_waiting)
+
+    def _give_up_waiting(self) -> None:
+        for stream in list(self.unplaced.values()):
+            self.end(stream, _NO_WORKER)
+
+    def _deliver(self, stream: Stream, worker: Worker, tokens: tuple[Token, ...]) -> None:
+        if not stream.output:
+            stream.first_token_at = self._context.now
+        stream.output.extend(token.id for token in tokens)
+        stream.fingerprint, stream.num_strikes = worker.fingerprint, 0
+        self._end_trial(stream)
+        self._context.emit(Deliver(stream.id, tokens, stream.num_cached))
 
     def _describe(self, stream: Stream) -> dict[str, Any]:
         labels, attempt = stream.generation.labels, stream.attempt
-        wait = ("silence", attempt.worker.link) if attempt else ("queue", stream)
+        waits = [("silence", attempt.worker.link)] if attempt else [("queue", stream), _GRACE]
         return {
             "id": labels.response_id,
             "client_id": labels.client_id,
             "phase": "placed" if attempt else "unplaced",
             "age_s": round(self._context.now - stream.opened_at, 3),
             "waits_for": f"{attempt.worker.id} to answer" if attempt else "a decode worker",
-            "next_deadline": self._context.next_deadline(wait, ("request", stream)),
+            "next_deadline": self._context.next_deadline(*waits, ("request", stream)),
         }
 
     def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:
         match message.outcome.reason:
             case Reason.UNAVAILABLE if not self._home:
                 self._resume(stream)
+                return
+            case Reason.LENGTH if len(stream.output) + len(message.tokens) < stream.max_tokens:
+                self._deliver(stream, worker, message.tokens)  # That worker's pool is too small.
+                self._wait(stream)
                 return
             case Reason.OVERLOADED:
                 stream.full_workers.add(worker.url)
@@ -191,17 +220,12 @@ class Streams:
         return any(worker.is_expected for worker in self.decoders)
 
     def _wait(self, stream: Stream) -> None:
-        """Without a supervisor, nothing is worth more of a wait than a cut connection takes."""
         self.unplaced[stream.id] = stream
         stream.full_workers.clear()
-        has_hope = self._expects_decoder() or any(w.takes_work for w in self.decoders)
-        if has_hope:
-            queue_s = self._queue_s(stream)
-            wait_s = self._timeouts.queue_s if queue_s is None else queue_s
-            limit = f"the queue timeout ({self._timeouts.queue_s:g} s)"
-            outcome = Outcome(Reason.DEADLINE, f"No decode worker became available within {limit}.")
-        else:
-            wait_s, outcome = self._timeouts.peer_s, _NO_WORKER
+        queue_s = self._queue_s(stream)
+        wait_s = self._timeouts.queue_s if queue_s is None else queue_s
+        limit = f"the queue timeout ({self._timeouts.queue_s:g} s)"
+        outcome = Outcome(Reason.DEADLINE, f"No decode worker became available within {limit}.")
         self._context.after(wait_s, ("queue", stream), lambda: self.end(stream, outcome))
 
     def _queue_s(self, stream: Stream) -> float | None:
@@ -211,7 +235,7 @@ class Streams:
 
     def _place(self, stream: Stream) -> bool:
         """False if the stream has to wait."""
-        # Whoever shared two crashes with a poisonous request gets its last try without it.
+        # Requests that may have crashed a worker get their last retry one at a time.
         is_suspect = stream.num_strikes == MAX_STRIKES - 1
         if is_suspect and self._on_trial:
             return False
@@ -220,7 +244,7 @@ class Streams:
             for worker in self.decoders
             if worker.takes_work
             and worker.url not in stream.full_workers
-            and worker.can_continue(stream)
+            and not worker.find_obstacle(stream)
         ]
         if not candidates:
             return False
@@ -243,7 +267,7 @@ class Streams:
         self._context.deadlines.clear(("queue", stream))
         submit = Submit(
             id=attempt.id,
-            generation=replace(stream.generation, max_tokens=stream.max_tokens),
+            generation=replace(stream.generation, max_tokens=worker.max_tokens_for(stream)),
             output=list(stream.output),
             age_s=self._context.now - stream.opened_at,
             queue_s=self._queue_s(stream),
@@ -260,7 +284,13 @@ class Streams:
             return ()
         if warmed := stream.generation.peer:
             return (warmed,)
-        usable = [w for w in self._workers.values() if w.role == "prefill" and w.takes_work]
+        usable = [
+            worker
+            for worker in self._workers.values()
+            if worker.role == "prefill"
+            and worker.takes_work
+            and not find_mismatch(decoder.fingerprint, worker.fingerprint)
+        ]
         ranked = rank_workers(usable, stream)[:_MAX_PEERS]
         if ranked and attempt.num_uncached > threshold:
             attempt.prefill = ranked[0]
@@ -294,6 +324,7 @@ class Streams:
     def _detach(self, attempt: Attempt) -> None:
         del attempt.worker.attempts[attempt.id]
         attempt.stream.attempt = None
+        attempt.stream.time_handoff(self._context.now, is_open=False)
         self._release_prefill(attempt)
         self._end_trial(attempt.stream)
 
@@ -305,3 +336,17 @@ class Streams:
     def _end_trial(self, stream: Stream) -> None:
         if self._on_trial is stream:
             self._on_trial = None
+
+
+def _find_dead_end(stream: Stream, decoders: list[Worker]) -> Outcome | None:
+    """How a stream ends if no worker that is up or on its way back can continue it."""
+    available = [worker for worker in decoders if worker.takes_work or worker.may_return]
+    obstacles = [worker.find_obstacle(stream) for worker in available]
+    if None in obstacles:
+        return None
+    is_too_long = any(worker.fingerprint == stream.fingerprint for worker in available)
+    if is_too_long and stream.generation.max_tokens is None:
+        return Outcome(Reason.LENGTH)  # It was to fill the context, and it has.
+    causes = "; ".join(filter(None, obstacles))
+    problem = f"The worker that began this reply is gone, and none can continue it: {causes}."
+    return Outcome(Reason.UNAVAILABLE, problem)

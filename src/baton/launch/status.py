@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from baton.bench.client import connect, parse_base_url
+from baton.core.request import QUEUED
 from baton.errors import SetupError
 
 _COLUMNS = ("worker", "role", "status", "queued", "in transit", "running", "KV held", "handoffs")
@@ -46,7 +47,7 @@ def _figures(worker: dict[str, Any]) -> list[str]:
     requests, blocks, handoffs = worker["requests"], worker["blocks"], worker["handoffs"]
     failed = f" ({handoffs['failed']} failed)" if handoffs["failed"] else ""
     return [
-        str(requests["waiting"] + requests["following"]),
+        str(sum(requests.get(phase, 0) for phase in QUEUED)),
         str(requests["receiving"] + requests["ready"] + requests["sending"]),
         str(requests["running"]),
         f"{blocks['held'] / blocks['total']:.0%}",

@@ -1,10 +1,12 @@
 """A simulated worker whose steps compute nothing, and take as long as its profile says."""
 
+import math
+import sys
 from bisect import bisect_left
 from itertools import accumulate
 from typing import Any
 
-from baton.core.costs import terms_of
+from baton.core.costs import StepCosts, Terms, terms_of
 from baton.core.engine import Engine
 from baton.core.events import CopyDone, Effect, Launch, SendKV, StepDone, WriteKV
 from baton.core.limits import Timeouts
@@ -27,6 +29,29 @@ class TimedToken(Token, frozen=True, array_like=True):
 _SAMPLED, _UNSAMPLED = Result((Token(0),)), Result()
 
 
+class _KnownCosts(StepCosts):
+    """A plan is for a warm server, whose workers have already learned what the profile says."""
+
+    def __init__(self, costs: Costs) -> None:
+        super().__init__()
+        self.most_rows = sys.maxsize
+        self._costs = costs
+
+    def predict(self, terms: Terms) -> float:
+        if terms.steps:
+            return self._costs.predict(terms)
+        # The batcher asks what more rows add to a step. They cost what those of a large step do.
+        num_rows = max((beyond for beyond, _ in self._costs.row_s), default=0)
+        larger = terms._replace(rows=num_rows + terms.rows)
+        return self._costs.predict(larger) - self._costs.predict(Terms(num_rows))
+
+    def largest_step_within(self, seconds: float) -> Terms:
+        return Terms(math.inf, math.inf, math.inf)
+
+    def observe(self, terms: Terms, duration_s: float) -> None:
+        pass
+
+
 class TimedWorker(Process):
     """Most steps are foregone: the same streams get a token each, until one ends or a message
     comes. Those are played as repeats of one step, and the engine gets their tokens together.
@@ -44,7 +69,7 @@ class TimedWorker(Process):
     ) -> None:
         assert hello.limits is not None
         # At a byte for each token, the KV of a step goes as one chunk.
-        self.engine = Engine(role, hello.limits, timeouts, kv_bytes_per_token=1)
+        self.engine = Engine(role, hello.limits, timeouts, 1, _KnownCosts(costs))
         super().__init__(self.engine, hello, world, network)
         self._ledger = self.engine.ledger
         self._running = self._ledger.table.in_phase[Phase.RUNNING]
@@ -141,6 +166,4 @@ class TimedWorker(Process):
         slices, ends, self._ends = self._ledger.steps[0][0].slices, self._ends, []
         self._num_moved = (len(ends) - 1) * len(slices)
         sampled = Result(tuple([TimedToken(0, None, (), at_s) for at_s in ends]))
-        # Only pacing needs the engine to learn what steps cost, and learning takes time.
-        duration_s = self._step_s if self._ledger.limits.target_step_s else 0.0
-        self.feed(StepDone([sampled if s.sampling else _UNSAMPLED for s in slices], duration_s))
+        self.feed(StepDone([sampled if s.sampling else _UNSAMPLED for s in slices], self._step_s))

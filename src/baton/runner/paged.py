@@ -1,6 +1,5 @@
 """A model with a paged KV cache, on one rank or on several."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,8 +22,6 @@ from baton.runner.ranks.group import Group
 from baton.runner.ranks.messages import Allocate, PutAdapter, Run
 from baton.runner.ranks.pool import ShardedPool
 from baton.runner.stage import Stage
-
-log = logging.getLogger(__name__)
 
 
 class Span(Struct, frozen=True):
@@ -58,7 +55,6 @@ class PagedModel:
         self._table_sources: list[tuple[int, ...]] = [()] * limits.num_seats
         self._limits = limits
         self._group = group
-        self._digests: dict[int, str] = {}  # by adapter slot
         self._stage = Stage(decoder, limits, kv_dtype, num_blocks)
         self.cache = self._stage.pool.cache  # this rank's
         self.pool: Pool = self._stage.pool
@@ -79,23 +75,14 @@ class PagedModel:
         x = torch.empty_like(x)
         return Pass(partial(self.decoder.logits, x, plan), partial(self._group.peers.take_back, x))
 
-    def has_adapter(self, slot: int, adapter: Adapter) -> bool:
-        """Read the adapter into its slot unless it is there. If that fails, warn."""
-        if self._digests.get(slot) == adapter.digest:
-            return True
-        self._digests.pop(slot, None)
-        try:
-            files = AdapterFiles.read(adapter.path)
-            if files.digest != adapter.digest:
-                raise SetupError(f"{adapter.path} has changed since it was loaded. Load it again.")
-            self._stage.put_adapter(slot, files)
-        except (SetupError, MemoryError, torch.OutOfMemoryError) as error:
-            log.warning(f"Cannot run the adapter {adapter.name}: {error}")
-            return False
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Read an adapter into a slot that no step uses. This runs beside the steps."""
+        files = AdapterFiles.read(adapter.path)
+        if files.digest != adapter.digest:
+            raise SetupError(f"{adapter.path} has changed since it was loaded. Load it again.")
+        self._stage.put_adapter(slot, files)
         if self._group:
-            self._group.tell_all(PutAdapter(slot, files))
-        self._digests[slot] = adapter.digest
-        return True
+            self._group.call_all(PutAdapter(slot, files))
 
     def _batch(self, spans: list[Span]) -> Batch:
         for s in spans:

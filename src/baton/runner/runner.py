@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.core.limits import Limits
-from baton.core.step import ADAPTER_FAILED, GRAMMAR_FAILED, Result, Sampling, Slice, Step, Token
+from baton.core.step import GRAMMAR_FAILED, Result, Sampling, Slice, Step, Token
 from baton.model.decoder import Decoder
 from baton.runner.drafts import Drafter, ModelDrafter, NgramDrafter
 from baton.runner.paged import PagedModel, Pass, Span
@@ -27,10 +27,9 @@ class _Part:
     slice: Slice
     sequence: Sequence | None
     start: int
-    tokens: list[int]  # none if the sequence has ended, or its adapter failed
+    tokens: list[int]  # none if the sequence has ended
     drafts: list[int] = field(default_factory=list)
     first_row: int = 0  # of its logits
-    without_rows: Result = field(default_factory=Result)
 
     @property
     def span(self) -> Span:
@@ -38,8 +37,7 @@ class _Part:
         s, tokens = self.slice, self.tokens + self.drafts
         first = 0 if s.scored else len(self.tokens) - 1
         logit_rows = range(first, len(tokens) if s.sampling else len(s.scored))
-        slot = s.adapter[0] if s.adapter else None
-        return Span(s.seat, s.blocks, self.start, tokens, logit_rows, slot)
+        return Span(s.seat, s.blocks, self.start, tokens, logit_rows, s.adapter_slot)
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,7 @@ class Runner:
         num_blocks = num_blocks or limits.num_blocks
         self._model = PagedModel(decoder, limits, kv_dtype, num_blocks, group)
         self.pool, self.cache = self._model.pool, self._model.cache
+        self.load_adapter = self._model.load_adapter
         self.steering = Steering(decoder.kernels)
         self._sequences: list[Sequence | None] = [None] * limits.num_seats
         self._drafter: Drafter = NgramDrafter()
@@ -89,12 +88,9 @@ class Runner:
     @torch.no_grad()
     def begin(self, step: Step) -> Flight:
         parts = [self._resolve(s) for s in step.slices]
-        for part in parts:
-            if part.slice.adapter and not self._model.has_adapter(*part.slice.adapter):
-                part.tokens, part.without_rows = [], Result((Token(ADAPTER_FAILED),))
         live = [part for part in parts if part.tokens]
         if not live:
-            return Flight(lambda: None, lambda: [part.without_rows for part in parts])
+            return Flight(lambda: None, lambda: [Result()] * len(parts))
         self._draft(live)
         begun = self._model.begin([part.span for part in live])
         return Flight(begun.wait, partial(self._finish, begun, parts))
@@ -102,7 +98,7 @@ class Runner:
     @torch.no_grad()
     def _finish(self, begun: Pass, parts: list[_Part]) -> list[Result]:
         tokens = self._sample(begun.logits(), [part for part in parts if part.tokens])
-        return [_accept(part, tokens) if part.tokens else part.without_rows for part in parts]
+        return [_accept(part, tokens) if part.tokens else Result() for part in parts]
 
     def warm_up(self) -> None:
         """Compile every kernel and take the memory of the largest step. It overwrites block 0."""

@@ -2,9 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +16,20 @@ from baton.core.step import Sampling
 from baton.kernels.interface import Kernels
 from baton.runner.sequence import Sequence
 
-_NUM_COMPILED = 16
+
+@dataclass(frozen=True)
+class CompiledGrammar:
+    matcher: LLMatcher  # Each sequence advances a copy of its own.
+    first_mask: bytes
+
+
+def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> CompiledGrammar:
+    """This can take seconds, so it must not run on the step thread. It releases the GIL.
+
+    llguidance puts much of the work off until the first mask, and each copy would repeat it.
+    """
+    matcher = LLMatcher(vocabulary, grammar, log_level=0)
+    return CompiledGrammar(matcher, matcher.compute_bitmask())
 
 
 def is_steered(sampling: Sampling) -> bool:
@@ -56,11 +67,9 @@ class _State:
 
 class Steering:
     def __init__(self, kernels: Kernels[Any, Any]) -> None:
-        self.vocabulary: Callable[[], LLTokenizer] | None = None  # Grammars need it.
+        self.grammars: dict[str, CompiledGrammar] = {}  # by their text
         self._kernels = kernels
         self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()
-        # Compiling may take seconds, within a step. Once for each of n choices would stall it.
-        self._compiled = lru_cache(_NUM_COMPILED)(self._compile)
 
     def apply(self, logits: Tensor, sequence: Sequence, drafts: list[int]) -> list[int]:
         """Edit the first row in place, and one more after each draft. Returns those that failed."""
@@ -83,7 +92,7 @@ class Steering:
     def _edit(self, logits: Tensor, state: _State, sequence: Sequence) -> bool:
         """False if the grammar has failed."""
         sampling, upload = sequence.sampling, self._kernels.upload
-        allowed = _allowed(state, sequence, len(logits))
+        allowed = self._allowed(state, sequence, len(logits))
         if state.matcher and state.matcher.is_error():
             return False
         if allowed is not None:
@@ -108,28 +117,25 @@ class Steering:
         num_prompt_tokens, state = sequence.history.num_prompt_tokens, self._states.get(sequence)
         if state is None:
             grammar = sequence.sampling.grammar
-            matcher = self._compiled(grammar).deep_copy() if grammar else None
+            matcher = self.grammars[grammar].matcher.deep_copy() if grammar else None
             seen = set(sequence.tokens[:num_prompt_tokens])
             state = self._states[sequence] = _State(matcher, seen)
         if new := sequence.tokens[num_prompt_tokens + state.num_generated :]:
             state.read(new)
         return state
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        assert self.vocabulary is not None
-        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0)
-        matcher.compute_bitmask()  # Part of the work is put off until the first mask.
-        return matcher
-
-
-def _allowed(state: _State, sequence: Sequence, vocab_size: int) -> NDArray[np.bool_] | None:
-    allowed = None
-    if state.matcher:
-        bits = np.frombuffer(state.matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
-    if state.num_generated < sequence.sampling.min_tokens:
-        longer = np.ones(vocab_size, np.bool_) if allowed is None else allowed.copy()
-        longer[list(sequence.history.stop_ids)] = False
-        if longer.any():  # A grammar that is complete wins over min_tokens.
-            return longer
-    return allowed
+    def _allowed(self, state: _State, sequence: Sequence, size: int) -> NDArray[np.bool_] | None:
+        allowed, grammar = None, sequence.sampling.grammar
+        if grammar and state.matcher:
+            is_first = not state.num_generated
+            mask = (
+                self.grammars[grammar].first_mask if is_first else state.matcher.compute_bitmask()
+            )
+            bits = np.frombuffer(mask, np.uint8)
+            allowed = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+        if state.num_generated < sequence.sampling.min_tokens:
+            longer = np.ones(size, np.bool_) if allowed is None else allowed.copy()
+            longer[list(sequence.history.stop_ids)] = False
+            if longer.any():  # A grammar that is complete wins over min_tokens.
+                return longer
+        return allowed

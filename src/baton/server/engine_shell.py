@@ -1,18 +1,27 @@
-"""Carries out an engine's steps and copies, each kind on a thread of its own."""
+"""Carries out an engine's steps, copies and preparations, each kind on threads of its own."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+from llguidance import LLTokenizer
+
 from baton.core.engine import Engine
 from baton.core.events import (
+    AdapterLoaded,
+    CompileGrammar,
     CopyDone,
+    DropGrammar,
     Effect,
     Exit,
+    GrammarCompiled,
     Launch,
+    LoadAdapter,
     RestoreKV,
     SendKV,
     StepDone,
@@ -20,14 +29,19 @@ from baton.core.events import (
     WriteKV,
 )
 from baton.core.messages import Hello, Role
+from baton.core.preparation import MAX_COMPILING
 from baton.core.step import Step
+from baton.errors import SetupError
 from baton.runner.offload import HostMemory
 from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Flight, Runner
+from baton.runner.steering import compile_grammar
 from baton.server.driver import Driver
 from baton.settings import Settings
 from baton.transport.link import TcpLink
+
+log = logging.getLogger(__name__)
 
 
 class EngineShell:
@@ -39,17 +53,21 @@ class EngineShell:
         hello: Hello,
         settings: Settings,
         runner: Runner,
+        vocabulary: Callable[[], LLTokenizer],
         step_thread: Executor,
         group: Group | None,
     ) -> None:
         self.engine = Engine(role, runner.limits, settings.timeouts, runner.pool.bytes_per_token)
         self.driver = Driver(self.engine, hello, settings, self._perform)
         self._runner = runner
+        self._vocabulary = vocabulary
         self._group = group
         self._working = group.working if group else nullcontext
         self._host = HostMemory(runner.pool, runner.limits, runner.decoder.config.num_layers)
         self._step_thread = step_thread
         self._copy_thread = ThreadPoolExecutor(1, "copy")
+        self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING, "grammar")
+        self._adapter_threads = ThreadPoolExecutor(runner.limits.max_loras, "adapter")
         is_pipeline = settings.pipeline_parallel_size > 1
         self._wait_thread = ThreadPoolExecutor(1, "wait") if is_pipeline else None
         self._loop = asyncio.get_running_loop()
@@ -66,6 +84,12 @@ class EngineShell:
                 self._copy_thread.submit(self._guard, self._copy, effect)
             case SendKV():
                 self._spawn(self._send(effect))
+            case CompileGrammar():
+                self._grammar_threads.submit(self._guard, self._compile, effect.grammar)
+            case DropGrammar():
+                self._step_thread.submit(self._runner.steering.grammars.pop, effect.grammar)
+            case LoadAdapter():
+                self._adapter_threads.submit(self._guard, self._load_adapter, effect)
             case Exit():
                 culprit = f" {self._group.blame()}" if self._group else ""
                 self.driver.stop(f"{effect.problem}{culprit}")
@@ -87,6 +111,21 @@ class EngineShell:
         with self._working():
             done = StepDone(flight.finish(), time.monotonic() - began_at)
         self._loop.call_soon_threadsafe(self.driver.feed, done)
+
+    def _compile(self, grammar: str) -> None:
+        compiled = {grammar: compile_grammar(self._vocabulary(), grammar)}
+        # The step thread may still have to drop an earlier copy, which must not take this one.
+        self._step_thread.submit(self._runner.steering.grammars.update, compiled)
+        self._loop.call_soon_threadsafe(self.driver.feed, GrammarCompiled(grammar))
+
+    def _load_adapter(self, load: LoadAdapter) -> None:
+        loaded = AdapterLoaded(load.slot)
+        try:
+            self._runner.load_adapter(load.slot, load.adapter)
+        except (SetupError, MemoryError, torch.OutOfMemoryError) as error:
+            log.warning(f"Cannot run the adapter {load.adapter.name}: {error}")
+            loaded = AdapterLoaded(load.slot, has_failed=True)
+        self._loop.call_soon_threadsafe(self.driver.feed, loaded)
 
     def _copy(self, effect: WriteKV | StoreKV | RestoreKV) -> None:
         match effect:

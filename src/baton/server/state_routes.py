@@ -1,11 +1,12 @@
 """/health, /state and /requests/ID."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from aiohttp import web
 
 from baton.api.errors import ApiError
-from baton.core.messages import Inspect
+from baton.core.messages import Inspect, find_mismatch
 from baton.core.placement import Worker
 from baton.core.report import shorten
 from baton.server.activity import Activity, describe_open
@@ -59,6 +60,7 @@ async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
         entry = describe(worker)
         if (reply := replies.get(worker.url)) and reply.state:
             entry |= reply.state
+            entry["peers"] = _find_misfits(worker, router.workers.values()) | entry["peers"]
         elif entry["healthy"]:
             entry |= {"healthy": False, "status": "down", "problem": "it did not answer"}
         else:
@@ -75,6 +77,16 @@ async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
         answered = {url for url, reply in replies.items() if reply}
         gateway["detail"] = shorten(router.streams.describe_unseen(answered), inspect.num_requests)
     return {"workers": workers, "gateway": gateway}
+
+
+def _find_misfits(worker: Worker, others: Iterable[Worker]) -> dict[str, str]:
+    """The prefill workers that a decode worker is never sent to, each with the reason."""
+    return {
+        other.url: mismatch
+        for other in others
+        if (worker.role, other.role) == ("decode", "prefill")
+        and (mismatch := find_mismatch(worker.fingerprint, other.fingerprint))
+    }
 
 
 def describe(worker: Worker) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -64,10 +64,13 @@ async def open_worker(
             if loading.cancel():
                 raise SetupError(failure.result())
         runner, fingerprint = await loading
-        runner.steering.vocabulary = model.tokenizer.grammar_vocabulary
         fingerprint |= model.fingerprint | {"KV transport": settings.kv_transport}
         hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
-        engine = EngineShell(role, hello, settings, runner, step_thread, group)
+        vocabulary = model.tokenizer.grammar_vocabulary
+        if role == "decode":  # Building it holds the GIL, which would stall every stream later.
+            with suppress(ValueError):  # Then the model is served without grammars.
+                vocabulary()
+        engine = EngineShell(role, hello, settings, runner, vocabulary, step_thread, group)
         if settings.kv_transport == "nixl":
             chunk_bytes = max(CHUNK_BYTES, runner.pool.bytes_per_token)
             max_stranded, feed = settings.max_inflight_loads, engine.driver.feed

@@ -4,15 +4,18 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from baton.core.admission import LOAD_SLOT
 from baton.core.engine import Engine
 from baton.core.events import Effect, Exit, Launch, Log, Received, Send, Tick
-from baton.core.messages import Heartbeat
+from baton.core.messages import Heartbeat, Submit, find_mismatch
+from baton.core.request import Phase
 from baton.core.router import Router
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.world import Violation
 
 # Tables that are sized by the topology, by the limits, or by the kinds of thing that are counted.
 _LASTING = {"counts", "in_phase", "ended", "workers", "_workers", "_newest_ids", "_cached_by_room"}
+_LASTING |= {"compiled", "_unused"}
 _LASTING_DEADLINES = {"beat", "silence", "redial"}
 
 
@@ -29,6 +32,43 @@ def check_memory(worker: Process, event: Any, effects: list[Effect]) -> None:
         for block in (block for blocks in uses for block in blocks if block not in pool.held):
             raise Violation(f"{worker.name} let go of block {block} while a step or copy uses it")
     worker.device.scramble(pool.free)
+
+
+def check_only_stuck_workers_exit(worker: Process, event: Any, effects: list[Effect]) -> None:
+    """Neither a slow model nor a freeze of the whole process may set off the step watchdog."""
+    assert isinstance(worker, WorkerProcess)
+    for effect in effects:
+        if isinstance(effect, Exit) and "A step" in (effect.problem or "") and not worker.is_stuck:
+            raise Violation(f"{worker.name} gave up a step that was slow, but not stuck")
+
+
+def check_load_slot_waits(worker: Process, event: Any, effects: list[Effect]) -> None:
+    """A request whose prompt is all but cached must not wait for a load slot."""
+    assert isinstance(worker, WorkerProcess)
+    ledger, limits = worker.engine.ledger, worker.spec.limits
+    if len(ledger.table.loads) < limits.max_inflight_loads or worker.engine.status != "serving":
+        return
+    for request in ledger.table.in_phase[Phase.WAITING]:
+        length = len(request.tokens) - 1
+        hashes = ledger.hashes_of(request)[: length // limits.block_size]
+        num_cached = len(ledger.pool.match(hashes))
+        is_local = length - num_cached * limits.block_size < limits.min_remote_tokens
+        if is_local and not request.is_fetch and not ledger.host.match(hashes[num_cached:]):
+            if request.shortage in (None, LOAD_SLOT):
+                raise Violation(f"{request.labels.response_id} waits for a load slot needlessly")
+            return  # It lacks something else, and those behind it wait for their turn.
+        if request.shortage not in (None, LOAD_SLOT):
+            return
+
+
+def check_suggested_peers(gateway: Process, event: Any, effects: list[Effect]) -> None:
+    assert isinstance(gateway.machine, Router)
+    workers = gateway.machine.workers
+    for effect in effects:
+        if isinstance(effect, Send) and isinstance(effect.message, Submit):
+            for peer in effect.message.peers:
+                if find_mismatch(workers[effect.link].fingerprint, workers[peer].fingerprint):
+                    raise Violation(f"{effect.link} is sent to {peer}, which has other weights")
 
 
 def check_no_timer_acts(process: Process, event: Any, effects: list[Effect]) -> None:
@@ -48,7 +88,7 @@ def find_leftovers(machine: Engine | Router) -> Iterator[str]:
     if isinstance(machine, Engine):
         ledger = machine.ledger
         parts = [machine, ledger, ledger.table, machine.scheduler, machine.scheduler.admission]
-        parts += [machine.receiver, machine.sender]
+        parts += [machine.receiver, machine.sender, machine.preparation]
         if ledger.pool.held or ledger.pool.allocations:
             yield f"{len(ledger.pool.held)} blocks and {len(ledger.pool.allocations)} seats"
     else:

@@ -10,7 +10,7 @@ from baton.core.router import Router
 from baton.core.streams import MAX_LOSSES, MAX_STRIKES
 from baton.sim.device import expected_output, expected_scores
 from baton.sim.process import Process
-from baton.sim.scenario import POISON, Scenario
+from baton.sim.scenario import BROKEN_ADAPTER, POISON, Scenario, WorkerSpec
 from baton.sim.world import Violation, World
 
 _ROUNDING_S = 1e-6
@@ -41,12 +41,17 @@ class Clients:
         self.all: dict[int, Client] = {}  # by stream
         self.by_name: dict[str, Client] = {}
         self.aborts: list[Abort] = []  # all that operators have sent
+        self.booted: list[WorkerSpec] = []  # every worker that has run, restarts included
         self.num_open = 0
         self.progressed_at = 0.0
         self.num_poison_deaths = 0
         self._world = world
         self._scenario = scenario
         self._streams = count(1)
+
+    @property
+    def _weights(self) -> set[int]:
+        return {spec.weights for spec in self.booted}
 
     @property
     def unfinished(self) -> list[Client]:
@@ -76,7 +81,8 @@ class Clients:
             if isinstance(effect, PromptScored):
                 client = self.all[effect.stream]
                 client.is_scored = True
-                if client.output or effect.tokens != expected_scores(client.generation):
+                expected = [expected_scores(client.generation, w) for w in self._weights]
+                if client.output or effect.tokens not in expected:
                     raise Violation(f"{client.name} got wrong or late scores for its prompt")
             elif isinstance(effect, Deliver | StreamEnded):
                 client = self.all[effect.stream]
@@ -98,8 +104,12 @@ class Clients:
         client.num_cached = effect.num_cached
         if effect.tokens:
             client.fed_at = self._world.now
-        if client.output != (expected := expected_output(client.generation, len(client.output))):
-            yield f"got the wrong tokens: {client.output}, not {expected}"
+        # All of a reply comes from one version of the weights, whichever that is.
+        expected = [
+            expected_output(client.generation, len(client.output), w) for w in self._weights
+        ]
+        if client.output not in expected:
+            yield f"got the wrong tokens: {client.output}, not one of {expected}"
         is_done = isinstance(effect, StreamEnded) and effect.outcome.reason is Reason.LENGTH
         if (effect.tokens or is_done) and client.is_scored != client.generation.scores_prompt:
             yield "got no scores for its prompt, or scores that it did not ask for"
@@ -117,23 +127,27 @@ class Clients:
             return 0
         return max(
             (
-                _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt)))
+                _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt), w))
                 for g in (other.generation for other in self.all.values())
                 if g is not ours and (g.salt, g.adapter) == (ours.salt, ours.adapter)
+                for w in self._weights
             ),
             default=0,
         )
 
     def _is_true(self, client: Client, reason: Reason) -> bool:
         generation, scenario, output = client.generation, self._scenario, client.output
-        limits = [worker.limits for worker in scenario.workers]
+        limits = [worker.limits for worker in self.booted]
         sizes = [size for one in limits for size in (one.max_model_len, one.pool_tokens)]
         has_stopped = bool(output) and output[-1] in generation.stop_ids
         match reason:
             case Reason.STOP:
                 return has_stopped
             case Reason.LENGTH if generation.max_tokens is None:
-                return len(generation.prompt) + len(output) in sizes and not has_stopped
+                # After a resume, it may already be longer than any worker that is left allows.
+                length = len(generation.prompt) + len(output)
+                is_cut = bool(scenario.faults) and length > min(sizes)
+                return (length in sizes or is_cut) and not has_stopped
             case Reason.LENGTH:
                 return len(output) == generation.max_tokens and not has_stopped
             case Reason.ABORT:
@@ -150,7 +164,11 @@ class Clients:
                 return self._world.now >= due - _ROUNDING_S
             case Reason.UNAVAILABLE:
                 is_unattended = not scenario.supervised or any(scenario.homes)
-                return bool(scenario.faults) and is_unattended
+                is_too_long = len(generation.prompt) + len(output) >= min(sizes)
+                has_no_heir = bool(output) and (len(self._weights) > 1 or is_too_long)
+                return bool(scenario.faults) and (is_unattended or has_no_heir)
+            case Reason.ERROR if generation.adapter == BROKEN_ADAPTER:
+                return not output
             case Reason.ERROR if scenario.faults == {"poison"} and len(scenario.homes) == 1:
                 return POISON in generation.prompt
             case Reason.ERROR:

@@ -6,11 +6,18 @@ from typing import Any
 from baton.core.events import AddWorker, Effect, Unresponsive
 from baton.core.messages import Hello, Role
 from baton.core.router import Router
-from baton.sim.checks import check_books, check_memory, check_no_timer_acts
+from baton.sim.checks import (
+    check_books,
+    check_load_slot_waits,
+    check_memory,
+    check_no_timer_acts,
+    check_only_stuck_workers_exit,
+    check_suggested_peers,
+)
 from baton.sim.clients import Clients
 from baton.sim.network import Network
 from baton.sim.process import Process, WorkerProcess
-from baton.sim.scenario import Scenario, WorkerSpec
+from baton.sim.scenario import Scenario, WorkerSpec, draw_worker
 from baton.sim.world import World
 
 _RESTART_S = 1.5
@@ -23,6 +30,7 @@ class Cluster:
         self.network = Network(self.world, scenario.network_s)
         self.clients = Clients(self.world, scenario)
         self.workers: dict[str, WorkerProcess] = {}
+        self.next_specs: dict[str, WorkerSpec] = {}  # for a scripted worker's next restart
         self._pids = count(1)
         self._common_checks = [] if scenario.faults else [check_no_timer_acts]
         for spec in scenario.workers:
@@ -52,7 +60,7 @@ class Cluster:
             id=name,
             boot_id=str(pid),
             pid=pid,
-            fingerprint={},
+            fingerprint={"weights": str(spec.weights)} if spec else {},
             peer_timeout_s=self.scenario.timeouts.peer_s,
             limits=spec.limits if spec else None,
         )
@@ -61,20 +69,33 @@ class Cluster:
         world, hello = self.world, self._hello(spec.name, spec)
         world.note(spec.name, f"starts as {role} with {spec.limits}")
         worker = WorkerProcess(spec, role, hello, self.scenario.timeouts, world, self.network)
-        worker.observers += [check_books, check_memory, *self._common_checks]
+        worker.observers += [check_books, check_memory, check_load_slot_waits]
+        worker.observers += [check_only_stuck_workers_exit, *self._common_checks]
+        self.clients.booted.append(spec)
         worker.on_poison = self.clients.count_poison_death
         worker.on_death = lambda: world.after(
-            world.jitter(_RESTART_S), lambda: self._boot(spec, worker.engine.role)
+            world.jitter(_RESTART_S), lambda: self._restart(worker)
         )
         if previous := self.workers.get(spec.name):
             previous.is_silent = False  # The machine is back, and resets what it does not know.
         self.workers[spec.name] = worker
 
+    def _restart(self, dead: WorkerProcess) -> None:
+        scenario, spec = self.scenario, self.next_specs.pop(dead.name, dead.spec)
+        if scenario.restarts_differ:
+            spec = draw_worker(self.world.random, spec.name, spec.role, scenario.num_weights)
+        self._boot(spec, dead.engine.role)
+
     def _open_gateway(self, index: int, home: str | None) -> Process:
         max_queued = self.scenario.workers[0].limits.max_queued_requests
         router = Router(self.scenario.timeouts, max_queued, home)
         gateway = Process(router, self._hello(f"gateway-{index}"), self.world, self.network)
-        gateway.observers += [check_books, self.clients.observe, self._supervise]
+        gateway.observers += [
+            check_books,
+            check_suggested_peers,
+            self.clients.observe,
+            self._supervise,
+        ]
         gateway.observers += self._common_checks
         for name in self.workers:
             self.introduce(gateway, name)

@@ -1,7 +1,7 @@
 """A stand-in for the runner, in which wrong KV shows as a wrong token.
 
-Each slot holds a hash of its token, its adapter and the slot before it, and a token is drawn from
-all that its sequence reads back. Python's hashes of integers are the same in every run.
+Each slot holds a hash of its token, the weights, the adapter and the slot before it. A token is
+drawn from all that its sequence reads back. Python's hashes of integers are the same in every run.
 """
 
 from baton.core.limits import Limits
@@ -14,8 +14,11 @@ _GARBAGE = -7
 
 
 class Device:
-    def __init__(self, limits: Limits, hit_rate: float) -> None:
+    def __init__(self, limits: Limits, hit_rate: float, weights: int) -> None:
         self.hit_rate = hit_rate
+        self.adapters: dict[int, Adapter] = {}  # by slot
+        self.grammars: set[str] = set()  # those that are compiled
+        self._weights = weights
         self._block_size = limits.block_size
         self._memory = [[_GARBAGE] * limits.block_size for _ in range(limits.num_blocks)]
         self._num_seats = limits.num_seats
@@ -30,11 +33,15 @@ class Device:
         seats = [s.seat for s in step.slices]
         if len(set(seats)) < len(seats) or max(seats) >= self._num_seats:
             raise Violation(f"a step uses seats {seats}, of {self._num_seats}")
-        slots = dict(s.adapter for s in step.slices if s.adapter)
-        return [self._run_slice(s, s.adapter and slots[s.adapter[0]]) for s in step.slices]
+        return [self._run_slice(s) for s in step.slices]
 
-    def _run_slice(self, s: Slice, adapter: Adapter | None) -> Result:
-        start, tokens = s.start, s.tokens
+    def _run_slice(self, s: Slice) -> Result:
+        if s.sampling and s.sampling.grammar and s.sampling.grammar not in self.grammars:
+            raise Violation(f"seat {s.seat} needs a grammar that is not compiled")
+        if s.adapter_slot is not None and s.adapter_slot not in self.adapters:
+            raise Violation(f"seat {s.seat} needs an adapter that is not loaded")
+        adapter = None if s.adapter_slot is None else self.adapters[s.adapter_slot]
+        model, start, tokens = _identify(self._weights, adapter), s.start, s.tokens
         if not tokens:
             history, start, last = self._sampled[s.seat]
             if history is not s.history:
@@ -44,8 +51,8 @@ class Device:
             tokens = [last]
         kv = self.read(s.blocks, 0, start)
         for token in tokens:
-            _extend(kv, token, adapter)
-        end, drafts = len(kv), self._draft(s, kv, adapter)
+            _extend(kv, token, model)
+        end, drafts = len(kv), self._draft(s, kv, model)
         if len(kv) > len(s.blocks) * self._block_size:
             raise Violation(f"seat {s.seat} has more rows than its blocks hold")
         self.write(s.blocks, start, kv[start:])
@@ -60,7 +67,7 @@ class Device:
         self._sampled[s.seat] = (s.history, end + len(sampled) - 1, sampled[-1])
         return Result(tuple(map(Token, sampled)), len(drafts), tuple(scores))
 
-    def _draft(self, s: Slice, kv: list[int], adapter: Adapter | None) -> list[int]:
+    def _draft(self, s: Slice, kv: list[int], model: int) -> list[int]:
         """Guesses, right as often as `hit_rate` says. Their KV goes on `kv`, right or wrong."""
         drafts: list[int] = []
         while s.sampling and s.history and len(drafts) < s.num_drafts:
@@ -69,7 +76,7 @@ class Device:
             if draft in s.history.stop_ids:
                 break
             drafts.append(draft)
-            _extend(kv, draft, adapter)
+            _extend(kv, draft, model)
         return drafts
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> list[int]:
@@ -94,31 +101,39 @@ class Device:
             self._memory[block] = [_GARBAGE] * self._block_size
 
 
-def expected_output(generation: Generation, max_tokens: int) -> list[int]:
+def expected_output(generation: Generation, max_tokens: int, weights: int = 0) -> list[int]:
     """What the request gives with a machine to itself."""
-    kv: list[int] = []
-    for token in generation.prompt:
-        _extend(kv, token, generation.adapter)
+    kv, model = _prefill(generation, weights), _identify(weights, generation.adapter)
     output: list[int] = []
     while len(output) < max_tokens and not (output and output[-1] in generation.stop_ids):
         output.append(_draw(kv, generation.sampling))
-        _extend(kv, output[-1], generation.adapter)
+        _extend(kv, output[-1], model)
     return output
 
 
-def expected_scores(generation: Generation) -> tuple[Token, ...]:
-    kv: list[int] = []
-    for token in (prompt := generation.prompt):
-        _extend(kv, token, generation.adapter)
+def expected_scores(generation: Generation, weights: int) -> tuple[Token, ...]:
+    kv, prompt = _prefill(generation, weights), generation.prompt
     return tuple(_score(kv[:index], prompt[index]) for index in range(1, len(prompt)))
+
+
+def _prefill(generation: Generation, weights: int) -> list[int]:
+    kv: list[int] = []
+    model = _identify(weights, generation.adapter)
+    for token in generation.prompt:
+        _extend(kv, token, model)
+    return kv
+
+
+def _identify(weights: int, adapter: Adapter | None) -> int:
+    return 100 * weights + (int(adapter.digest) if adapter else 0)
 
 
 def _score(kv: list[int], token: int) -> Token:
     return Token(token, -float(hash((*kv, token)) % 1000))
 
 
-def _extend(kv: list[int], token: int, adapter: Adapter | None) -> None:
-    kv.append(hash((kv[-1] if kv else 0, token, int(adapter.digest) if adapter else 0)))
+def _extend(kv: list[int], token: int, model: int) -> None:
+    kv.append(hash((kv[-1] if kv else 0, token, model)))
 
 
 def _draw(kv: list[int], sampling: Sampling) -> int:

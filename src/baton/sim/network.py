@@ -7,7 +7,7 @@ from itertools import count
 from typing import Protocol
 
 from baton.core.events import LinkDown, LinkUp, Received, SharedEvent
-from baton.core.messages import Hello, Message
+from baton.core.messages import Hello, Message, find_mismatch
 from baton.sim.world import Action, World
 
 
@@ -121,6 +121,10 @@ class Network:
             if not (end.is_up or end.is_dialer):
                 return  # The core never heard of this caller.
         elif isinstance(event, LinkUp):
+            if mismatch := find_mismatch(event.hello.fingerprint, end.host.hello.fingerprint):
+                self.close(end, notify=False)
+                self._post(end.other, LinkDown(end.other.link, mismatch))
+                return
             end.is_up, end.host.ends[end.link] = True, end
             if not end.is_dialer:
                 self._post(end.other, LinkUp(end.other.link, end.host.hello))

@@ -8,13 +8,18 @@ from msgspec.structs import replace
 from baton.core.audit import check_seats
 from baton.core.engine import Engine
 from baton.core.events import (
+    AdapterLoaded,
     Close,
+    CompileGrammar,
     Copy,
     CopyDone,
     Dial,
+    DropGrammar,
     Effect,
     Exit,
+    GrammarCompiled,
     Launch,
+    LoadAdapter,
     RestoreKV,
     Send,
     SendKV,
@@ -29,7 +34,7 @@ from baton.core.router import Router
 from baton.core.sender import CHUNK_BYTES
 from baton.sim.device import Device
 from baton.sim.network import End, Network
-from baton.sim.scenario import POISON, WorkerSpec
+from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerSpec
 from baton.sim.trace import describe
 from baton.sim.world import Action, Violation, World
 
@@ -151,7 +156,7 @@ class WorkerProcess(Process):
         self.engine = Engine(role, spec.limits, timeouts, self._bytes_per_token)
         super().__init__(self.engine, hello, world, network)
         self.spec = spec
-        self.device = Device(spec.limits, spec.hit_rate)
+        self.device = Device(spec.limits, spec.hit_rate, spec.weights)
         self.in_flight: list[Launch | Copy] = []
         self.is_stuck = False
         self.num_chunks_to_lose = 0
@@ -171,10 +176,39 @@ class WorkerProcess(Process):
             start = max(self._copies_end_at, world.now)
             when = self._copies_end_at = start + world.jitter(self.spec.copy_s)
         else:
-            super()._carry_out(effect)
+            self._prepare(effect)
             return
         self.in_flight.append(effect)
-        world.at(when, lambda: self.run(lambda: self._complete(effect, when - start)))
+        # A step that spans a freeze is measured as long, as it is on a real clock.
+        world.at(when, lambda: self.run(lambda: self._complete(effect, world.now - start)))
+
+    def _prepare(self, effect: Effect) -> None:
+        device = self.device
+        match effect:
+            case CompileGrammar():
+                self._later(lambda: self._end_compile(effect.grammar))
+            case LoadAdapter():
+                device.adapters.pop(effect.slot, None)
+                self._later(lambda: self._end_load(effect))
+            case DropGrammar():
+                self._after_steps(lambda: device.grammars.remove(effect.grammar))
+            case _:
+                super()._carry_out(effect)
+
+    def _later(self, action: Action) -> None:
+        self._world.after(self._world.jitter(self.spec.prepare_s), lambda: self.run(action))
+
+    def _after_steps(self, action: Action) -> None:
+        self._world.at(self._steps_end_at, lambda: self.run(action))
+
+    def _end_compile(self, grammar: str) -> None:
+        self._after_steps(lambda: self.device.grammars.add(grammar))
+        self.feed(GrammarCompiled(grammar))
+
+    def _end_load(self, load: LoadAdapter) -> None:
+        if load.adapter != BROKEN_ADAPTER:
+            self.device.adapters[load.slot] = load.adapter
+        self.feed(AdapterLoaded(load.slot, has_failed=load.adapter == BROKEN_ADAPTER))
 
     def _complete(self, effect: Launch | Copy, duration_s: float) -> None:
         if self.is_stuck and isinstance(effect, Launch):

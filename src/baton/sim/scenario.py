@@ -26,7 +26,12 @@ FAULTS = (
     "strand",
 )
 OPERATIONS = ("leave", "abort", "pause", "flush", "remove", "switch")
+BROKEN_ADAPTER = Adapter("broken", "", "9")
+"""No worker can load it."""
+
 LONG_S = 100_000.0
+
+_SLOW_ROW_S = 0.05  # A step of 20 such rows outlasts the shortest step timeout.
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class WorkerSpec:
     copy_s: float = 0.002
     hit_rate: float = 0.7  # of drafts
     step_timeout_s: float | None = None  # in place of the scenario's
+    prepare_s: float = 0.01  # to compile a grammar or to load an adapter
+    weights: int = 0  # Workers with different numbers give different tokens.
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Scenario:
     network_s: float = 0.002
     troubles: tuple[tuple[float, str], ...] = ()  # when, and which fault or operation
     duration_s: float = 2.0  # after this, all trouble is mended
+    restarts_differ: bool = False  # A worker may come back with other limits and another speed,
+    num_weights: int = 1  # and with any of so many versions of the weights.
 
     @property
     def faults(self) -> set[str]:
@@ -77,8 +86,10 @@ def draw_scenario(seed: int) -> Scenario:
     troubles = [(rng.uniform(0, duration_s), k) for k in kinds for _ in range(rng.randint(1, 4))]
     roles: list[Role] = ["decode"] * rng.randint(1, 2)
     roles += ["prefill"] * rng.choice([0, 1, 1, 1, 2, 2])
+    num_weights = rng.choice([1, 1, 1, 2])
     workers = [
-        _draw_worker(rng, f"{role}-{roles[:i].count(role)}", role) for i, role in enumerate(roles)
+        draw_worker(rng, f"{role}-{roles[:i].count(role)}", role, num_weights if has_faults else 1)
+        for i, role in enumerate(roles)
     ]
     homes = rng.choice([(None,), (None,), (None,), (None, None), (None, workers[0].name)])
     # Mostly long deadlines, behind which no missing wake-up or release can hide.
@@ -100,10 +111,12 @@ def draw_scenario(seed: int) -> Scenario:
         network_s=rng.choice([0.0002, 0.002, 0.02]),
         troubles=tuple(sorted(troubles)),
         duration_s=duration_s,
+        restarts_differ=rng.random() < 0.6,
+        num_weights=num_weights,
     )
 
 
-def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
+def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> WorkerSpec:
     block_size = rng.choice([1, 2, 3, 4, 8])
     limits = Limits(
         max_model_len=rng.choice([32, 48, 1000]),
@@ -127,9 +140,11 @@ def _draw_worker(rng: random.Random, name: str, role: Role) -> WorkerSpec:
         limits,
         chunk_tokens=rng.choice([1, 4, 16, 100]),
         step_s=rng.choice([0.005, 0.02, 0.05]),
-        row_s=rng.choice([0, 0.0005, 0.002]),
+        row_s=rng.choice([0, 0, 0.0005, 0.0005, 0.002, 0.002, _SLOW_ROW_S]),
         copy_s=rng.choice([0.001, 0.01, 0.05]),
         hit_rate=rng.choice([0.2, 0.7, 1.0]),
+        prepare_s=rng.choice([0.001, 0.05, 1.5]),
+        weights=rng.randrange(num_weights),
     )
 
 
@@ -137,7 +152,8 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
     stems = [rng.choices(range(VOCAB_SIZE), k=32) for _ in range(3)]
     bursts = [rng.uniform(0, duration_s) for _ in range(rng.randint(1, 5))]
     adapters = [None, *(Adapter(f"adapter-{n}", "", str(n)) for n in (1, 2, 3))]
-    adapters = adapters[: rng.choice([1, 1, 2, 4])]
+    adapters = [*adapters, BROKEN_ADAPTER][: rng.choice([1, 1, 1, 2, 4, 5])]
+    grammars = [None, *map(str, range(rng.choice([0, 0, 2, 30])))]
     arrivals: list[Arrival] = []
     for index in range(rng.randint(2, 16)):
         prompt = rng.choice(stems)[: rng.choice([0, 4, 8, 16, rng.randint(0, 24)])]
@@ -148,7 +164,7 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
             stop_ids=frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 2, 10]))),
             priority=rng.choice([0, 0, 0, -1, 1]),
             salt=rng.choice(["", "", "", "tenant"]),
-            sampling=Sampling(temperature=1, seed=rng.randint(0, 2)),
+            sampling=Sampling(temperature=1, seed=rng.randint(0, 2), grammar=rng.choice(grammars)),
             scores_prompt=rng.random() < 0.1,
             adapter=rng.choice(adapters),
             room=rng.choice([None, None, f"room {rng.randrange(4)}"]),

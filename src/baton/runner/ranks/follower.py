@@ -39,13 +39,10 @@ class Follower:
         store = dist.TCPStore(self._leader, connect.store_port, None, False, TIMEOUT)
         peers = Collectives(decoder.shard, store, self._host, self._device, self._clock)
         while True:
-            message = messages.receive(line)
+            run = messages.receive(line)
+            assert isinstance(run, Run)
             self._clock.start()
-            match message:
-                case Run():
-                    self._stage.run_share(message.batch, message.slots, peers)
-                case PutAdapter():
-                    self._stage.put_adapter(message.slot, message.files)
+            self._stage.run_share(run.batch, run.slots, peers)
             self._clock.stop()
 
     def answer_calls(self, line: Connection, clock: Clock) -> None:
@@ -57,6 +54,8 @@ class Follower:
                     kv_dtype = getattr(torch, call.kv_dtype)
                     with explain_out_of_memory(self._device):
                         self._stage = Stage(self._decoder, call.limits, kv_dtype, call.num_blocks)
+                case PutAdapter():
+                    self._stage.put_adapter(call.slot, call.files)
                 case CopyKV() if call.kv is None:
                     reply = Done(bytes(self._stage.pool.read(call.blocks, call.start, call.end)))
                 case CopyKV() if call.kv is not None:

@@ -49,6 +49,7 @@ class Group:
         self._ranks: list[_Rank] = []
         self._is_connected = False
         self._lock = threading.Lock()
+        self._call_lock = threading.Lock()
 
     def start(self, settings: Settings) -> None:
         """The ranks load their shards while rank 0 loads its own."""
@@ -97,8 +98,8 @@ class Group:
         return self.call_each([message] * len(self._ranks))
 
     def call_each(self, calls: list[Message]) -> list[Done]:
-        """Beside the steps, from one thread at a time."""
-        with _talking():
+        """Beside the steps. The threads that call take turns."""
+        with self._call_lock, _talking():
             for rank, call in zip(self._ranks, calls, strict=True):
                 messages.send(rank.lines[True], call)
             replies = [messages.receive(rank.lines[True]) for rank in self._ranks]

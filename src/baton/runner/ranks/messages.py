@@ -57,11 +57,6 @@ class Run(_Message, frozen=True):
         return Batch(tokens, starts, lengths, tables.reshape(len(lengths), -1), rows)
 
 
-class PutAdapter(_Message, frozen=True):
-    slot: int
-    files: AdapterFiles
-
-
 # And to rank 0.
 
 
@@ -84,6 +79,11 @@ class Allocate(_Message, frozen=True):
     limits: Limits
     kv_dtype: str
     num_blocks: int
+
+
+class PutAdapter(_Message, frozen=True):
+    slot: int
+    files: AdapterFiles
 
 
 class CopyKV(_Message, frozen=True):

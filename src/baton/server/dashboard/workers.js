@@ -30,7 +30,7 @@ function figures({ requests, seats, blocks, handoffs }) {
     .filter((end) => handoffs[end])
     .map((end) => span(end === "failed" ? "bad" : "faint", `, ${count(handoffs[end])} ${end}`));
   return [
-    count(requests.waiting + requests.following),
+    count(requests.waiting + requests.preparing + requests.following),
     count(requests.receiving + requests.ready + requests.sending),
     count(requests.running),
     span("", meter({ held: seats.held }, seats.total), `${seats.held} / ${seats.total}`),

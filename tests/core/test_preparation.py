@@ -1,0 +1,72 @@
+"""Grammars and adapters are made ready beside the steps, and hold up nobody else."""
+
+import pytest
+
+from baton.core.events import CompileGrammar, DropGrammar, LoadAdapter
+from baton.core.preparation import MAX_COMPILING
+from baton.core.step import Adapter, Sampling
+from baton.sim.scenario import BROKEN_ADAPTER
+from tests.scripted import Script, prompt, worker
+
+ADAPTER = Adapter("mine", "", "1")
+
+
+def constrained(script, grammar, max_tokens=4):
+    return script.send(prompt(6), max_tokens, sampling=Sampling(grammar=grammar))
+
+
+@pytest.mark.parametrize("fields", [{"sampling": Sampling(grammar="g")}, {"adapter": ADAPTER}])
+def test_others_pass_a_request_that_is_being_prepared_for_longer_than_the_step_timeout(fields):
+    script = Script(worker("decode-0", prepare_s=25), step_s=1)
+    slow, plain = script.send(prompt(6), **fields), script.send(prompt(6, 1), 20)
+    script.until(lambda: plain.outcome, 1)
+    assert script.phase("decode-0", slow) == "preparing"
+    assert script.request("decode-0", slow).allocation is None
+    assert script.finish(slow, plain) == ["length"] * 2
+
+
+def test_requests_share_one_compile_and_one_load():
+    script = Script(worker("decode-0", prepare_s=1))
+    jobs = script.record("decode-0", CompileGrammar | LoadAdapter)
+    for _ in range(2):
+        fields = {"sampling": Sampling(grammar="g"), "adapter": ADAPTER}
+        clients = [script.send(prompt(6, stem), **fields) for stem in range(8)]
+        assert script.finish(*clients) == ["length"] * 8
+    assert jobs == [CompileGrammar("g"), LoadAdapter(0, ADAPTER)]
+
+
+def test_the_grammars_of_requests_that_have_left_are_not_compiled():
+    script = Script(worker("decode-0", prepare_s=5))
+    compiles = script.record("decode-0", CompileGrammar)
+    clients = [constrained(script, str(index)) for index in range(11)]
+    script.world.run(0.1)
+    for client in clients:
+        script.clients.leave(client)
+    script.finish()
+    assert len(compiles) == MAX_COMPILING
+
+
+def test_a_known_grammar_does_not_wait_for_those_that_compile():
+    script = Script(worker("decode-0", prepare_s=20))
+    script.finish(constrained(script, "known"))
+    slow = [constrained(script, str(index)) for index in range(4)]
+    known = constrained(script, "known")
+    script.until(lambda: known.outcome, 0.5)
+    assert script.finish(*slow) == ["length"] * 4
+
+
+def test_compiled_grammars_are_bounded_and_none_is_compiled_twice_for_one_request():
+    script = Script(worker("decode-0", prepare_s=0.001))
+    compiles, drops = (script.record("decode-0", kind) for kind in (CompileGrammar, DropGrammar))
+    device, sizes = script["decode-0"].device, []
+    script["decode-0"].observers.append(lambda *_: sizes.append(len(device.grammars)))
+    script.finish(*[constrained(script, str(index), 10) for index in range(80)])
+    assert (len(compiles), len(drops)) == (80, 80 - 16)
+    assert max(sizes) < 30
+
+
+def test_an_adapter_that_cannot_be_loaded_fails_its_requests_and_frees_its_slot():
+    script = Script(worker("decode-0", max_loras=1))
+    clients = [script.send(prompt(6), adapter=a) for a in (BROKEN_ADAPTER, BROKEN_ADAPTER, ADAPTER)]
+    assert script.finish(*clients) == ["error", "error", "length"]
+    assert "cannot load the adapter" in clients[0].outcome.message
