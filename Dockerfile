@@ -14,7 +14,9 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home baton
 COPY --from=build /opt/baton /opt/baton
-ENV PATH=/opt/baton/bin:$PATH BATON_HOST=0.0.0.0
+ENV PATH=/opt/baton/bin:$PATH:/usr/local/nvidia/bin BATON_HOST=0.0.0.0
+# GKE mounts the NVIDIA driver here, and does not tell the dynamic linker about it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000
 EXPOSE 8000
 ENTRYPOINT ["baton"]

@@ -12,7 +12,7 @@ setup: .venv/installed
 	@echo "Installing Baton into .venv. The first time takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps nixl nixl-cu12  # Its dependencies include a second CUDA build.
+	$(PIP) --no-deps mistral-common  # Only tests use it, and it would hold numpy back.
 	touch $@
 
 serve: setup
