@@ -11,9 +11,9 @@ def share_devices(
 ) -> list[str]:
     """Each worker's first device. One that names none takes the row of GPUs that is used least."""
     if num_gpus is None and any(wish in ("auto", "cuda") for wish in wishes):
-        import torch
+        from baton.runner.gpus import count_gpus  # It imports torch, which is slow.
 
-        num_gpus = torch.cuda.device_count()
+        num_gpus = count_gpus(required=any(wish.startswith("cuda") for wish in wishes))
     devices, sizes = list(wishes), sizes or [1] * len(wishes)
     for index, (wish, size) in enumerate(zip(wishes, sizes, strict=True)):
         if wish in ("auto", "cuda") and num_gpus:
