@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
 from baton.errors import SetupError
+from baton.model import hub
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _WEIGHTS = "model.safetensors"
-_WEIGHT_INDEX = "model.safetensors.index.json"
+_INDEX_SUFFIX = ".index.json"
 
 
 @dataclass(frozen=True)
@@ -30,11 +27,18 @@ class Checkpoint:
         elif path.exists() or name.startswith(("/", ".", "~")):
             raise SetupError(f"Unknown model {name!r}: it is not a folder.")
         else:
-            with disable_progress_bars():
-                checkpoint = cls(name, _download(name, revision, _SMALL_FILES), from_hub=True)
-        if not (checkpoint.folder / "config.json").is_file():
+            checkpoint = cls(name, hub.fetch_small_files(name, revision), from_hub=True)
+        if checkpoint.has("adapter_config.json"):  # transformers would apply that adapter.
+            raise SetupError(
+                f"{name!r} has an adapter_config.json. Serve the base model from a folder "
+                "without that file, and give the adapter to --lora-modules."
+            )
+        if not checkpoint.has("config.json"):
             raise SetupError(f"{name!r} is not a model: it has no config.json.")
         return checkpoint
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
 
     def read_json(self, file: str) -> dict[str, Any]:
         """The object in one of the model's files; empty if there is no such file."""
@@ -50,35 +54,40 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        return all((self.folder / name).is_file() for name in self._weight_names())
+        return all(map(self.has, self._weight_names()))
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, which are downloaded where they are missing."""
-        names = self._weight_names()
         if self.from_hub and not self.has_weights:
-            _download(self.name, self.folder.name, names)  # The folder is named for its commit.
+            # The hub may have a whole file, which makes the shards of an index needless.
+            hub.fetch_weights(self.name, self.folder, [self._main_file()])
+            hub.fetch_weights(self.name, self.folder, self._weight_names())
+        names = self._weight_names()
         for name in names:
-            if not (self.folder / name).is_file():
+            if not self.has(name):
                 raise SetupError(f"{self.name} has no {name}; Baton reads safetensors only.")
         return [self.folder / name for name in names]
 
+    def _main_file(self) -> str:
+        """config.json may name another file or index than the usual one."""
+        named = self.read_json("config.json").get("transformers_weights")
+        return self._check_name(named or _WEIGHTS)
+
     def _weight_names(self) -> list[str]:
-        shards = set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())
-        return sorted(shards) or [_WEIGHTS]
+        """As in transformers, a whole file wins over an index, which an older save may leave."""
+        file = self._main_file()
+        if file == _WEIGHTS and not self.has(file) and self.has(file + _INDEX_SUFFIX):
+            file += _INDEX_SUFFIX
+        if not file.endswith(_INDEX_SUFFIX):
+            return [file]
+        shards = self.read_json(file).get("weight_map")
+        if not shards or not isinstance(shards, dict):
+            raise SetupError(f"The {file} of {self.name} is missing or has no weight_map.")
+        return sorted(set(map(self._check_name, shards.values())))
 
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError as error:
-        problem = f"{name} is gated: accept its terms on the hub and set HF_TOKEN."
-        raise SetupError(problem) from error
-    except errors.RevisionNotFoundError as error:
-        raise SetupError(f"{name} has no revision {revision!r}.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        problem = f"Unknown model {name!r}: it is neither a folder nor on the Hugging Face hub."
-        raise SetupError(problem) from error
-    except Exception as error:  # The hub's HTTP client has its own family of errors.
-        cause = str(error).strip().partition("\n")[0]
-        problem = f"Cannot get model {name!r}: it is not a folder, and the hub failed: {cause}"
-        raise SetupError(problem) from error
+    def _check_name(self, file: object) -> str:
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise SetupError(
+                f"Cannot read the weights of {self.name}: {file!r} is not a file in its folder."
+            )
+        return file

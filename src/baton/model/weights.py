@@ -12,6 +12,7 @@ from torch import Tensor
 from baton.errors import SetupError
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Weights:
@@ -19,25 +20,41 @@ class Weights:
 
     def __init__(self, files: list[Path], on_progress: Callable[[float], None]) -> None:
         self._on_progress = on_progress
-        self._unread: dict[str, Path] = {}
+        self._unread: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self.digests: dict[str, str] = {}  # of the tensors that this rank or another has taken
         self._sizes: dict[str, int] = {}
         dtypes: dict[str, torch.dtype] = {}
         for file in files:
             for name, dtype, size in _list_tensors(file):
-                self._unread[name], dtypes[name], self._sizes[name] = file, dtype, size
+                self._unread[name], dtypes[name], self._sizes[name] = (file, name), dtype, size
         if not dtypes:
             raise SetupError(f"{files[0]} holds no tensors.")
         self.dtype = dtypes[max(self._sizes, key=self._sizes.__getitem__)]
         self.num_parameters = sum(self._sizes.values())
         self._num_read = 0
 
+    def tie_head(self) -> bool:
+        """Make the embedding serve as the head, unless the files hold two different tables.
+
+        This is what transformers makes of `tie_word_embeddings`. A tied table is taken and
+        digested as the embedding, under whichever of the two names the files have it.
+        """
+        if _HEAD not in self._unread:
+            return True
+        if _EMBEDDING not in self._unread:
+            self._unread[_EMBEDDING] = self._unread.pop(_HEAD)
+            self._sizes[_EMBEDDING] = self._sizes.pop(_HEAD)
+            return True
+        if not torch.equal(_read(*self._unread[_EMBEDDING]), _read(*self._unread[_HEAD])):
+            return False
+        del self._unread[_HEAD]
+        self.num_parameters -= self._sizes.pop(_HEAD)
+        return True
+
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:
             raise SetupError(f"The checkpoint has no tensor {name}.")
-        # A file that stayed open would keep every page read so far in this process's memory.
-        with safe_open(self._unread.pop(name), framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor = _read(*self._unread.pop(name))
         if tensor.shape != shape:
             raise SetupError(
                 f"Tensor {name} has shape {list(tensor.shape)}; config.json implies {list(shape)}."
@@ -48,11 +65,17 @@ class Weights:
         return tensor
 
     def close(self) -> str:
-        """The digest of all in `digests`. A tensor left over betrays an unknown option."""
-        taken = {*self.digests, "lm_head.weight"}  # Tied heads are saved too.
-        for name in sorted(self._unread.keys() - taken):
+        """Returns one digest of all tensors. An unread tensor means an unknown model option."""
+        for name in sorted(self._unread.keys() - self.digests.keys()):
             raise SetupError(f"The checkpoint's tensor {name} is not supported.")
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.digests.items())).encode())
+
+
+def _read(path: Path, name: str) -> Tensor:
+    # A file that stayed open would keep every page read so far in this process's memory.
+    with safe_open(path, framework="pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
 
 
 def _list_tensors(path: Path) -> list[tuple[str, torch.dtype, int]]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from baton.model.decoder import Decoder
 from baton.model.shards import WHOLE, Shard
 from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory, measure_peak
+from baton.runner.gpus import count_gpus
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.runner.sizing import count_threads, fit_limits, shard_of
@@ -43,14 +45,15 @@ def load_runner(
 
     Call this on the thread that will run the steps.
     """
-    config = read_config(checkpoint)
     device = find_device(settings.device)
-    weights = Weights(checkpoint.weight_files(), on_progress)
+    config, weights = _open_model(checkpoint, on_progress)
     draft = _find_draft(settings.speculative_model, checkpoint)
     if group:
         shard_of(settings).check(config)
         group.start(settings.model_copy(update={"device": str(device)}))
     runner = start_runner(settings, config, weights, device, draft, group)
+    if draft:
+        draft[1].close()
     weights.digests |= group.digests if group else {}
     fingerprint = {
         "weights": weights.close(),
@@ -113,13 +116,28 @@ def load_shard(
 
 
 def find_device(name: str) -> torch.device:
-    num_gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    num_gpus = 0 if name == "cpu" else count_gpus(required=name != "auto")
     if name == "cpu" or (name == "auto" and not num_gpus):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= num_gpus:
         raise SetupError(f"There is no device {name}: torch sees {num_gpus} GPUs.")
     return torch.device("cuda", index)
+
+
+def _open_model(
+    checkpoint: Checkpoint, on_progress: Callable[[float], None]
+) -> tuple[ModelConfig, Weights]:
+    """Only the rank that holds the head needs this; the later ranks read layers alone."""
+    config = read_config(checkpoint)
+    weights = Weights(checkpoint.weight_files(), on_progress)
+    if config.tied_embeddings and not weights.tie_head():
+        log.warning(
+            f"{checkpoint.name} sets tie_word_embeddings, but has an lm_head.weight that differs "
+            "from its embedding. Baton uses that head, as transformers does."
+        )
+        config = replace(config, tied_embeddings=False)
+    return config, weights
 
 
 def _find_draft(name: str | None, target: Checkpoint) -> tuple[ModelConfig, Weights] | None:
@@ -129,7 +147,7 @@ def _find_draft(name: str | None, target: Checkpoint) -> tuple[ModelConfig, Weig
     ours, theirs = (c.read_json("tokenizer.json").get("model", {}) for c in (target, draft))
     if ours and theirs and ours.get("vocab") != theirs.get("vocab"):
         raise SetupError(f"{name} cannot draft for {target.name}: their vocabularies differ.")
-    return read_config(draft), Weights(draft.weight_files(), lambda fraction: None)
+    return _open_model(draft, lambda fraction: None)
 
 
 def _weight_dtype(settings: Settings, weights: WeightSource, device: torch.device) -> torch.dtype:

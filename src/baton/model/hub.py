@@ -1,0 +1,80 @@
+"""Downloads a model's files from the Hugging Face hub, or finds them in its cache."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from baton.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+# A pattern such as *.json would also match files that nothing reads, like original/params.json.
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "*.safetensors.index.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "tiktoken.model",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
+
+
+def fetch_small_files(name: str, revision: str | None) -> Path:
+    """Returns the cache's folder for the model, with its configuration and tokenizer in it."""
+    with _explain_errors(name, revision), disable_progress_bars():
+        try:
+            return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        except errors.LocalEntryNotFoundError:
+            # A cache that transformers filled has only one of a tokenizer's several formats.
+            config = try_to_load_from_cache(name, "config.json", revision=revision)
+            if not isinstance(config, str):
+                raise
+            log.warning(
+                f"The hub cannot be reached, so {name} comes from the cache, which lacks some of "
+                "its configuration or tokenizer files."
+            )
+            return Path(config).parent
+
+
+def fetch_weights(name: str, folder: Path, files: list[str]) -> None:
+    """Adds to `folder` those of `files` that the model has on the hub."""
+    commit = folder.name
+    with _explain_errors(name, commit):
+        try:
+            snapshot_download(name, revision=commit, allow_patterns=files)
+        except errors.LocalEntryNotFoundError as error:
+            missing = ", ".join(file for file in files if not (folder / file).is_file())
+            problem = f"The cache of {name} has no {missing}, and the hub cannot be reached."
+            raise SetupError(problem) from error
+
+
+@contextmanager
+def _explain_errors(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except errors.GatedRepoError as error:
+        problem = f"{name} is gated: accept its terms on the hub and set HF_TOKEN."
+        raise SetupError(problem) from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{name} has no revision {revision!r}.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        problem = f"Unknown model {name!r}: it is neither a folder nor on the Hugging Face hub."
+        raise SetupError(problem) from error
+    except Exception as error:  # The hub's HTTP client has its own family of errors.
+        cause = str(error).strip().partition("\n")[0]
+        problem = f"Cannot get model {name!r}: it is not a folder, and the hub failed: {cause}"
+        raise SetupError(problem) from error
