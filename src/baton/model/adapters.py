@@ -28,8 +28,10 @@ _REFUSED_OPTIONS = (
     "trainable_token_indices",
     "target_parameters",
     "arrow_config",
+    "kasa_config",
 )
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to initialise
+# The other values of init_lora_weights, such as pissa, also change the base model's weights.
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _DAMAGE = (
     SafetensorError,
     ValueError,
@@ -81,7 +83,7 @@ def _check_options(options: dict[str, Any]) -> None:
     if options.get("peft_type", "LORA") != "LORA":
         raise SetupError(f"The adapter is of type {options['peft_type']}; Baton runs LORA.")
     refused = [name for name in _REFUSED_OPTIONS if options.get(name)]
-    if str(options.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+    if str(options.get("init_lora_weights") or False).lower() not in _INITS_THAT_KEEP_THE_BASE:
         refused.append("init_lora_weights")
     for name in refused:
         raise SetupError(f"The adapter's option {name} ({options[name]}) is not supported.")
