@@ -1,4 +1,6 @@
-"""Tiny random checkpoints with a byte-level tokenizer, made without the network."""
+"""Tiny random checkpoints and their tokenizers, made without the network."""
+
+import json
 
 import torch
 import transformers
@@ -79,6 +81,30 @@ def build_tokenizer():
         add_bos_token=True,
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def write_sentencepiece_checkpoint(folder, family="llama"):
+    """A checkpoint like Llama 2's, whose only vocabulary file is tokenizer.model."""
+    import sentencepiece
+
+    vocab_size = 290
+    write_checkpoint(folder, family, vocab_size=vocab_size, bos_token_id=1, eos_token_id=2)
+    (folder / "tokenizer.json").unlink()
+    with open(folder / "tokenizer.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the baton is passed on", "the baton"] * 20),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    options = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True}
+    specials = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options | specials))
+    return folder
 
 
 def write_adapter(folder, model, seed=0, **options):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from baton.api.assistant import AssistantParser, ToolCall
 from baton.api.errors import ApiError
 from baton.api.order import Order
+from baton.api.schemas import ChatBody
 from baton.api.text import TextStream
 from baton.core.messages import Outcome, Reason
 from baton.core.step import Token
@@ -51,6 +52,13 @@ class Choice:
             self._silent_ids |= self.generation.stop_ids
         self._echo = order.echoes[index // body.n] if order.echoes else None  # until it is sent
         self._echo_length = len(self._echo.text) if self._echo else 0
+        # A new message is decoded as a text of its own. Any other reply continues the prompt's
+        # text, or has to match a grammar, so its first space is kept.
+        self._opens_text = (
+            isinstance(body, ChatBody)
+            and not body.continue_final_message
+            and not self.generation.sampling.grammar
+        )
 
     def push(
         self, tokens: tuple[Token, ...], outcome: Outcome | None, scores: tuple[Token, ...] | None
@@ -67,7 +75,7 @@ class Choice:
             delta.tokens.append(token)
             delta.offsets.append(self._echo_length + self._text.length)
             delta.text += self._text.push(
-                b"" if token.id in self._silent_ids else self._tokenizer.bytes_of(token.id),
+                self._next_bytes(token.id),
                 may_stop=self.num_tokens >= self.generation.sampling.min_tokens,
             )
             if self._text.stopped:
@@ -86,3 +94,9 @@ class Choice:
                 self.finish_reason = "tool_calls"
         delta.finish_reason = self.finish_reason
         return delta
+
+    def _next_bytes(self, id: int) -> bytes:
+        if id in self._silent_ids:
+            return b""
+        is_first, self._opens_text = self._opens_text, False
+        return self._tokenizer.opening_bytes_of(id) if is_first else self._tokenizer.bytes_of(id)

@@ -14,15 +14,15 @@ class Echo:
 
 
 def make_echo(sent: Prompt, ids: list[int], tokenizer: Tokenizer, *, skip_special: bool) -> Echo:
+    if isinstance(sent, str):
+        return Echo(sent, tokenizer.find_offsets(sent, ids))
     stream, pieces, offsets = TextStream([]), [], []
+    is_first = True
     for id in ids:
-        data = tokenizer.bytes_of(id)
-        if id in tokenizer.special_ids and isinstance(sent, str):
-            # Only those that the client wrote out are part of its text.
-            data = data if sent.startswith(data.decode(), stream.length) else b""
-        elif id in tokenizer.special_ids and skip_special:
-            data = b""
         offsets.append(stream.length)
-        pieces.append(stream.push(data))
+        if not (skip_special and id in tokenizer.special_ids):
+            data = tokenizer.opening_bytes_of(id) if is_first else tokenizer.bytes_of(id)
+            pieces.append(stream.push(data))
+            is_first = False
     pieces.append(stream.push(b"", final=True))
-    return Echo(sent if isinstance(sent, str) else "".join(pieces), offsets)
+    return Echo("".join(pieces), offsets)

@@ -23,9 +23,7 @@ _PIECE = 1 << 16
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(
-                checkpoint.folder, trust_remote_code=False
-            )
+            self.pretrained = _load_pretrained(checkpoint)
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # The Rust library raises plain Exceptions.
             cause = str(error).strip().partition("\n")[0]
@@ -51,8 +49,23 @@ class Tokenizer:
         # Unlike `encode`, this lets other threads run.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
-        has_two_bos = add_special_tokens and ids[:2] == [self.pretrained.bos_token_id] * 2
-        return ids[1:] if has_two_bos else ids
+        has_two_bos = ids[:2] == [self.pretrained.bos_token_id] * 2
+        # The tokenizer's own BOS is dropped if the text has one. The mask marks what it added.
+        return ids[1:] if has_two_bos and encoding.special_tokens_mask[0] else ids
+
+    def find_offsets(self, text: str, ids: list[int]) -> list[int]:
+        """Where each token begins in `text`, given the `ids` that `encode` made of it.
+
+        The tokens' own lengths do not tell, because a tokenizer may add spaces and normalize text.
+        """
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        written, starts, last_end = encoding.ids, [], 0
+        for start, end in encoding.offsets:
+            starts.append(min(start, last_end))  # Some tokenizers leave a token's spaces out.
+            last_end = end
+        num_added = len(ids) - len(written)
+        num_before = next(n for n in range(num_added + 1) if ids[n : n + len(written)] == written)
+        return [0] * num_before + starts + [len(text)] * (num_added - num_before)
 
     def is_far_beyond(self, text: str, num_tokens: int) -> bool:
         """Tells early what would take seconds and gigabytes to tokenize. A cut adds few tokens."""
@@ -94,6 +107,14 @@ class Tokenizer:
             self._bytes[id] = self._find_bytes(id)
         return self._bytes[id]
 
+    def opening_bytes_of(self, id: int) -> bytes:
+        """What a token adds as a text's first, where SentencePiece's decoder drops its space."""
+        data = self.bytes_of(id)
+        if not data.startswith(b" "):
+            return data
+        text = self.decode([id])  # Only its spaces are used: the rest may be half a character.
+        return b" " * (len(text) - len(text.lstrip(" "))) + data.lstrip(b" ")
+
     def _find_bytes(self, id: int) -> bytes:
         symbols: str | None = self._backend.id_to_token(id)
         if symbols is None:
@@ -107,6 +128,21 @@ class Tokenizer:
         # At the start of a text, a decoder would drop the token's leading space.
         decoder = self._backend.decoder
         return str(decoder.decode(["a", symbols])[1:] if decoder else f" {symbols}").encode()
+
+
+def _load_pretrained(checkpoint: Checkpoint) -> Any:
+    """Baton needs a tokenizer of the `tokenizers` library, and mistral-common's is not one."""
+    if checkpoint.has("tokenizer.json") or not checkpoint.has("tekken.json"):
+        return AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=False, mistral_format=False
+        )
+    # AutoTokenizer converts tekken.json too, but without its BOS and EOS. This import is slow.
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    template = checkpoint.read_json("tokenizer_config.json").get("chat_template")
+    tokenizer: Any = convert_tekken_tokenizer(str(checkpoint.folder / "tekken.json"), template)
+    tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def _read_eos(checkpoint: Checkpoint) -> list[Any]:
