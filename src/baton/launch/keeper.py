@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
+from baton.awake import sleep_awake
 from baton.core.messages import Role
 from baton.core.placement import Worker
 from baton.errors import SetupError
@@ -95,8 +96,13 @@ class Keeper(ABC):
                 problem = await self._watch(worker, load_timeout_s)
 
     async def _watch(self, worker: Worker, load_timeout_s: float) -> str:
+        """Wait until the process ends, and kill it if it is not up within `load_timeout_s`."""
         pid, ended = self.pid, asyncio.create_task(self.wait())
-        await asyncio.wait([ended], timeout=load_timeout_s)
+        overdue = asyncio.create_task(sleep_awake(load_timeout_s))
+        try:
+            await asyncio.wait([ended, overdue], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            overdue.cancel()
         link = worker.link
         if not (link.hello and link.hello.pid == pid and link.heartbeat):
             self.kill(pid)  # It has never been up, so the router cannot know that it is stuck.

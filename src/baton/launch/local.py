@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from baton.awake import sleep_awake
 from baton.core.messages import Role
 from baton.launch.child import Orders, Report
 from baton.launch.devices import count_sharers, share_devices
@@ -100,11 +101,13 @@ class LocalKeeper(Keeper):
             self._process.terminate()
 
     def retire(self) -> None:
-        """With no requests left, a worker that does not exit is a frozen one."""
-        assert self._process is not None
+        """The worker has no requests left, so it is killed as frozen if it does not exit."""
         self.terminate()
-        timeout_s = self._settings.shutdown_timeout + _STOP_TIMEOUT_S
-        asyncio.get_running_loop().call_later(timeout_s, self.kill, self._process.pid)
+        self._retiring = asyncio.create_task(self._kill_if_frozen(self.pid))
+
+    async def _kill_if_frozen(self, pid: int) -> None:
+        await sleep_awake(self._settings.shutdown_timeout + _STOP_TIMEOUT_S)
+        self.kill(pid)
 
     def reap(self) -> None:
         if self._process:
@@ -115,4 +118,4 @@ class LocalKeeper(Keeper):
                 self._process.wait()
 
     async def find_place(self) -> None:
-        """It keeps its port."""
+        """A local worker restarts on the port that it had."""

@@ -1,6 +1,5 @@
 """The tensors that ranks exchange, over gloo on CPUs and NCCL on GPUs."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
+from baton.awake import awake_time
 from baton.model.shards import Shard
 
 dist: Any = torch.distributed  # Its stores and groups are not in its type information.
@@ -23,7 +23,11 @@ class RankLost(Exception):
 
 
 class Clock:
-    """Tells a rank that sticks from those that wait for it."""
+    """Measures how long a rank has been computing without a pause.
+
+    The clock stops while the rank is idle or waits for another rank, which tells a stuck rank
+    from those that wait for it. Time in which the process was stopped does not count.
+    """
 
     def __init__(self) -> None:
         self._began_at: float | None = None
@@ -31,10 +35,10 @@ class Clock:
     @property
     def working_s(self) -> float:
         began_at = self._began_at
-        return 0.0 if began_at is None else time.monotonic() - began_at
+        return 0.0 if began_at is None else awake_time() - began_at
 
     def start(self) -> None:
-        self._began_at = time.monotonic()
+        self._began_at = awake_time()
 
     def stop(self) -> None:
         self._began_at = None

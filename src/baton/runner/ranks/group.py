@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 
 import torch
 
+from baton.awake import awake_time
 from baton.errors import SetupError
 from baton.model.shards import Shard
 from baton.runner.ranks import messages
@@ -117,8 +118,8 @@ class Group:
         return self.failure.result()
 
     def blame(self) -> str:
-        """Which rank the others are waiting for."""
-        now = time.monotonic()
+        """Name the rank that the others are waiting for."""
+        now = awake_time()
         busy_s = {rank.shard: now - rank.busy_since for rank in self._ranks}
         busy_s[self.shard] = max(self.clock.working_s, self.copy_clock.working_s)
         shard = max(busy_s, key=busy_s.__getitem__)
@@ -154,16 +155,21 @@ class Group:
             raise SetupError(self.failure.result())
 
     def _watch(self, rank: _Rank) -> None:
-        line, problem = rank.lines[False], None
+        """End the group when this rank fails, exits or falls silent."""
+        line, problem, heard_at = rank.lines[False], None, awake_time()
         try:
             while problem is None:
-                if not line.poll(self._timeout_s):
-                    # While it loads, one import may keep its other threads waiting for long.
-                    problem = f"is silent for {self._timeout_s:g} s" if self._is_connected else None
+                if not line.poll(max(0, heard_at + self._timeout_s - awake_time())):
+                    if not self._is_connected:
+                        # While a rank loads, one import may keep it from reporting for long.
+                        heard_at = awake_time()
+                    elif awake_time() - heard_at >= self._timeout_s:
+                        problem = f"is silent for {self._timeout_s:g} s"
                     continue
+                heard_at = awake_time()
                 match message := messages.receive(line):
                     case Pulse():
-                        rank.busy_since = time.monotonic() - message.working_s
+                        rank.busy_since = awake_time() - message.working_s
                     case Loaded():
                         rank.digests = message.digests
                     case Failed():
