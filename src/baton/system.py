@@ -18,7 +18,7 @@ def raise_file_limit() -> None:
 
 
 def die_with_parent() -> None:
-    """Even while this process is frozen."""
+    """Have the kernel kill this process when its parent ends, even if this one is frozen."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -26,6 +26,13 @@ def die_with_parent() -> None:
 def absolute_path(path: str) -> str:
     """For another process, which may have another working directory."""
     return os.path.abspath(os.path.expanduser(path))
+
+
+def describe_size(num_bytes: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if num_bytes >= scale:
+            return f"{num_bytes / scale:,.1f} {unit}"
+    return f"{num_bytes / 1024:,.1f} KiB"
 
 
 def describe_exit(status: int) -> str:

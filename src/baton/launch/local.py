@@ -17,6 +17,7 @@ from baton.core.messages import Role
 from baton.launch.child import Orders, Report
 from baton.launch.devices import count_sharers, share_devices
 from baton.launch.keeper import Keeper, Wish
+from baton.launch.memory import plan_memory
 from baton.settings import Settings
 from baton.system import describe_exit
 from baton.transport.listener import bind, bind_or_any, url_of
@@ -28,12 +29,14 @@ _STOP_TIMEOUT_S = 2.0
 def place_here(wishes: list[Wish]) -> list["LocalKeeper"]:
     sizes = [wish.settings.num_ranks for wish in wishes]
     devices = share_devices([wish.settings.device for wish in wishes], sizes=sizes)
-    keepers = []
+    workers = []
     for wish, device, count in zip(wishes, devices, count_sharers(devices, sizes), strict=True):
         own = {"device": device, "workers_per_device": max(wish.settings.workers_per_device, count)}
-        settings = wish.settings.model_copy(update=own)
-        keepers.append(LocalKeeper(wish.id, wish.role, settings, wish.preferred_port))
-    return keepers
+        workers.append(wish.settings.model_copy(update=own))
+    return [
+        LocalKeeper(wish.id, wish.role, settings, wish.preferred_port)
+        for wish, settings in zip(wishes, plan_memory(workers), strict=True)
+    ]
 
 
 class LocalKeeper(Keeper):
@@ -47,6 +50,7 @@ class LocalKeeper(Keeper):
         self._process: subprocess.Popen[bytes] | None = None
         self._report_fd = -1
         self._killed: subprocess.Popen[bytes] | None = None
+        self._retiring: asyncio.Task[None] | None = None
 
     @property
     def pid(self) -> int:

@@ -1,19 +1,16 @@
 """Fits a worker's limits to its model and to the memory there is."""
 
-import os
-from pathlib import Path
-
-import psutil
 import torch
 
 from baton.core.limits import Limits
 from baton.errors import SetupError
+from baton.host import PROCESS_BYTES, available_memory, count_cores
 from baton.model.config import ModelConfig
 from baton.model.shards import Shard
 from baton.settings import Settings
+from baton.system import describe_size
 
 _MAX_DEFAULT_CPU_POOL = 4 << 30
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def shard_of(settings: Settings, rank: int = 0) -> Shard:
@@ -23,21 +20,17 @@ def shard_of(settings: Settings, rank: int = 0) -> Shard:
 def count_threads(settings: Settings) -> int:
     if settings.threads:
         return settings.threads
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(cores or 1, psutil.cpu_count(logical=False) or cores or 1)
-    match _read_cgroup("cpu.max"):
-        case [quota, period] if quota.isdecimal():
-            cores = min(cores, -(-int(quota) // int(period)))
-    return max(1, cores // (settings.workers_per_device * settings.num_ranks))
+    return max(1, count_cores() // (settings.workers_per_device * settings.num_ranks))
 
 
 def memory_budget(settings: Settings, device: torch.device) -> int:
-    """The bytes that each rank of this worker may use. On a CPU, ask before loading weights."""
+    """The bytes of its device that each rank of this worker may use."""
     if device.type == "cuda":
         # A share of the total, not of what is free, so that it is the same whoever starts first.
         total = torch.cuda.get_device_properties(device).total_memory
         return int(total * settings.gpu_memory_utilization / settings.workers_per_device)
-    return _available_memory() // (settings.workers_per_device * settings.num_ranks)
+    for_ranks = _host_memory(settings, device) - (settings.kv_offload_memory or 0)
+    return max(0, for_ranks // settings.num_ranks - PROCESS_BYTES)
 
 
 def fit_limits(
@@ -63,6 +56,7 @@ def fit_limits(
         for c in (config, draft)
     )
     block_bytes = whole_block_bytes // settings.num_ranks + draft_block_bytes
+    _check_offload(settings, device)
     budget = memory_budget(settings, device)
     spare = budget - weight_bytes - working_bytes
     default_bytes = min(spare // 2, _MAX_DEFAULT_CPU_POOL) if on_cpu else spare
@@ -70,16 +64,19 @@ def fit_limits(
     num_blocks = settings.num_kv_blocks or pool_bytes // block_bytes
     if num_blocks * settings.block_size < 2:
         raise SetupError(
-            f"Too little memory: a KV pool of {num_blocks} blocks ({_size(block_bytes)} each) "
-            "holds no request. Raise --kv-cache-memory or --num-kv-blocks."
+            f"Too little memory: a KV pool of {num_blocks} blocks ({describe_size(block_bytes)} "
+            "each) holds no request. Raise --kv-cache-memory or --num-kv-blocks."
         )
     if num_blocks * block_bytes > spare:
-        working = f", the working memory ({_size(working_bytes)})" if working_bytes else ""
-        knobs = "" if on_cpu else " or --max-num-batched-tokens, a larger --gpu-memory-utilization"
+        working = f", the working memory ({describe_size(working_bytes)})" if working_bytes else ""
+        knobs = " or --max-num-batched-tokens, a larger --gpu-memory-utilization"
+        if on_cpu:
+            knobs = " or --kv-offload-memory, a larger --worker-memory"
         raise SetupError(
-            f"Too little memory: the weights ({_size(weight_bytes)}){working} and the KV pool "
-            f"({_size(num_blocks * block_bytes)}) exceed this worker's {_size(budget)} on "
-            f"{device}. Use a smaller --kv-cache-memory{knobs}, fewer workers or a smaller model."
+            f"Too little memory: the weights ({describe_size(weight_bytes)}){working} and the KV "
+            f"pool ({describe_size(num_blocks * block_bytes)}) exceed this worker's "
+            f"{describe_size(budget)} on {device}. Use a smaller --kv-cache-memory{knobs}, fewer "
+            "workers or a smaller model."
         )
     pool_tokens, num_stages = num_blocks * settings.block_size, settings.pipeline_parallel_size
     return Limits(
@@ -104,33 +101,22 @@ def fit_limits(
 def _count_host_blocks(settings: Settings, block_bytes: int) -> int:
     wanted = settings.kv_offload_memory or 0
     if 0 < wanted < block_bytes:
-        raise SetupError(f"--kv-offload-memory is less than one block ({_size(block_bytes)}).")
-    if wanted > (available := _available_memory()):
         raise SetupError(
-            f"Too little memory: --kv-offload-memory ({_size(wanted)}) exceeds the "
-            f"{_size(available)} that this machine has free."
+            f"--kv-offload-memory is less than one block ({describe_size(block_bytes)})."
         )
     return wanted // block_bytes
 
 
-def _available_memory() -> int:
-    available: int = psutil.virtual_memory().available
-    match _read_cgroup("memory.max"):
-        case [limit] if limit.isdecimal():
-            available = min(available, int(limit))
-    return available
+def _check_offload(settings: Settings, device: torch.device) -> None:
+    if (wanted := settings.kv_offload_memory) and wanted > (room := _host_memory(settings, device)):
+        raise SetupError(
+            f"Too little memory: --kv-offload-memory ({describe_size(wanted)}) exceeds this "
+            f"worker's {describe_size(room)} of host memory. Lower it, or raise --worker-memory."
+        )
 
 
-def _read_cgroup(name: str) -> list[str]:
-    """A container's limits, which the machine's totals do not show."""
-    try:
-        return (_CGROUP / name).read_text().split()
-    except OSError:
-        return []
-
-
-def _size(num_bytes: int) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20)):
-        if num_bytes >= scale:
-            return f"{num_bytes / scale:,.1f} {unit}"
-    return f"{num_bytes / 1024:,.1f} KiB"
+def _host_memory(settings: Settings, device: torch.device) -> int:
+    """The host memory of the whole worker. `baton serve` plans it; other workers measure it."""
+    # On a GPU, `workers_per_device` counts the workers on that card, not those on the host.
+    share = 1 / settings.workers_per_device if device.type == "cpu" else 1
+    return settings.worker_memory or available_memory(share)

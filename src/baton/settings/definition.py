@@ -130,6 +130,9 @@ class Settings(BaseModel):
     num_kv_blocks: Count | None = _setting(
         "Capacity", None, "The size of the KV pool in blocks; wins over --kv-cache-memory."
     )
+    worker_memory: Annotated[ByteSize, Field(gt=0)] | None = _setting(
+        "Capacity", None, "Host memory for each worker with all its ranks; by default, its share."
+    )
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = _setting(
         "Capacity", 0.9, "The fraction of a GPU's memory that the workers on it use together."
     )

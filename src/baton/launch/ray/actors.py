@@ -1,5 +1,6 @@
 """The processes that Ray runs. Each does its work on its main thread, in one call that lasts."""
 
+import asyncio
 import os
 import socket
 import threading
@@ -13,7 +14,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.core.messages import Role
 from baton.errors import SetupError
+from baton.host import available_memory, total_memory
 from baton.launch.console import start_logging
+from baton.launch.ray.memory import Node
 from baton.settings import Settings
 from baton.system import raise_file_limit
 from baton.transport.listener import bind_or_any, url_of
@@ -30,6 +33,20 @@ def start_actor(kind: type, place: PlacementGroup, rank: int, **options: Any) ->
         scheduling_strategy=PlacementGroupSchedulingStrategy(place, rank),
         **options,
     ).remote()
+
+
+async def measure_nodes(place: PlacementGroup) -> list[Node]:
+    """The node of each rank. This waits while Ray looks for a node to replace a lost one."""
+    task: Any = ray.remote(_measure_node)
+    strategies = (PlacementGroupSchedulingStrategy(place, i) for i in range(place.bundle_count))
+    calls = (task.options(num_cpus=0, max_retries=-1, scheduling_strategy=s) for s in strategies)
+    return list(await asyncio.gather(*(call.remote() for call in calls)))
+
+
+def _measure_node() -> Node:
+    id = ray.get_runtime_context().get_node_id()
+    (resources,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == id)
+    return Node(id, int(resources["CPU"]), total_memory(), available_memory())
 
 
 class WorkerActor:

@@ -10,7 +10,8 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from baton.core.messages import Role
 from baton.errors import SetupError
 from baton.launch.keeper import Keeper
-from baton.launch.ray.actors import WorkerActor, start_actor
+from baton.launch.ray.actors import WorkerActor, measure_nodes, start_actor
+from baton.launch.ray.memory import ClusterMemory
 from baton.settings import Settings
 
 
@@ -18,12 +19,19 @@ class RayKeeper(Keeper):
     """Ray restarts the actor, on another node if it must; this gives each new one its orders."""
 
     def __init__(
-        self, id: str, role: Role, settings: Settings, preferred_port: int, place: PlacementGroup
+        self,
+        id: str,
+        role: Role,
+        settings: Settings,
+        preferred_port: int,
+        place: PlacementGroup,
+        memory: ClusterMemory,
     ) -> None:
         self.id = id
         self.role = role
         self._settings = settings
         self._place = place
+        self._memory = memory
         self._actor = start_actor(WorkerActor, place, 0, max_restarts=-1)
         self._preferred_port = preferred_port
         self._pid = 0
@@ -37,11 +45,12 @@ class RayKeeper(Keeper):
         bind = self._actor.bind.options(max_task_retries=-1)
         try:
             self.url, self._pid = await bind.remote(self._preferred_port)
+            self._memory.place(self.id, self._settings, await measure_nodes(self._place))
         except RayError as error:
             raise SetupError(f"Ray cannot start {self.id}: {_last_line(error)}") from error
 
     def spawn(self) -> None:
-        values, self._spawned_at = self._settings.model_dump(), time.monotonic()
+        values, self._spawned_at = self._memory.settings_for(self.id).model_dump(), time.monotonic()
         self._served = self._actor.serve.remote(self.id, self.role, values, self._place)
         self._is_running, self._was_killed = True, False
 

@@ -10,6 +10,7 @@ from ray.util.placement_group import placement_group
 from baton.errors import SetupError
 from baton.launch.keeper import Wish
 from baton.launch.ray.keeper import RayKeeper
+from baton.launch.ray.memory import ClusterMemory
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +26,17 @@ async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
     has_gpus = any(node.get("GPU") for node in nodes)
     default_threads = share_cores(cores, sum(wish.settings.num_ranks for wish in wishes))
-    keepers, places = [], []
+    keepers, places, memory = [], [], ClusterMemory()
     for id, role, settings, port in wishes:
         on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)
         threads = settings.threads or (1 if on_gpu else default_threads)
-        num_sharing = 1 if on_gpu else max(cores, default=1) // (threads * settings.num_ranks)
-        own = {
-            "device": "cuda" if on_gpu else "cpu",
-            "threads": threads,
-            "workers_per_device": max(settings.workers_per_device, num_sharing),
-        }
+        own = {"device": "cuda" if on_gpu else "cpu", "threads": threads}
         bundle = {"CPU": float(threads)}
         if on_gpu:  # Given fractions, Ray could put two ranks on one card, which NCCL refuses.
             bundle["GPU"] = 1 / settings.workers_per_device if settings.num_ranks == 1 else 1
         places.append(placement_group([bundle] * settings.num_ranks, "PACK"))
-        keepers.append(RayKeeper(id, role, settings.model_copy(update=own), port, places[-1]))
+        placed = settings.model_copy(update=own)
+        keepers.append(RayKeeper(id, role, placed, port, places[-1], memory))
     ready = [asyncio.ensure_future(place.ready()) for place in places]
     for wait_s in (min(_QUIET_WAIT_S, timeout_s), max(timeout_s - _QUIET_WAIT_S, 0)):
         await asyncio.wait(ready, timeout=wait_s)
