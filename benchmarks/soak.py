@@ -2,8 +2,9 @@
 
     python -m benchmarks.soak [--minutes 10]
 
-Every output must equal the undisturbed one. One worker of each role is spared, so that a leak has
-the whole run in which to show. Exits with 1 if a promise is broken.
+The workers size their own memory. Every output must equal the undisturbed one, and every restarted
+worker must have the KV pool that it first had. One worker of each role is spared, so that a leak
+has the whole run in which to show. Exits with 1 if a promise is broken.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from tests.tiny import write_checkpoint
 NUM_CLIENTS = 12
 NUM_TOKENS = 400
 FAULT_INTERVAL_S = 20
+FLUSH_INTERVAL_S = 1
 RESTART_S = 300  # This only turns a hang into a failure.
 FAULTS = list(product([signal.SIGKILL, signal.SIGSTOP], ["decode-0", "prefill-0"]))
 MAX_GROWTH = {"MiB": 16, "descriptors": 4}
@@ -40,11 +42,14 @@ class Soak:
         self.num_requests = self.num_resumes = self.num_handoffs = 0
         self.times: dict[str, list[float]] = defaultdict(list)
         self.usage: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._first: dict[str, dict] = {}  # each worker's state before the faults
+        self._restarted: dict[int, dict] = {}  # by pid
         self._gateway = gateway
         self._spared = spared
         self._random = random.Random(0)
 
     async def run(self, minutes: float) -> None:
+        self._first = await self._gateway.workers()
         prompts = [token_prompt(length, i) for i, length in enumerate([20, 300, 1500] * 16)]
         bodies = [completion(prompt, NUM_TOKENS, logprobs=0) for prompt in prompts]
         expected = [(await s.finished()).choices for s in list(map(self._gateway.stream, bodies))]
@@ -52,7 +57,7 @@ class Soak:
             self.problems.append("an undisturbed request failed")
         cases, end = list(zip(bodies, expected, strict=True)), time.monotonic() + 60 * minutes
         clients = [self._ask_until(end, cases) for _ in range(NUM_CLIENTS)]
-        await asyncio.gather(self._disturb_until(end), *clients)
+        await asyncio.gather(self._disturb_until(end), self._flush_until(end), *clients)
         for _, victim in FAULTS:
             await eventually(partial(self._find_if_up, victim), RESTART_S)
         self.num_handoffs = (await self._gateway.idle())["decode-1"]["handoffs"]["completed"]
@@ -67,6 +72,12 @@ class Soak:
             self.num_requests += 1
             if stream.choices != expected:
                 self.problems.append(f"an output differs, and ends with {stream.events[-1]}")
+
+    async def _flush_until(self, end: float) -> None:
+        """A default pool would cache every prompt, and the prefill workers would have no work."""
+        while time.monotonic() < end:
+            await self._gateway.call("POST", "/flush_cache")  # A harmed worker may not answer.
+            await asyncio.sleep(FLUSH_INTERVAL_S)
 
     async def _disturb_until(self, end: float) -> None:
         due = time.monotonic() + 1  # The clients start first.
@@ -84,7 +95,11 @@ class Soak:
     async def _find_if_up(self, id: str) -> dict | None:
         await asyncio.sleep(0.1)
         worker = (await self._gateway.workers())[id]
-        return worker if worker["healthy"] else None
+        if not worker["healthy"]:
+            return None
+        if worker["pid"] != self._first[id]["pid"]:
+            self._restarted[worker["pid"]] = worker
+        return worker
 
     def _sample(self) -> None:
         for name, process in self._spared.items():
@@ -94,6 +109,11 @@ class Soak:
     def report(self) -> None:
         print(f"{self.num_requests} requests, {self.num_resumes} resumed")
         print(f"{self.num_handoffs} handoffs to the spared decode worker")
+        print(f"{len(self._restarted)} restarted workers had their pools checked")
+        for worker in self._restarted.values():
+            first, now = (w["blocks"]["total"] for w in (self._first[worker["id"]], worker))
+            if now != first:
+                self.problems.append(f"{worker['id']} came back with {now} blocks, not {first}")
         for name, times in self.times.items():
             print(
                 f"{name}: {len(times)} times, median {median(times):.3f} s, most {max(times):.3f} s"
@@ -108,7 +128,7 @@ class Soak:
 
 
 async def soak(model: Path, minutes: float) -> list[str]:
-    flags = ["--num-prefill", 2, "--num-decode", 2, "--device", "cpu", "--num-kv-blocks", 1024]
+    flags = ["--num-prefill", 2, "--num-decode", 2, "--device", "cpu"]
     async with serve(model, *flags) as (command, gateway):
         workers = await gateway.workers()
         spared = {id: psutil.Process(workers[id]["pid"]) for id in ("prefill-1", "decode-1")}

@@ -31,7 +31,7 @@ CROWD = [
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def server(tiny_model):
-    flags = ["--device", "cpu", "--check-invariants", "--num-kv-blocks", 1024]
+    flags = ["--device", "cpu", "--check-invariants"]
     flags += ["--max-num-seqs", 1, "--max-inflight-loads", 2, "--peer-timeout", PEER_TIMEOUT_S]
     async with serve(tiny_model, *flags, "--set", "prefill.max_num_batched_tokens=1") as server:
         yield server
@@ -70,6 +70,7 @@ async def test_requests_in_every_phase_outlive_a_worker(server, undisturbed, vic
         assert stream.ending == "length"
     after = await gateway.idle()
     assert {id for id in after if after[id]["pid"] != before[id]["pid"]} == {victim}
+    assert after[victim]["limits"] == before[victim]["limits"]
     assert not psutil.pid_exists(before[victim]["pid"])
     cause = "was ended by signal 9" if signum == signal.SIGKILL else "was killed because it did not"
     assert f"{victim} {cause}" in command.output
