@@ -3,6 +3,14 @@
 import os
 import signal
 import sys
+
+from baton.launch import output
+
+# The kernel drops a signal to PID 1, as in a container, unless it has a handler. This handler comes
+# before the other imports, which take a while. A server replaces it once there is work to drain.
+if os.getpid() == 1 or signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+    signal.signal(signal.SIGTERM, lambda signum, frame: output.flush_and_exit(128 + signum))
+
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -176,6 +184,7 @@ def _fail(problem: str, status: int) -> NoReturn:
 def main() -> None:
     usage_error: Any = typer.BadParameter.__base__  # It has no public name in every release.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would ignore it.
+    output.replace_closed_streams()
     prepare_commands(sys.argv[1:])
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="baton", standalone_mode=False))
@@ -183,3 +192,5 @@ def main() -> None:
         _fail(str(error), 1)
     except usage_error as error:
         _fail(error.format_message(), 2)
+    finally:
+        output.flush()

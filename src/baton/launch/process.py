@@ -1,7 +1,6 @@
 """How each of Baton's processes runs and ends."""
 
 import gc
-import os
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from baton.errors import SetupError
+from baton.launch import output
 from baton.system import raise_file_limit
 
 
@@ -36,6 +36,4 @@ def run_process(
     except Exception:
         traceback.print_exc()
     finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+        output.flush_and_exit(status)
