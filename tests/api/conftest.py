@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -19,7 +20,9 @@ class Model:
 
     def order(self, **body):
         kind = ChatBody if "messages" in body else CompletionBody
-        return self.served.prepare(parse_body(json.dumps(body).encode(), kind), None)
+        order = self.served.prepare(parse_body(json.dumps(body).encode(), kind), None)
+        asyncio.run(self.served.check_grammar(order))
+        return order
 
     def prompt(self, *messages, **body):
         """The text that the model is given."""

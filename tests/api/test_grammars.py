@@ -1,7 +1,7 @@
 """What a request's grammar lets the model write, and what compiling it may cost."""
 
+import asyncio
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from llguidance import LLMatcher
@@ -35,10 +35,9 @@ def test_a_required_call_takes_the_arguments_that_are_declared(model, parameters
     assert (matcher.validate_tokens(ids) == len(ids)) == takes_days
 
 
-def test_requests_that_bring_one_grammar_at_once_share_its_trial(model, monkeypatch):
+async def test_requests_that_bring_one_grammar_at_once_share_its_trial(model, monkeypatch):
     sent, line = [], grammar_trials._line
     monkeypatch.setattr(grammar_trials, "_line", lambda value: sent.append(value) or line(value))
     trials = grammar_trials.GrammarTrials(model.served.tokenizer.describe_for_grammars)
-    with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(trials.find_problem, ['start: "a"'] * 4)) == [""] * 4
+    assert await asyncio.gather(*map(trials.find_problem, ['start: "a"'] * 4)) == [""] * 4
     assert sent.count('start: "a"') == 1

@@ -147,13 +147,13 @@ def test_a_grammar_that_cannot_be_enforced_is_refused_with_the_reason(model, con
     assert model.order(prompt="A", structured_outputs={"regex": f"a{{{len(words)}}}"}).generations
 
 
-def test_a_grammar_that_is_slow_to_compile_is_refused(model, monkeypatch):
+async def test_a_grammar_that_is_slow_to_compile_is_refused(model, monkeypatch):
     """This one takes a second or two, so under the real limit the machine would decide."""
     monkeypatch.setattr(grammar_trials, "MAX_COMPILE_S", 0.2)
     trials = grammar_trials.GrammarTrials(model.served.tokenizer.describe_for_grammars)
     slow, quick = map(LLMatcher.grammar_from_regex, ["((a{1000}){1000}){1000}", "a{10}"])
-    assert trials.find_problem(slow) == "it takes more than 0.2 s to compile"
-    assert trials.find_problem(quick) == ""
+    assert await trials.find_problem(slow) == "it takes more than 0.2 s to compile"
+    assert await trials.find_problem(quick) == ""
 
 
 def test_a_schema_cannot_make_the_server_fetch_a_reference(model):

@@ -29,17 +29,32 @@ _OUTCOMES = {
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        would_recur: bool = False,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
+        self.would_recur = would_recur
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "ApiError":
         status, code = _OUTCOMES[outcome.reason]
-        return cls(status, outcome.message, code=code)
+        would_recur = outcome.would_recur or outcome.reason == Reason.ERROR
+        return cls(status, outcome.message, code=code, would_recur=would_recur)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """OpenAI's clients repeat a request twice after any 5xx, unless they are told not to."""
+        if self.would_recur:
+            return {"x-should-retry": "false"}
+        return {"Retry-After": "1"} if self.status == 429 else {}
 
     @property
     def body(self) -> dict[str, Any]:

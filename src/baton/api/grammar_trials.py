@@ -1,113 +1,144 @@
-"""Tries grammars in another process.
+"""Tries grammars in other processes.
 
 A long chain of references overflows llguidance's stack, and some short patterns compile for
-minutes. Neither can be caught or interrupted, so neither may happen in a server. This file is also
-that other process's program, and imports nothing of Baton's so that it starts at once.
+minutes. Neither can be caught or interrupted, so neither may happen in a server.
+
+A new grammar first gets a short trial, which nearly all pass. One that needs more time moves to the
+queue of a second process, so slow grammars delay a quick one only by their short trials.
 """
 
+import hashlib
 import json
+import logging
 import os
-import resource
 import signal
 import subprocess
 import sys
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from baton.api.errors import ApiError
+from baton.api.lane import Lane
 
-MAX_COMPILE_S = 2  # of CPU time, so that a busy machine gives the same verdict
+log = logging.getLogger(__name__)
 
-_STACK_BYTES = 1 << 20  # less than a worker's thread has, so that what passes here fits there
-_NUM_REMEMBERED = 128
+# These two are CPU time, so that a busy machine gives the same verdict.
+SHORT_TRIAL_S = 0.1
+MAX_COMPILE_S = 2
+
+FROZEN_AFTER_S = 20
+"""The wall time that a process gets for an answer, which may include building its vocabulary."""
+
+_NUM_TRIES = 2
+_MAX_PENDING = 1024
+_NUM_REMEMBERED = 4096
+_PROGRAM = Path(__file__).with_name("trial_process.py")
+
+Vocabulary = Callable[[], tuple[Any, ...]]  # gives LLTokenizer's arguments
 
 
 class GrammarTrials:
-    """The process starts with the first grammar, and ends when its input closes."""
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._stages = [_Stage(vocabulary, limit_s) for limit_s in (SHORT_TRIAL_S, MAX_COMPILE_S)]
 
-    def __init__(self, vocabulary: Callable[[], tuple[Any, ...]]) -> None:
-        self.find_problem = lru_cache(_NUM_REMEMBERED)(self._find_problem)
-        self._try_once = lru_cache(_NUM_REMEMBERED)(self._try)
-        self._vocabulary = vocabulary  # LLTokenizer's arguments
-        self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
+    async def find_problem(self, grammar: str) -> str:
+        """Why the grammar cannot be enforced; empty if it can. Cancelling leaves the queue."""
+        for stage in self._stages:
+            if (problem := await stage.judge(grammar)) is not None:
+                return problem
+        return f"it takes more than {MAX_COMPILE_S:g} s to compile"
 
-    def _find_problem(self, grammar: str) -> str:
-        """Why it cannot be enforced; empty if it can."""
-        with self._lock:
-            return self._try_once(grammar)  # It may have been tried while we waited.
 
-    def _try(self, grammar: str) -> str:
-        lines: list[Any] = [grammar]
-        if self._process is None or self._process.poll() is not None:
-            command = [sys.executable, "-P", __file__, str(MAX_COMPILE_S)]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-            )
-            weakref.finalize(self, _end, self._process)
-            lines.insert(0, self._vocabulary())
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.writelines(map(_line, lines))
-        self._process.stdin.flush()
-        return str(json.loads(self._process.stdout.readline()))
+class _Stage:
+    """The trials under one limit of CPU time. The process starts with the first of them."""
+
+    def __init__(self, vocabulary: Vocabulary, limit_s: float) -> None:
+        self._vocabulary = vocabulary
+        self._limit_s = limit_s
+        self._lane = Lane("trial", 1, _MAX_PENDING)
+        self._process: _Process | None = None
+        self._verdicts: OrderedDict[bytes, str | None] = OrderedDict()  # by the grammar's digest
+        self._verdicts_lock = threading.Lock()
+
+    async def judge(self, grammar: str) -> str | None:
+        """The grammar's problem, "" if it has none, or None if it needs more time."""
+        digest = hashlib.sha256(grammar.encode()).digest()
+        with suppress(KeyError):
+            return self._recall(digest)
+        return await self._lane.run(lambda: self._judge(digest, grammar))
+
+    def _recall(self, digest: bytes) -> str | None:
+        with self._verdicts_lock:
+            self._verdicts.move_to_end(digest)
+            return self._verdicts[digest]
+
+    def _judge(self, digest: bytes, grammar: str) -> str | None:
+        with suppress(KeyError):
+            return self._recall(digest)  # Another request may have brought it while this waited.
+        verdict = self._try(grammar)
+        with self._verdicts_lock:
+            self._verdicts[digest] = verdict
+            if len(self._verdicts) > _NUM_REMEMBERED:
+                self._verdicts.popitem(last=False)
+        return verdict
+
+    def _try(self, grammar: str) -> str | None:
+        for _ in range(_NUM_TRIES):
+            try:
+                if self._process:
+                    return self._process.ask(grammar)
+                self._process = _Process(self._limit_s)
+                return self._process.ask(self._vocabulary(), grammar)
+            except (OSError, EOFError):
+                log.warning("The process that tries grammars froze or died, and is replaced.")
+                if self._process:
+                    self._process.end()
+                    self._process = None
+        problem = "The grammar could not be checked: the process that tries it froze or died twice."
+        raise ApiError(503, problem, code="unavailable")
+
+
+class _Process:
+    def __init__(self, limit_s: float) -> None:
+        command = [sys.executable, "-P", str(_PROGRAM), str(limit_s)]
+        self._popen = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+        self.end = weakref.finalize(self, _end, self._popen)
+
+    def ask(self, *values: Any) -> str | None:
+        """Raises OSError or EOFError if the process dies, or is killed for taking too long."""
+        assert self._popen.stdin and self._popen.stdout
+        watchdog = threading.Timer(FROZEN_AFTER_S, _kill, [self._popen])
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            self._popen.stdin.writelines(map(_line, values))
+            self._popen.stdin.flush()
+            answer = self._popen.stdout.readline()
+        finally:
+            watchdog.cancel()
+        if not answer.endswith(b"\n"):
+            raise EOFError
+        verdict: str | None = json.loads(answer)
+        return verdict
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """Kills the whole group, because the process compiles in a fork."""
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a zombie.
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    with process, suppress(ProcessLookupError):
-        process.kill()
+    with suppress(BrokenPipeError), process:
+        _kill(process)
 
 
 def _line(value: Any) -> bytes:
     return json.dumps(value).encode() + b"\n"
-
-
-def _serve(limit_s: float) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    vocabulary = LLTokenizer(*json.loads(sys.stdin.buffer.readline()))
-    for line in sys.stdin.buffer:
-        sys.stdout.buffer.write(_line(_try_in_fork(vocabulary, json.loads(line), limit_s)))
-        sys.stdout.buffer.flush()
-
-
-def _try_in_fork(vocabulary: LLTokenizer, grammar: str, limit_s: float) -> str:
-    """A fork, so that a crash does not cost the vocabulary, which is slow to build."""
-    reading, writing = os.pipe()
-    if (pid := os.fork()) == 0:
-
-        def report() -> None:
-            os.write(writing, _compile(vocabulary, grammar).encode())
-            os._exit(0)
-
-        os.close(sys.stderr.fileno())  # A panic would print the grammar into the server's log.
-        signal.setitimer(signal.ITIMER_PROF, limit_s)
-        thread = threading.Thread(target=report)
-        thread.start()
-        thread.join()
-        os._exit(1)
-    os.close(writing)
-    with open(reading, encoding="utf-8") as pipe:
-        problem = pipe.read()
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if status == -signal.SIGPROF:
-        return f"it takes more than {limit_s:g} s to compile"
-    return "its references or rules are nested too deeply" if status else problem
-
-
-def _compile(vocabulary: LLTokenizer, grammar: str) -> str:
-    # llguidance reports errors in its state, and some only once it needs the first mask.
-    matcher = LLMatcher(vocabulary, grammar, log_level=0)
-    matcher.compute_bitmask()
-    problem = matcher.get_error().strip().partition("\n")[0]
-    if problem == "NoExtensionBias":
-        return "no text satisfies it"
-    return problem[:300]
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The server may be killed during a trial.
-    _serve(float(sys.argv[1]))

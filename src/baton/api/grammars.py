@@ -41,12 +41,14 @@ def find_constraint(body: GenerationBody) -> tuple[str, str] | None:
     found += [("structured_outputs", grammar) for grammar in grammars]
     if len(found) > 1:
         raise ApiError(400, "Give only one constraint on the output.", param=found[-1][0])
-    return found[0] if found else None
+    if not found:
+        return None
+    _check_size(*found[0])
+    return found[0]
 
 
-def check_grammar(param: str, grammar: str, trials: GrammarTrials) -> None:
-    _check_size(param, grammar)
-    if problem := trials.find_problem(grammar):
+async def check_grammar(param: str, grammar: str, trials: GrammarTrials) -> None:
+    if problem := await trials.find_problem(grammar):
         raise ApiError(400, f"{param}: this cannot be enforced: {problem}.", param=param)
 
 

@@ -17,4 +17,5 @@ class Order:
     generations: list[Generation]  # one for each choice, prompt by prompt
     markup: Markup | None = None  # for chats
     echoes: tuple[Echo, ...] = ()  # one for each prompt, where they are to be repeated
+    constraint: tuple[str, str] | None = None  # the field that gives a grammar, and the grammar
     num_cached: int | None = None  # where a router's prefill leg has counted them

@@ -1,7 +1,9 @@
-"""The JSON of replies and of their chunks."""
+"""The JSON of replies and of their chunks, for `json_pieces.encode`."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from baton.api import json_pieces
 from baton.api.assistant import ToolCall
 from baton.api.choice import Choice, Delta
 from baton.api.order import Order
@@ -12,6 +14,7 @@ from baton.model.tokenizer import Tokenizer
 Json = dict[str, Any]
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity.
+_TOKENS_PER_PIECE = 32  # With 20 alternatives each, they take about a millisecond to build.
 
 
 class Reply:
@@ -21,6 +24,7 @@ class Reply:
         self._body = order.body
         self._tokenizer = tokenizer
         self._is_chat = isinstance(order.body, ChatBody)
+        self._echoed: dict[tuple[int, str, int], bytes] = {}  # by prompt, field and first token
 
     @property
     def firsts(self) -> list[Choice]:
@@ -28,7 +32,7 @@ class Reply:
         return [choice for choice in self.choices if choice.generation.sampling.choice == 0]
 
     def whole(self, deltas: list[Delta]) -> Json:
-        choices = [self._choice(delta, streamed=False) for delta in deltas]
+        choices = ([self._choice(delta, streamed=False)] for delta in deltas)
         return self._envelope("chat.completion", choices) | {"usage": self.usage()}
 
     def opening_chunks(self) -> list[Json]:
@@ -65,7 +69,7 @@ class Reply:
             chunk["usage"] = self.usage()
         return chunk
 
-    def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
+    def _envelope(self, chat_object: str, choices: list[Json] | json_pieces.LazyArray) -> Json:
         return {
             "id": self._order.id,
             "object": chat_object if self._is_chat else "text_completion",
@@ -93,22 +97,41 @@ class Reply:
             data = list(self._tokenizer.bytes_of(id))
             return {"token": self._spell(id), "logprob": _finite(logprob), "bytes": data}
 
-        return {
-            "content": [
-                entry(token.id, token.logprob)
-                | {"top_logprobs": [entry(*top) for top in token.top_logprobs]}
-                for token in delta.tokens
-            ]
-        }
+        def with_alternatives(token: Token) -> Json:
+            alternatives = [entry(*top) for top in token.top_logprobs]
+            return entry(token.id, token.logprob) | {"top_logprobs": alternatives}
+
+        return {"content": self._per_token(delta, "content", with_alternatives)}
 
     def _logprobs(self, delta: Delta) -> Json:
-        tokens = delta.echoed + delta.tokens
-        return {
-            "tokens": [self._spell(token.id) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
-            "top_logprobs": [self._alternatives(token) for token in tokens],
-            "text_offset": delta.offsets,
+        fields: dict[str, Callable[[Token], Any]] = {
+            "tokens": lambda token: self._spell(token.id),
+            "token_logprobs": lambda token: _finite(token.logprob),
+            "top_logprobs": self._alternatives,
         }
+        arrays = {name: self._per_token(delta, name, build) for name, build in fields.items()}
+        return arrays | {"text_offset": delta.offsets}
+
+    def _per_token(
+        self, delta: Delta, field: str, build: Callable[[Token], Any]
+    ) -> list[Any] | json_pieces.LazyArray:
+        """An array with an element for each token. A long one is built while it is being sent."""
+        if not delta.echoed and len(delta.tokens) <= _TOKENS_PER_PIECE:
+            return list(map(build, delta.tokens))
+
+        def elements(tokens: list[Token], start: int) -> list[Any]:
+            return list(map(build, tokens[start : start + _TOKENS_PER_PIECE]))
+
+        def batches() -> Iterator[list[Any] | bytes]:
+            for start in range(0, len(delta.echoed), _TOKENS_PER_PIECE):
+                key = (delta.index // self._body.n, field, start)
+                if key not in self._echoed:  # All choices of a prompt echo the same logprobs.
+                    self._echoed[key] = json_pieces.encode_elements(elements(delta.echoed, start))
+                yield self._echoed[key]
+            for start in range(0, len(delta.tokens), _TOKENS_PER_PIECE):
+                yield elements(delta.tokens, start)
+
+        return batches()
 
     def _alternatives(self, token: Token) -> Json | None:
         if token.logprob is None:

@@ -1,6 +1,6 @@
 """The model as clients see it: turns their requests into generations for the router.
 
-These methods render, tokenize and compile, so they belong off the event loop.
+The methods that are not coroutines render and tokenize, so they belong off the event loop.
 """
 
 import secrets
@@ -57,6 +57,7 @@ class ServedModel:
         self._defaults = checkpoint.read_json("generation_config.json")
 
     def prepare(self, body: ChatBody | CompletionBody, client_id: str | None) -> Order:
+        """The order must still pass `check_grammar` before any worker sees it."""
         adapter = self.adapters.find(body.model)
         max_tokens = _first(body.max_completion_tokens, body.max_tokens)
         markup: Markup | None = None
@@ -69,8 +70,8 @@ class ServedModel:
             id, text = f"chatcmpl-{uuid.uuid4().hex}", self.template.render(body)
             logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
             prompts = self._encode_all([text], "messages", bool(body.add_special_tokens), body.n)
-            sampling = self._sampling(body, logprobs)
-            markup = self._markup(body, text, is_constrained=bool(sampling.grammar))
+            constraint = find_constraint(body)
+            markup = self._markup(body, text, is_constrained=bool(constraint))
         else:
             if len(body.prompt) * body.n > MAX_GENERATIONS:
                 problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
@@ -79,12 +80,13 @@ class ServedModel:
             logprobs, max_tokens = body.logprobs, _first(max_tokens, _DEFAULT_COMPLETION_TOKENS)
             num_copies = body.n * (1 + (logprobs or 0) * body.echo)
             prompts = self._encode_all(body.prompt, "prompt", adds, num_copies)
-            sampling = self._sampling(body, logprobs)
+            constraint = find_constraint(body)
             if body.echo:
                 echoes = tuple(
                     make_echo(sent, ids, self.tokenizer, skip_special=body.skip_special_tokens)
                     for sent, ids in zip(body.prompt, prompts, strict=True)
                 )
+        sampling = self._sampling(body, logprobs, constraint[1] if constraint else None)
         self.check_ids(body.stop_token_ids, "stop_token_ids")
         stop_ids = frozenset(body.stop_token_ids)
         if sampling.grammar:  # Once it is complete, there is nothing but EOS to write.
@@ -107,7 +109,12 @@ class ServedModel:
             for choice in range(body.n)
         ]
         name = adapter.name if adapter else self.name
-        return Order(id, int(time.time()), name, body, generations, markup, echoes)
+        return Order(id, int(time.time()), name, body, generations, markup, echoes, constraint)
+
+    async def check_grammar(self, order: Order) -> None:
+        """Refuses an order whose grammar cannot be enforced. Waiting for that takes no thread."""
+        if order.constraint:
+            await check_grammar(*order.constraint, self._trials)
 
     def encode(self, prompt: Prompt, param: str, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
@@ -146,14 +153,14 @@ class ServedModel:
                 raise ApiError(400, problem, param=param)
         return prompts
 
-    def _sampling(self, body: GenerationBody, logprobs: int | None) -> Sampling:
+    def _sampling(
+        self, body: GenerationBody, logprobs: int | None, grammar: str | None
+    ) -> Sampling:
         def given(name: str, fallback: float) -> float:
             return float(_first(getattr(body, name), self._defaults.get(name), fallback))
 
         bias = {int(id): value for id, value in body.logit_bias.items()}
         self.check_ids(bias, "logit_bias")
-        if constraint := find_constraint(body):
-            check_grammar(*constraint, self._trials)
         top_k = given("top_k", 0)
         return Sampling(
             temperature=given("temperature", 1),
@@ -167,7 +174,7 @@ class ServedModel:
             repetition_penalty=given("repetition_penalty", 1),
             logit_bias=tuple((id, float(value)) for id, value in bias.items()),
             min_tokens=body.min_tokens,
-            grammar=constraint[1] if constraint else None,
+            grammar=grammar,
         )
 
     def _markup(self, body: ChatBody, prompt: str, *, is_constrained: bool) -> Markup:

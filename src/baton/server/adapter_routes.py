@@ -7,8 +7,8 @@ from aiohttp import web
 from pydantic import Field
 
 from baton.api.adapters import Adapters
-from baton.api.body import Body, parse_body
-from baton.server.http import read_body
+from baton.api.body import Body
+from baton.server.bodies import BodyReader
 
 
 class UnloadBody(Body):
@@ -21,7 +21,8 @@ class LoadBody(UnloadBody):
 
 
 class AdapterRoutes:
-    def __init__(self, adapters: Adapters) -> None:
+    def __init__(self, adapters: Adapters, reader: BodyReader) -> None:
+        self._reader = reader
         self._adapters = adapters
 
     @property
@@ -32,12 +33,12 @@ class AdapterRoutes:
         ]
 
     async def load(self, request: web.Request) -> web.Response:
-        body = parse_body(await read_body(request), LoadBody)
+        body = await self._reader.parse(request, LoadBody)
         name, load = body.lora_name, self._adapters.load
         await asyncio.to_thread(load, name, body.lora_path, replaces=body.load_inplace)
         return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
 
     async def unload(self, request: web.Request) -> web.Response:
-        name = parse_body(await read_body(request), UnloadBody).lora_name
+        name = (await self._reader.parse(request, UnloadBody)).lora_name
         self._adapters.unload(name)
         return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")

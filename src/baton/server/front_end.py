@@ -4,20 +4,21 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from baton.api.body import MAX_BODY_BYTES
 from baton.api.served import ServedModel
 from baton.core.events import Drain
 from baton.errors import SetupError
 from baton.server.adapter_routes import AdapterRoutes
+from baton.server.bodies import BodyReader
+from baton.server.connections import KEEP_ALIVE_S, Connections, track_requests
 from baton.server.dashboard_routes import DashboardRoutes
 from baton.server.driver import Driver
 from baton.server.generation_routes import GenerationRoutes
-from baton.server.http import BodyReader, is_worth_logging, openai_errors, require_keys
+from baton.server.http import is_worth_logging, openai_errors, require_keys
 from baton.server.metrics import Metrics
 from baton.server.model_routes import ModelRoutes
 from baton.server.operator_routes import OperatorRoutes
@@ -32,10 +33,12 @@ _MIN_PENDING_BODIES = 1024
 @asynccontextmanager
 async def front_end(
     shell: RouterShell, model: ServedModel, settings: Settings, *, on_loopback: bool
-) -> AsyncIterator[web.Server]:
+) -> AsyncIterator[Callable[[], asyncio.Protocol]]:
     """Yields the factory that takes over HTTP connections."""
     # A burst that the workers could run at once must not be refused for a short queue's sake.
-    reader = BodyReader(max(settings.max_queued_requests, _MIN_PENDING_BODIES))
+    reader = BodyReader(
+        max(settings.max_queued_requests, _MIN_PENDING_BODIES), settings.request_timeout
+    )
     metrics = Metrics(shell, model.name)
     state = StateRoutes(shell, metrics.activity)
     for_all = [web.get("/health", state.health), web.get("/metrics", metrics.scrape)]
@@ -44,22 +47,29 @@ async def front_end(
         *ModelRoutes(shell.router, model, reader).routes,
         *state.routes,
     ]
-    for_operators = OperatorRoutes(shell).routes + AdapterRoutes(model.adapters).routes
+    for_operators = [
+        *OperatorRoutes(shell, reader).routes,
+        *AdapterRoutes(model.adapters, reader).routes,
+    ]
     if shell.router.home is None:
         dashboard = DashboardRoutes(shell, metrics.activity, model.name)
         for_all += dashboard.file_routes
         for_clients += dashboard.routes
     keys = require_keys(settings, for_all, for_operators, on_loopback=on_loopback)
-    app = web.Application(middlewares=[openai_errors, keys], client_max_size=MAX_BODY_BYTES + 1)
+    app = web.Application(middlewares=[track_requests, openai_errors, keys])
     app.add_routes([*for_all, *for_clients, *for_operators])
     logging.getLogger("aiohttp.server").addFilter(is_worth_logging)
     runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        keepalive_timeout=KEEP_ALIVE_S,
+        shutdown_timeout=_LAST_REPLIES_S,
     )
     await runner.setup()
     assert runner.server is not None
     try:
-        yield runner.server
+        yield Connections(runner.server).new
     finally:
         await runner.cleanup()
         shell.driver.close()

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-import msgspec
 from aiohttp import web
 
+from baton.api import json_pieces
 from baton.api.body import parse_body
 from baton.api.choice import Delta
 from baton.api.errors import ApiError
@@ -17,10 +17,12 @@ from baton.api.schemas import ChatBody, CompletionBody
 from baton.api.served import ServedModel
 from baton.core import outcomes
 from baton.core.messages import Reason
+from baton.server.bodies import BodyReader
 from baton.server.exchange import Exchange, log_name
-from baton.server.http import MAX_CLIENT_ID, BodyReader, is_client_id
+from baton.server.http import MAX_CLIENT_ID, is_client_id
 from baton.server.legs import Legs
 from baton.server.metrics import Metrics
+from baton.server.reply_writer import ReplyWriter
 from baton.server.router_shell import RouterShell
 from baton.settings import Settings
 from baton.transport.listener import format_url
@@ -28,6 +30,7 @@ from baton.transport.listener import format_url
 log = logging.getLogger(__name__)
 
 _LAST_WRITE_S = 5.0
+_REFUSALS = {429: Reason.OVERLOADED, 503: Reason.UNAVAILABLE, 504: Reason.DEADLINE}
 _EVENT_STREAM = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -48,7 +51,7 @@ class GenerationRoutes:
         self._model = model
         self._reader = reader
         self._metrics = metrics
-        self._timeout_s = settings.request_timeout
+        self._timed_out = outcomes.request_timeout(settings.request_timeout)
         self._legs = Legs(shell.router, settings.cluster_secret)
 
     @property
@@ -76,19 +79,22 @@ class GenerationRoutes:
             return self._model.prepare(body, client_id)
 
         try:
-            order = self._legs.adapt(await self._reader.read(request, prepare))
+            async with self._reader.request_timeout() as deadline:
+                order = await self._reader.read(request, prepare)
+                await self._model.check_grammar(order)
         except ApiError as error:  # Its message may quote the prompt, so it is not logged.
-            reason = Reason.OVERLOADED if error.status == 429 else Reason.INVALID
+            reason = _REFUSALS.get(error.status, Reason.INVALID)
             self._metrics.count_refusal(reason)
             log.info(f"{log_name('refused', client_id)} outcome={reason} status={error.status}")
             raise
+        order = self._legs.adapt(order)
         exchange = Exchange(order, Reply(order, self._model.tokenizer), self._shell, self._metrics)
         headers = {"X-Request-Id": client_id or order.id}
         response = web.StreamResponse(headers=headers)
         # A client that never reads would hold this task and its socket for ever.
         try:
-            async with asyncio.timeout(self._timeout_s + _LAST_WRITE_S):
-                with exchange.open() as deltas:
+            async with asyncio.timeout_at(deadline + _LAST_WRITE_S):
+                with exchange.open(deadline, self._timed_out) as deltas:
                     send = self._stream if order.body.stream else self._whole
                     await send(request, response, exchange, deltas)
         except (TimeoutError, ConnectionError):
@@ -109,15 +115,8 @@ class GenerationRoutes:
             wholes[delta.index].extend(_unless_aborted(delta))
         num_cached = reply.usage()["prompt_tokens_details"]["cached_tokens"]
         extras = self._legs.extras(exchange.order, lambda: _own_url(request), num_cached)
-
-        def encode() -> bytes:
-            return msgspec.json.encode(reply.whole(wholes) | extras)
-
-        has_logprobs = exchange.order.generations[0].sampling.logprobs is not None
-        body = await asyncio.to_thread(encode) if has_logprobs else encode()  # They can be many.
-        response.content_type, response.content_length = "application/json", len(body)
-        await response.prepare(request)
-        await response.write_eof(body)
+        response.content_type = "application/json"
+        await ReplyWriter(request, response).end(json_pieces.encode(reply.whole(wholes) | extras))
 
     async def _stream(
         self,
@@ -129,15 +128,15 @@ class GenerationRoutes:
         reply = exchange.reply
         first = _unless_aborted(await anext(deltas))  # Until then, a failure is a status code.
         response.headers.update(_EVENT_STREAM)
-        await response.prepare(request)
-        await response.write(_events(*reply.opening_chunks()) + await _event(reply, first))
+        writer = ReplyWriter(request, response)
+        await writer.write(_events(*reply.opening_chunks(), reply.chunk(first)))
         try:
             async for delta in deltas:
-                await response.write(await _event(reply, delta))
+                await writer.write(_events(reply.chunk(delta)))
             last = reply.closing_chunks()
         except ApiError as error:
             last = [error.body]
-        await response.write_eof(_events(*last) + b"data: [DONE]\n\n")
+        await writer.end([*_events(*last), b"data: [DONE]\n\n"])
 
 
 def _own_url(request: web.Request) -> str:
@@ -152,11 +151,8 @@ def _unless_aborted(delta: Delta) -> Delta:
     return delta
 
 
-async def _event(reply: Reply, delta: Delta) -> bytes:
-    if delta.echoed:  # A prompt's logprobs can be many.
-        return await asyncio.to_thread(lambda: _events(reply.chunk(delta)))
-    return _events(reply.chunk(delta))
-
-
-def _events(*payloads: Any) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(payload) for payload in payloads)
+def _events(*payloads: Any) -> Iterator[bytes]:
+    for payload in payloads:
+        yield b"data: "
+        yield from json_pieces.encode(payload)
+        yield b"\n\n"

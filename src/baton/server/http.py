@@ -1,28 +1,20 @@
-"""What all routes share: JSON replies, OpenAI's errors, bounded bodies and keys."""
+"""What all routes share: JSON replies, OpenAI's errors and keys."""
 
-import asyncio
 import hmac
 import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
-from baton.api.body import MAX_BODY_BYTES
 from baton.api.errors import ApiError
-from baton.core import outcomes
 from baton.settings import Settings
 
 log = logging.getLogger(__name__)
 
 MAX_CLIENT_ID = 256
-
-_T = TypeVar("_T")
-_BODY_TIMEOUT_S = 60
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
@@ -32,40 +24,6 @@ def json_response(content: Any, status: int = 200) -> web.Response:
 
 def is_client_id(text: str) -> bool:
     return len(text) <= MAX_CLIENT_ID and text.isprintable()
-
-
-async def read_body(request: web.Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge as error:
-        raise too_large from error
-    except TimeoutError as error:
-        raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from error
-    except (web.RequestPayloadError, HttpProcessingError) as error:
-        raise ApiError(400, "The body's encoding is broken.") from error
-
-
-class BodyReader:
-    """Reads bodies and works on them off the event loop, for a bounded number of requests."""
-
-    def __init__(self, max_pending: int) -> None:
-        self._threads = ThreadPoolExecutor(4, "prepare")
-        self._max_pending = max_pending
-        self._num_pending = 0
-
-    async def read(self, request: web.Request, work: Callable[[bytes], _T]) -> _T:
-        if self._num_pending >= self._max_pending:
-            raise ApiError.from_outcome(outcomes.queue_full(self._max_pending))
-        self._num_pending += 1
-        try:
-            raw = await read_body(request)
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work, raw)
-        finally:
-            self._num_pending -= 1
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
@@ -83,10 +41,9 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
         error = ApiError(caught.status, f"{caught.reason}: {request.method} {request.path}.")
     except Exception:
         log.exception(f"Internal error in {request.method} {request.path}")
-        error = ApiError(500, "Internal error. The server's log has the details.")
+        error = ApiError(500, "Internal error. The server's log has the details.", would_recur=True)
     response = json_response(error.body, error.status)
-    if error.status == 429:
-        response.headers["Retry-After"] = "1"
+    response.headers.update(error.headers)
     if (client_id := request.headers.get("X-Request-Id")) and is_client_id(client_id):
         response.headers["X-Request-Id"] = client_id
     return response

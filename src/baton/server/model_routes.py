@@ -11,7 +11,8 @@ from baton.api.schemas import DetokenizeBody, TokenizeBody
 from baton.api.served import ServedModel
 from baton.core.router import Router
 from baton.core.step import Adapter
-from baton.server.http import BodyReader, json_response
+from baton.server.bodies import BodyReader
+from baton.server.http import json_response
 
 
 class ModelRoutes:
@@ -37,11 +38,13 @@ class ModelRoutes:
         return json_response(self._card(self._model.adapters.find(request.match_info["name"])))
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        answer = await self._reader.read(request, self._tokenize)
+        async with self._reader.request_timeout():
+            answer = await self._reader.read(request, self._tokenize)
         return json_response(answer | {"max_model_len": self._streams.max_model_len})
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        return json_response(await self._reader.read(request, self._detokenize))
+        async with self._reader.request_timeout():
+            return json_response(await self._reader.read(request, self._detokenize))
 
     def _card(self, adapter: Adapter | None) -> dict[str, Any]:
         return {

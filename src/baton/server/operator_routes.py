@@ -1,22 +1,22 @@
 """Routes that change a running server."""
 
 from contextlib import suppress
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from aiohttp import web
 from pydantic import AfterValidator, Field, model_validator
 
-from baton.api.body import Body, parse_body
+from baton.api.body import Body
 from baton.api.errors import ApiError
 from baton.core.events import AddWorker, Answered, RemoveWorker
 from baton.core.messages import Abort, Continue, Flush, Pause, PauseMode, Role, SetRole
 from baton.core.placement import Worker
-from baton.server.http import json_response, read_body
+from baton.server.bodies import BodyReader
+from baton.server.http import json_response
 from baton.server.router_shell import RouterShell
 from baton.server.state_routes import describe
 from baton.transport.listener import parse_url
 
-_B = TypeVar("_B", bound=Body)
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Url = Annotated[Name, AfterValidator(parse_url)]
 
@@ -52,8 +52,9 @@ class WorkerBody(Body):
 
 
 class OperatorRoutes:
-    def __init__(self, shell: RouterShell) -> None:
+    def __init__(self, shell: RouterShell, reader: BodyReader) -> None:
         self._shell = shell
+        self._reader = reader
         self._router = shell.router
 
     @property
@@ -74,12 +75,12 @@ class OperatorRoutes:
         return everywhere if self._router.home else everywhere + on_gateways
 
     async def abort(self, request: web.Request) -> web.Response:
-        body = await _read(request, AbortBody)
+        body = await self._reader.parse(request, AbortBody)
         command = Abort(body.rid or None, "" if body.abort_all else body.prefix)
         return json_response({"aborted": len((await self._shell.operate(command)).aborted)})
 
     async def pause(self, request: web.Request) -> web.Response:
-        mode = (await _read(request, PauseBody)).mode
+        mode = (await self._reader.parse(request, PauseBody)).mode
         answer = await self._shell.operate(Pause(mode))
         return self._report(answer, status="paused", mode=mode, aborted=len(answer.aborted))
 
@@ -95,12 +96,12 @@ class OperatorRoutes:
         return json_response({"workers": list(map(describe, self._router.workers.values()))})
 
     async def add_worker(self, request: web.Request) -> web.Response:
-        body = await _read(request, NewWorkerBody)
+        body = await self._reader.parse(request, NewWorkerBody)
         self._shell.driver.feed(AddWorker(body.url, body.role))
         return json_response(describe(self._router.workers[body.url]))
 
     async def remove_worker(self, request: web.Request) -> web.Response:
-        body = await _read(request, WorkerBody)
+        body = await self._reader.parse(request, WorkerBody)
         given = {**request.query, **request.match_info}
         name = given.get("id") or given.get("url") or body.id or body.url
         if not name:
@@ -111,7 +112,7 @@ class OperatorRoutes:
         return json_response(describe(worker) | {"status": status})
 
     async def switch_role(self, request: web.Request) -> web.Response:
-        role = (await _read(request, RoleBody)).role
+        role = (await self._reader.parse(request, RoleBody)).role
         worker = self._find(request.match_info["id"])
         answer = await self._shell.operate(SetRole(role), worker.url)
         if answer.refusal:
@@ -136,7 +137,3 @@ class OperatorRoutes:
     def _report(self, answer: Answered, **fields: object) -> web.Response:
         unreachable = [url for url, reply in answer.replies.items() if reply is None]
         return json_response(fields | {"unreachable": unreachable})
-
-
-async def _read(request: web.Request, kind: type[_B]) -> _B:
-    return parse_body(await read_body(request), kind)

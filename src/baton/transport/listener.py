@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from baton.errors import SetupError
 from baton.transport.frames import MAGIC
+from baton.transport.waiting_room import WaitingRoom
 
 BACKLOG = 4096
-_MAX_UNSORTED = 1024
 _FIRST_BYTE_TIMEOUT_S = 60.0
 
 Handler = Callable[[socket.socket], Awaitable[object]]
@@ -83,40 +83,46 @@ def format_url(host: str, port: int) -> str:
 
 
 async def split_port(sock: socket.socket, on_http: Handler, on_peer: Handler) -> None:
-    """Accept for ever, and sort each connection by its first byte."""
-    loop = asyncio.get_running_loop()
-    slots = asyncio.Semaphore(_MAX_UNSORTED)
+    """Accept for ever, and sort each connection by its first byte.
+
+    `on_peer` returns when its connection ends, and it limits the time for a greeting.
+    """
+    loop, silent = asyncio.get_running_loop(), WaitingRoom(_FIRST_BYTE_TIMEOUT_S)
+    peer_slots = asyncio.Semaphore(silent.capacity)
 
     async def sort(connection: socket.socket) -> None:
         try:
-            first = await _peek(connection)
-            if first:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await (on_peer if first == MAGIC[:1] else on_http)(connection)
+            first = await _peek(connection, silent)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if first and first != MAGIC[:1]:
+                await on_http(connection)
+            elif first and not peer_slots.locked():
+                async with peer_slots:
+                    await on_peer(connection)
             else:
                 connection.close()
         except OSError:  # It was reset, or said nothing in time.
             connection.close()
-        finally:
-            slots.release()
 
     async with asyncio.TaskGroup() as tasks:
         while True:
-            await slots.acquire()
             try:
                 connection, _ = await loop.sock_accept(sock)
             except OSError:  # Out of descriptors. Callers wait in the backlog meanwhile.
-                slots.release()
                 await asyncio.sleep(0.1)
             else:
                 tasks.create_task(sort(connection))
+                await asyncio.sleep(0)  # The room must count each connection before the next comes.
 
 
-async def _peek(connection: socket.socket) -> bytes:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(connection.fileno(), readable.set)
+async def _peek(connection: socket.socket, room: WaitingRoom) -> bytes:
+    """Raises BlockingIOError if the room puts the connection out before its first byte."""
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), woken.set)
+    room.enter(woken.set)
     try:
-        await asyncio.wait_for(readable.wait(), _FIRST_BYTE_TIMEOUT_S)
+        await woken.wait()
     finally:
+        room.leave(woken.set)
         loop.remove_reader(connection.fileno())
-    return connection.recv(1, socket.MSG_PEEK)
+    return connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
