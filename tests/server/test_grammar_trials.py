@@ -13,10 +13,19 @@ from tests.commands import is_running
 
 HANG_S = 60  # It only turns a hang into a failure.
 
+# Real regexes take a second or two, so the machine's speed would decide these tests.
+PROGRAM = """
+import sys
+from baton.api import trial_process
 
-def slow(index):
-    """A regex that compiles for longer than any test lasts."""
-    return f"{index}(((a{{1000}}){{1000}}){{1000}}){{1000}}"
+def compile_slowly(vocabulary, grammar, compile=trial_process._compile):
+    while "slow" in grammar:
+        pass
+    return compile(vocabulary, grammar)
+
+trial_process._compile = compile_slowly
+trial_process._serve(float(sys.argv[1]))
+"""
 
 
 def ask(client, regex):
@@ -40,7 +49,7 @@ class Trials:
         return [p for p in psutil.Process().children() if p not in self._earlier and is_running(p)]
 
     async def freeze_long_trial(self):
-        """Stops the fork that compiles under the full limit, and returns it."""
+        """Stops the fork that compiles under the full limit."""
 
         async def find():
             limit = str(grammar_trials.MAX_COMPILE_S)
@@ -50,7 +59,6 @@ class Trials:
 
         (fork,) = await eventually(find)
         fork.suspend()
-        return fork
 
     async def have_received(self, text):
         async def search():
@@ -60,14 +68,15 @@ class Trials:
 
 
 @pytest.fixture
-def trials(monkeypatch):
+def trials(monkeypatch, tmp_path):
+    (program := tmp_path / "trials.py").write_text(PROGRAM)
+    monkeypatch.setattr(grammar_trials, "_PROGRAM", program)
     trials, line = Trials(), grammar_trials._line
     monkeypatch.setattr(grammar_trials, "_line", lambda v: trials.sent.append(str(v)) or line(v))
     monkeypatch.setattr(grammar_trials, "MAX_COMPILE_S", 600)
     monkeypatch.setattr(grammar_trials, "FROZEN_AFTER_S", 600)
     yield trials
-    monkeypatch.setattr(grammar_trials, "_NUM_TRIES", 0)
-    monkeypatch.setattr(grammar_trials, "_Process", None)  # No replacement may outlive the test.
+    monkeypatch.undo()  # A process that replaces a killed one must not compile for ever.
     for process in trials.processes:
         with suppress(psutil.NoSuchProcess):
             for each in [*process.children(), process]:
@@ -78,7 +87,7 @@ def trials(monkeypatch):
 async def test_slow_grammars_hold_no_plain_request_and_no_quick_grammar(servers, trials, front):
     client = await servers.worker("decode")
     client = await servers.gateway(client) if front == "gateway" else client
-    waiting = [ask(client, slow(index)) for index in range(6)]
+    waiting = [ask(client, f"slow{index}") for index in range(6)]
     await trials.freeze_long_trial()
     await asyncio.wait_for(client.generate([5]), HANG_S)
     assert await status_of(ask(client, "quick")) == 200
@@ -145,7 +154,7 @@ async def test_a_grammar_is_not_blamed_for_frozen_or_killed_forks(
 ):
     monkeypatch.setattr(grammar_trials, "FROZEN_AFTER_S", 5)
     worker = await servers.worker("decode")
-    asking, forks = ask(worker, slow(0)), set()
+    asking, forks = ask(worker, "slow"), set()
 
     async def strike_until_answered():
         for process in trials.processes:
