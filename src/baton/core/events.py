@@ -85,6 +85,7 @@ class OpenStream(_Record, frozen=True):
     stream: int
     generation: Generation
     sibling: int | None = None  # an earlier choice for the same prompt
+    age_s: float = 0.0  # how long the request's upload and preparation have taken
 
 
 class CloseStream(_Record, frozen=True):

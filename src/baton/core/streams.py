@@ -90,7 +90,8 @@ class Streams:
             return
         timeout_s = self._timeouts.request_s
         timed_out = outcomes.request_timeout(timeout_s)
-        self._context.after(timeout_s, ("request", stream), lambda: self.end(stream, timed_out))
+        left_s = timeout_s - event.age_s
+        self._context.after(left_s, ("request", stream), lambda: self.end(stream, timed_out))
         if sibling := self.by_id.get(stream.sibling or 0):
             stream.hashes = sibling.hashes
         elif len(self._workers) > 1:

@@ -1,6 +1,5 @@
 """The process of a rank after the first. Its orders come on stdin, and it ends when rank 0 does."""
 
-import os
 import socket
 import sys
 import threading
@@ -12,6 +11,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 import msgspec
 
 from baton.errors import SetupError
+from baton.launch import output
 from baton.launch.console import start_logging
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import Clock, RankLost
@@ -69,7 +69,7 @@ class Rank:
             traceback.print_exc()
             self._report(Failed(repr(error)))
         finally:
-            os._exit(1)
+            output.flush_and_exit(1)
 
 
 def _dial(orders: RankOrders, *, for_calls: bool) -> tuple[Connection, str]:

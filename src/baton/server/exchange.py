@@ -1,6 +1,5 @@
 """One request's streams, turned into the deltas of its reply, its metrics and its log line."""
 
-import asyncio
 import json
 import logging
 import time
@@ -35,26 +34,18 @@ class Exchange:
         self._fed_at = [time.monotonic()] * len(reply.choices)
 
     @contextmanager
-    def open(self, deadline: float, timed_out: Outcome) -> Iterator[AsyncIterator[Delta]]:
-        """However the block is left, the request ends on all workers and is accounted for.
-
-        `deadline` is on the event loop's clock. It comes before the router's own deadline, which
-        leaves out the time that the upload and the preparation took.
-        """
-        inbox = self._shell.open(self.order.generations)
-        timer = asyncio.get_running_loop().call_at(deadline, self._close, inbox, timed_out)
+    def open(self, age_s: float) -> Iterator[AsyncIterator[Delta]]:
+        """However the block is left, the request ends on all workers and is accounted for."""
+        inbox = self._shell.open(self.order.generations, age_s)
         try:
             if refusal := _failure(inbox):  # of one prompt, before another's reply can begin
                 raise ApiError.from_outcome(refusal)
             yield self._deltas(inbox)
         finally:
-            timer.cancel()
-            self._close(inbox, _failure(inbox) or _CLIENT_LEFT)
+            outcome = _failure(inbox) or _CLIENT_LEFT
+            for stream in inbox.streams:
+                self._shell.close(stream, outcome)
             self._account([inbox.endings[s] for s in inbox.streams if s in inbox.endings])
-
-    def _close(self, inbox: Inbox, outcome: Outcome) -> None:
-        for stream in inbox.streams:
-            self._shell.close(stream, outcome)
 
     async def _deltas(self, inbox: Inbox) -> AsyncIterator[Delta]:
         unfinished = dict(zip(inbox.streams, self.reply.choices, strict=True))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -51,7 +52,6 @@ class GenerationRoutes:
         self._model = model
         self._reader = reader
         self._metrics = metrics
-        self._timed_out = outcomes.request_timeout(settings.request_timeout)
         self._legs = Legs(shell.router, settings.cluster_secret)
 
     @property
@@ -70,7 +70,7 @@ class GenerationRoutes:
     async def _generate(
         self, request: web.Request, kind: type[ChatBody] | type[CompletionBody]
     ) -> web.StreamResponse:
-        client_id = request.headers.get("X-Request-Id")
+        arrived_at, client_id = time.monotonic(), request.headers.get("X-Request-Id")
         if client_id and not is_client_id(client_id):
             raise ApiError(400, f"X-Request-Id may have {MAX_CLIENT_ID} printable characters.")
 
@@ -94,7 +94,7 @@ class GenerationRoutes:
         # A client that never reads would hold this task and its socket for ever.
         try:
             async with asyncio.timeout_at(deadline + _LAST_WRITE_S):
-                with exchange.open(deadline, self._timed_out) as deltas:
+                with exchange.open(age_s=time.monotonic() - arrived_at) as deltas:
                     send = self._stream if order.body.stream else self._whole
                     await send(request, response, exchange, deltas)
         except (TimeoutError, ConnectionError):

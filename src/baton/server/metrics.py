@@ -85,7 +85,8 @@ class Metrics:
 
     def count_refusal(self, reason: Reason) -> None:
         """Of a request that never reached the router."""
-        self._endings[reason][0].inc()
+        for counter in self._endings[reason]:
+            counter.inc()
 
     def count_tokens(
         self, generation: Generation, num_tokens: int, gap_s: float, *, is_first: bool

@@ -47,12 +47,13 @@ class RouterShell:
         self._inboxes: dict[int, Inbox] = {}  # by stream
         self._answers: dict[int, asyncio.Future[Answered]] = {}
 
-    def open(self, generations: list[Generation]) -> Inbox:
+    def open(self, generations: list[Generation], age_s: float) -> Inbox:
         inbox = Inbox([next(self._ids) for _ in generations])
         for stream, generation in zip(inbox.streams, generations, strict=True):
             self._inboxes[stream] = inbox
             first = stream - generation.sampling.choice
-            self.driver.feed(OpenStream(stream, generation, first if first != stream else None))
+            sibling = first if first != stream else None
+            self.driver.feed(OpenStream(stream, generation, sibling, age_s))
         return inbox
 
     def close(self, stream: int, outcome: Outcome) -> None:

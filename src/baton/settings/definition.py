@@ -94,7 +94,7 @@ class Settings(BaseModel):
     )
 
     device: Annotated[str, AfterValidator(_check_device)] = _setting(
-        "Compute", "auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one."
+        "Compute", "auto", "cpu, cuda or cuda:N; auto takes a GPU that torch can use."
     )
     kernels: Literal["auto", "cpu", "cuda", "reference"] = _setting(
         "Compute", "auto", "The back end; auto takes the device's own."
