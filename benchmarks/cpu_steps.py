@@ -56,7 +56,7 @@ def build_step(runner: Runner, case: Case) -> Step:
             seat=seat,
             blocks=tuple(blocks[seat * size : (seat + 1) * size]),
             start=case.context,
-            tokens=draw.choices(range(runner.decoder.config.vocab_size), k=case.num_tokens),
+            tokens=draw.choices(range(runner.decoder.spec.vocab_size), k=case.num_tokens),
             sampling=case.sampling,
         )
         for seat in range(case.num_sequences)
@@ -94,7 +94,7 @@ def main() -> None:
     )
     runner, _ = load_runner(settings, Checkpoint.find(args.model))
     # Pages that were never written all map to one page of zeros, which reads too fast.
-    for half in (runner.cache.keys, runner.cache.values):
+    for half in runner.planes:
         half[:] = half[0, 0].clone().normal_()
     print(f"{args.model} on {runner.decoder.kernels.name}, threads: {args.threads}")
     print(f"{'case':<16}{'median ms':>10}{'best ms':>10}")

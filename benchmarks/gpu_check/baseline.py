@@ -38,6 +38,9 @@ class Baseline:
         self._model.cpu()
         torch.cuda.empty_cache()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._model.state_dict()
+
     def take(self, name: str, *shape: int) -> Tensor:
         tensor: Tensor = self._model.get_parameter(name).data
         return tensor

@@ -5,15 +5,14 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.kernels.cuda import CudaKernels
-from baton.kernels.cuda.plan import CudaPlan
-from baton.kernels.interface import Attention, Batch, Cache, Draws, Kernels, Norm, StepShape
+from baton.kernels.interface import Backend, Batch, Cache, Draws, Heads, Norm, Plan, StepShape
+from baton.kernels.options import GELU_TANH, SILU, Activation
 from baton.kernels.reference import ReferenceKernels
 from benchmarks.gpu_check.report import Report
 
@@ -32,6 +31,8 @@ class Paged:
     block_size: int = 16
     window: int | None = None
     qk_norm: bool = False
+    has_sinks: bool = False
+    rotated: float = 1.0  # the share of each head
     dtype: torch.dtype = F32
     kv_dtype: torch.dtype = F32
     far: bool = False  # whether the blocks lie beyond element 2**32 of their layer
@@ -43,28 +44,28 @@ def check_attention(case: Paged, device: torch.device) -> str:
     batch, expected_cache = _scatter_history(case, device)
     cache, own_blocks, first_block = _copy_cache(expected_cache, case)
     moved = Batch(**vars(batch) | {"block_tables": batch.block_tables + first_block})
-    frequencies = 1e4 ** -torch.linspace(0, 1, head_dim // 2, device=device)
+    frequencies = 1e4 ** -torch.linspace(0, 1, int(case.rotated * head_dim) // 2, device=device)
     q_norm, k_norm = (_norm(head_dim, case.dtype, device) if case.qk_norm else None for _ in "qk")
-    attention = Attention(num_heads, num_kv_heads, head_dim, case.window, q_norm, k_norm)
+    sinks = 2 + torch.randn(num_heads, device=device) if case.has_sinks else None
+    heads = Heads(*case.heads, 0.9 * head_dim**-0.5, case.window, q_norm, k_norm, sinks)
     num_rows = len(batch.tokens)
     width = (num_heads + 2 * num_kv_heads) * head_dim
     qkv = torch.randn(max(num_rows, 8), width, device=device).to(case.dtype)
 
-    reference = ReferenceKernels(device, F32)
-    plan = reference.plan(batch, expected_cache, frequencies)
-    expected = reference.attend(qkv[:num_rows].float(), attention, 0, plan)
+    def attend(kernels: Backend, plans: list[Plan]) -> Tensor:
+        (plan,) = plans
+        rotation = kernels.cos_sin(plan.positions[:, None] * frequencies) if case.rotated else None
+        rows = qkv[: len(plan.tokens)].to(kernels.dtype, copy=True)
+        return kernels.attend(rows, heads, rotation, plan, 0)
 
-    kernels = CudaKernels(device, case.dtype)
-
-    def forward(plan: CudaPlan) -> Tensor:
-        return kernels.attend(qkv[: len(plan.tokens)].clone(), attention, 0, plan)
-
+    reference, kernels = ReferenceKernels(device, F32), CudaKernels(device, case.dtype)
+    expected = attend(reference, [reference.plan(batch, expected_cache)])
     largest = StepShape(8, 8, batch.block_tables.shape[1], num_heads * head_dim)
-    actual = kernels.bind(forward, cache, frequencies, largest)(moved)
+    actual = kernels.bind(partial(attend, kernels), [cache], largest)(moved)
 
     tolerance = max(TOLERANCES[case.dtype], TOLERANCES[case.kv_dtype])
-    for name, half in vars(expected_cache).items():
-        written = getattr(own_blocks, name)
+    for name, half in expected_cache.planes.items():
+        written = own_blocks.planes[name]
         assert torch.equal(written.isnan(), half.isnan()), f"{name} went to the wrong slots"
         _compare(written.nan_to_num(1), half.nan_to_num(1), tolerance)
     return _compare(actual.reshape(-1, head_dim), expected.reshape(-1, head_dim), tolerance)
@@ -78,20 +79,19 @@ def check_layers(width: int, inner: int, dtype: torch.dtype, device: torch.devic
     table, gate, up, down, gate_up_bias, down_bias = (
         (torch.randn(shape, device=device) / shape[-1] ** 0.5).to(dtype) for shape in shapes
     )
-    lists = ([49, 0, 7, 7, 3], [0, 5], [5], [[0]], [1, 4])
-    batch = Batch(*(np.array(values, np.int32) for values in lists))
-    results = []
-    both: list[Kernels[Any, Any]] = [CudaKernels(device, dtype), ReferenceKernels(device, F32)]
+    tokens, results = torch.tensor([49, 0, 7, 7, 3], device=device), []
+    both: list[Backend] = [CudaKernels(device, dtype), ReferenceKernels(device, F32)]
     for kernels in both:
-        cache = kernels.new_cache((1, 1, 16, 1, 2), dtype)
-        plan = kernels.plan(batch, cache, torch.ones(1, device=device))
-        x = kernels.embed(kernels.pack(table), plan)
-        linear = kernels.norm_linear(x, norm, kernels.pack(up))
-        gated = kernels.norm_gated(x, norm, kernels.pack_gated(gate, up, gate_up_bias))
-        logits = kernels.logits(x, norm, kernels.pack(table), plan)
+        x = kernels.embed(kernels.pack(table), tokens)
+        normed, gate_up = kernels.normalize(x, norm), kernels.pack_gated(gate, up, gate_up_bias)
+        activations = SILU, GELU_TANH, Activation(alpha=1.702, offset=1.0, limit=0.9)
+        gated = [kernels.linear(normed, gate_up, activation) for activation in activations]
+        logits = kernels.logits(normed, kernels.pack(table))
         assert logits.dtype == F32
-        kernels.add_linear(x, gated, kernels.pack(down, down_bias))
-        results.append([linear, gated, logits, x])
+        added = kernels.add_normalize(
+            x, kernels.linear(gated[0], kernels.pack(down, down_bias)), norm
+        )
+        results.append([kernels.linear(normed, kernels.pack(up)), *gated, logits, added, x])
     return max(_compare(a, b, TOLERANCES[dtype]) for a, b in zip(*results, strict=True))
 
 
@@ -139,7 +139,7 @@ def _scatter_history(case: Paged, device: torch.device) -> tuple[Batch, Cache]:
         kv[:, 0, torch.tensor(table[places]), torch.tensor(offsets)] = history.to(kv.dtype)
     rows = np.arange(new.sum(), dtype=np.int32)
     row_starts = np.array([0, *new.cumsum()], np.int32)
-    return Batch(rows, row_starts, cached + new, tables, rows), Cache(kv[0], kv[1])
+    return Batch(rows, row_starts, cached + new, tables, rows), _cache(kv[0], kv[1])
 
 
 def _copy_cache(source: Cache, case: Paged) -> tuple[Cache, Cache, int]:
@@ -153,16 +153,20 @@ def _copy_cache(source: Cache, case: Paged) -> tuple[Cache, Cache, int]:
         with tempfile.NamedTemporaryFile() as file:  # A sparse file needs no memory to speak of.
             memory = torch.from_file(file.name, shared=True, size=size, dtype=dtype)
     memory = memory.view(1, -1, *block_shape)  # The halves overlap where neither is used.
-    cache = Cache(memory[:, :-count], memory[:, count:])
-    copy = Cache(
+    cache = _cache(memory[:, :-count], memory[:, count:])
+    copy = _cache(
         cache.keys[:, first:].copy_(source.keys), cache.values[:, first:].copy_(source.values)
     )
     return cache, copy, first
 
 
+def _cache(keys: Tensor, values: Tensor) -> Cache:
+    return Cache({"keys": keys, "values": values})
+
+
 def _norm(width: int, dtype: torch.dtype, device: torch.device) -> Norm:
     # The epsilon is large enough for a kernel that dropped it to fail.
-    return Norm((1 + 0.3 * torch.randn(width, device=device)).to(dtype), 1e-2)
+    return Norm((1 + 0.3 * torch.randn(width, device=device)).to(dtype).float(), 1e-2)
 
 
 def _compare(actual: Tensor, expected: Tensor, tolerance: float) -> str:
@@ -203,6 +207,10 @@ CHECKS: dict[str, Check] = {
     "attention: a window of several tiles": _paged(
         Paged([(900, 1), (400, 30), (190, 20)], (2, 1, 64), block_size=48, window=200)
     ),
+    "attention: sinks, and half of each head rotated": _paged(
+        Paged([(400, 2), (0, 1), (3, 20)], (4, 2, 24), qk_norm=True, has_sinks=True, rotated=0.5)
+    ),
+    "attention: no rotation": _paged(Paged([(40, 1), (3, 20)], (2, 1, 16), rotated=0)),
     "attention: more heads in a group than in a tile": _paged(
         Paged([(200, 1), (3, 5), (3, 17)], (20, 1, 16), dtype=F16, kv_dtype=F16)
     ),

@@ -63,7 +63,7 @@ def run(device: torch.device, report: Report) -> None:
     settings = Settings.model_validate({"model": "random", "kernels": "cuda"} | small)
     began = time.monotonic()
     with traffic.watch_compiles() as compiled:
-        runner = start_runner(settings, work.model_config(), baseline, device)
+        runner = start_runner(settings, work.model_spec(), baseline, device)
     elapsed = time.monotonic() - began
     print(f"Started in {elapsed:.0f} s with a pool of {runner.limits.pool_tokens:,} tokens.")
     _print_tables(work, _time(runner, work), theirs, ceilings)
@@ -114,7 +114,7 @@ def _advance(runner: Runner, slices: list[Slice]) -> list[Slice]:
 
 
 def _print_tables(work: Workload, ours: Timings, theirs: Timings, ceilings: Ceilings) -> None:
-    config = work.model_config()
+    config = work.model_spec()
 
     def row(size: int, seconds: float, their_seconds: float, share: float) -> None:
         print(

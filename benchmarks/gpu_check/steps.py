@@ -121,7 +121,7 @@ class Twins:
         assert [token.id for token in tokens] == [token.id for token in expected]
         errors = [abs(a - b) for a, b in zip(_logprobs(tokens), _logprobs(expected), strict=True)]
         assert all(error < _TOLERANCE for error in errors), f"errors of up to {max(errors)}"
-        pools = ([half.cpu() for half in vars(runner.cache).values()] for runner in runners)
+        pools = ([half.cpu() for half in runner.planes] for runner in runners)
         torch.testing.assert_close(*pools, rtol=0, atol=_TOLERANCE, equal_nan=True)
         return tokens, max(errors, default=0)
 
@@ -141,7 +141,7 @@ def _load(model: Path, kernels: str, device: torch.device, num_seats: int) -> Ru
     )
     runner, _ = load_runner(settings, Checkpoint.find(str(model)))
     traffic.allow_grammars(runner)
-    for half in vars(runner.cache).values():
+    for half in runner.planes:
         half.fill_(torch.nan)
     return runner
 

@@ -37,7 +37,7 @@ _SAMPLINGS = [
 def allow_grammars(runner: Runner, *grammars: str) -> None:
     """The tokens are single bytes. Those beyond them are never allowed."""
     tokenizer = build_tokenizer().backend_tokenizer.to_str()
-    vocabulary = LLTokenizer(tokenizer, runner.decoder.config.vocab_size, EOS)
+    vocabulary = LLTokenizer(tokenizer, runner.decoder.spec.vocab_size, EOS)
     for grammar in (DIGITS, *grammars):
         runner.steering.grammars[grammar] = compile_grammar(vocabulary, grammar)
 
@@ -63,7 +63,7 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
             num_tokens = size(min(spare + 1, limits.max_model_len))
             spare -= num_tokens - 1
             start = size(limits.max_model_len - num_tokens + 1) - 1
-            tokens = rng.choices(range(runner.decoder.config.vocab_size), k=num_tokens)
+            tokens = rng.choices(range(runner.decoder.spec.vocab_size), k=num_tokens)
             sampling = None if index % 5 == 4 else rng.choice(_SAMPLINGS)
             text = [5, 6] * 4  # It repeats, so that n-grams give drafts.
             num_prompt_tokens = len(text) if sampling and sampling.grammar else 1

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from baton.model.checkpoint import Checkpoint
-from baton.model.config import ModelConfig, read_config
+from baton.model.config import read_config
+from baton.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Workload:
     num_prefills: int
     num_decodes: int
 
-    def model_config(self) -> ModelConfig:
+    def model_spec(self) -> ModelSpec:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(self.config))
             return read_config(Checkpoint.find(folder))
@@ -79,19 +80,18 @@ _TINY_SHAPE = {
 TINY = Workload(LLAMA_8B.config | _TINY_SHAPE, (8,), (1, 2), (4,), num_prefills=1, num_decodes=1)
 
 
-def prefill_flops(c: ModelConfig, num_tokens: int) -> int:
+def prefill_flops(spec: ModelSpec, num_tokens: int) -> int:
     """The matrix products, with the causal half of attention and the logits of one token."""
-    attention = 2 * num_tokens**2 * c.num_heads * c.head_dim
-    layer = 2 * num_tokens * _layer_parameters(c) + attention
-    return c.num_layers * layer + 2 * c.vocab_size * c.hidden_size
+    query_width = sum(layer.mixer.num_heads * layer.mixer.head_dim for layer in spec.layers)
+    products = num_tokens * _layer_parameters(spec) + spec.vocab_size * spec.hidden_size
+    return 2 * (products + num_tokens**2 * query_width)
 
 
-def decode_bytes(c: ModelConfig, num_cached_tokens: int) -> int:
+def decode_bytes(spec: ModelSpec, num_cached_tokens: int) -> int:
     """The weights but for the embedding, and the KV of all sequences, at two bytes each."""
-    layer = _layer_parameters(c) + 2 * num_cached_tokens * c.num_kv_heads * c.head_dim
-    return 2 * (c.num_layers * layer + c.vocab_size * c.hidden_size)
+    weight_bytes = 2 * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size)
+    return weight_bytes + num_cached_tokens * spec.cache("bfloat16").bytes_per_token
 
 
-def _layer_parameters(c: ModelConfig) -> int:
-    attention = 2 * (c.num_heads + c.num_kv_heads) * c.head_dim
-    return c.hidden_size * (attention + 3 * c.intermediate_size)
+def _layer_parameters(spec: ModelSpec) -> int:
+    return sum(layer.num_parameters for layer in spec.layers)

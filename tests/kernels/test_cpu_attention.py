@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from baton.kernels.cpu import CpuKernels, instruction_sets
-from baton.kernels.interface import Attention, Batch, Norm
+from baton.kernels.interface import Batch, Heads, Norm
 from baton.kernels.reference import ReferenceKernels
+from tests.kernels.caches import new_cache
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 LAYER = 1
 
-# Heads, KV heads, head_dim, window, whether queries and keys have norms.
+# Heads, KV heads, head_dim, window, whether there are sinks and norms on queries and keys.
 SHAPES = [
     (9, 3, 64, None, False),
     (4, 2, 16, 300, False),
@@ -35,7 +36,8 @@ def kernels(request):
 
 def make_attention(num_heads, num_kv_heads, head_dim, window, has_norms):
     norms = [Norm(torch.rand(head_dim) + 0.5, eps) if has_norms else None for eps in (0.1, 0.3)]
-    return Attention(num_heads, num_kv_heads, head_dim, window, *norms)
+    sinks = 3 * torch.randn(num_heads) if has_norms else None
+    return Heads(num_heads, num_kv_heads, head_dim, 0.8 * head_dim**-0.5, window, *norms, sinks)
 
 
 def random_sequences(attention, lengths):
@@ -50,16 +52,19 @@ def make_batch(starts, ends, tables):
 
 
 def attend_in_steps(kernels, attention, sequences, dtype, block_size, chunks, seed=0, turn=1.0):
-    """Every row's output and the cached K and V, from steps with chunks of the given sizes."""
+    """Every row's output and the cached K and V, from steps with chunks of the given sizes.
+
+    `turn` is the share of each head that rotates.
+    """
     draw = random.Random(seed)
     width = -(-max(map(len, sequences)) // block_size)
     num_blocks = len(sequences) * width
     tables = np.reshape(draw.sample(range(num_blocks), num_blocks), (-1, width))
     shape = (2, num_blocks, block_size, attention.num_kv_heads, attention.head_dim)
-    cache = kernels.new_cache(shape, dtype)
+    cache = new_cache(kernels, shape, dtype)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
-    frequencies = turn * 0.7 ** torch.arange(attention.head_dim // 2)
+    frequencies = 0.7 ** torch.arange(int(turn * attention.head_dim) // 2)
     outputs, done = [[] for _ in sequences], [0] * len(sequences)
     while live := [i for i, sequence in enumerate(sequences) if done[i] < len(sequence)]:
         draw.shuffle(live)
@@ -70,7 +75,10 @@ def attend_in_steps(kernels, attention, sequences, dtype, block_size, chunks, se
         is_used = np.arange(width) * block_size < np.array(ends)[:, None]
         batch = make_batch(starts, ends, np.where(is_used, tables[live], -(2**31)))
         qkv = torch.cat([sequences[i][s:e] for i, s, e in zip(live, starts, ends, strict=True)])
-        out = kernels.attend(qkv, attention, LAYER, kernels.plan(batch, cache, frequencies))
+        plan = kernels.plan(batch, cache)
+        angles = plan.positions[:, None] * frequencies
+        rotation = kernels.cos_sin(angles) if len(frequencies) else None
+        out = kernels.attend(qkv, attention, rotation, plan, LAYER)
         for i, rows in zip(live, out.split(np.diff(batch.row_starts).tolist()), strict=True):
             outputs[i].append(rows.clone())
     assert cache.keys[0].isnan().all() and cache.values[0].isnan().all(), "wrote the wrong layer"
@@ -89,6 +97,16 @@ def test_mixed_batches_match_the_reference(kernels, shape, block_size):
     arguments = attention, sequences, torch.float32, block_size, [1, 1, 7, 150]
     torch.testing.assert_close(
         attend_in_steps(kernels, *arguments), attend_in_steps(REFERENCE, *arguments)
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_heads_that_rotate_in_part_match_the_reference(kernels, shape):
+    attention = make_attention(*shape)
+    arguments = attention, random_sequences(attention, [3, 70]), torch.float32, 16, [1, 33]
+    torch.testing.assert_close(
+        attend_in_steps(kernels, *arguments, turn=0.5),
+        attend_in_steps(REFERENCE, *arguments, turn=0.5),
     )
 
 
@@ -142,9 +160,9 @@ def test_the_cache_rounds_to_nearest_even_and_float16_saturates(kernels, dtype):
 def test_blocks_beyond_4_gib_are_addressed(kernels):
     attention = make_attention(1, 1, 64, None, False)
     num_blocks = (4 << 30) // (2 * 16 * 64 * 4) + 2
-    cache = kernels.new_cache((1, num_blocks, 16, 1, 64), torch.float32)
+    cache = new_cache(kernels, (1, num_blocks, 16, 1, 64), torch.float32)
     (qkv,) = random_sequences(attention, [16])
-    plan = kernels.plan(make_batch([0], [16], [[num_blocks - 1]]), cache, torch.ones(32))
-    out = kernels.attend(qkv.clone(), attention, 0, plan)
+    plan = kernels.plan(make_batch([0], [16], [[num_blocks - 1]]), cache)
+    out = kernels.attend(qkv.clone(), attention, None, plan, 0)
     assert torch.equal(cache.values[0, -1, :, 0], qkv[:, 128:])
     assert torch.equal(out[0], qkv[0, 128:])

@@ -14,9 +14,11 @@ import pytest
 import torch
 
 from baton.kernels.cpu import CpuKernels, instruction_sets
-from baton.kernels.interface import Attention, Batch, Cache, Draws, Norm
+from baton.kernels.interface import Batch, Cache, Draws, Heads, Norm
+from baton.kernels.options import SILU
+from tests.kernels.caches import new_cache
 
-ATTENTION = Attention(4, 2, 8, None, None, None)
+ATTENTION = Heads(4, 2, 8, 1.0)
 CACHE_SHAPE = (2, 3, 4, 2, 8)
 NORM = Norm(torch.ones(8), 1e-5)
 
@@ -28,12 +30,12 @@ def kernels():
     return CpuKernels(2)
 
 
-def make_plan(kernels, cache=None, num_frequencies=4, **changes):
+def make_plan(kernels, cache=None, **changes):
     fields = {"tokens": [0, 1], "row_starts": [0, 2], "lengths": [6], "block_tables": [[2, 0]]}
     fields |= {"logit_rows": [1], **changes}
     batch = Batch(**{name: np.array(values, np.int32) for name, values in fields.items()})
-    cache = cache or kernels.new_cache(CACHE_SHAPE, torch.float16)
-    return kernels.plan(batch, cache, torch.ones(num_frequencies))
+    cache = cache or new_cache(kernels, CACHE_SHAPE, torch.float16)
+    return kernels.plan(batch, cache)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +49,7 @@ def make_plan(kernels, cache=None, num_frequencies=4, **changes):
         ({"row_starts": [0, -1]}, "cannot have -1 rows"),
         ({"row_starts": [1, 2]}, "begin with 0"),
         ({"row_starts": [0]}, "row_starts has size 1"),
-        ({"num_frequencies": 3}, "frequencies has size 3"),
-        ({"cache": Cache(torch.empty(CACHE_SHAPE), torch.empty(CACHE_SHAPE))}, "new_cache"),
+        ({"cache": Cache({"keys": torch.empty(CACHE_SHAPE)})}, "new_cache"),
     ],
 )
 def test_a_bad_batch_is_refused(kernels, changes, message):
@@ -57,7 +58,7 @@ def test_a_bad_batch_is_refused(kernels, changes, message):
 
 
 def test_a_cache_with_too_little_memory_is_refused(kernels):
-    cache = kernels.new_cache(CACHE_SHAPE, torch.float16)
+    cache = new_cache(kernels, CACHE_SHAPE, torch.float16)
     with pytest.raises(ValueError, match="too small"):
         make_plan(kernels, replace(cache, memory=cache.memory[:-1]))
 
@@ -65,7 +66,7 @@ def test_a_cache_with_too_little_memory_is_refused(kernels):
 @pytest.mark.parametrize("token", [-1, 5])
 def test_a_token_outside_the_vocabulary_is_refused(kernels, token):
     with pytest.raises(ValueError, match=f"no token {token}"):
-        kernels.embed(kernels.pack(torch.ones(5, 8)), make_plan(kernels, tokens=[0, token]))
+        kernels.embed(kernels.pack(torch.ones(5, 8)), make_plan(kernels, tokens=[0, token]).tokens)
 
 
 @pytest.mark.parametrize(
@@ -80,28 +81,58 @@ def test_a_token_outside_the_vocabulary_is_refused(kernels, token):
         ((2, 56), 0, {"num_heads": 3}, "cannot share"),
         ((2, 64), 0, {"window": 0}, "window"),
         ((2, 64), 0, {"k_norm": Norm(torch.ones(7), 0.0)}, "norm has size 7"),
+        ((2, 64), 0, {"sinks": torch.ones(2)}, "sinks has size 2"),
     ],
 )
 def test_attention_that_does_not_fit_the_plan_is_refused(kernels, shape, layer, changes, message):
     with pytest.raises(ValueError, match=message):
-        kernels.attend(torch.ones(shape), replace(ATTENTION, **changes), layer, make_plan(kernels))
+        kernels.attend(
+            torch.ones(shape), replace(ATTENTION, **changes), None, make_plan(kernels), layer
+        )
 
 
 @pytest.mark.parametrize(
-    ("residual", "x", "message"),
+    ("shape", "message"),
+    [((3, 8), "rotation has size 3"), ((2, 10), "cannot turn"), ((2, 3), "cannot turn")],
+)
+def test_a_rotation_that_does_not_fit_the_heads_is_refused(kernels, shape, message):
+    with pytest.raises(ValueError, match=message):
+        kernels.attend(torch.ones(2, 64), ATTENTION, torch.ones(shape), make_plan(kernels), 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
     [
-        (torch.ones(2, 8), torch.ones(2, 7), "x has size 7"),
-        (torch.ones(1, 8), torch.ones(2, 8), "out has size 1"),
-        (torch.ones(2, 7), torch.ones(2, 8), "out has size 7"),
-        (torch.ones(2, 8), torch.ones(16), "1 dimensions"),
-        (torch.ones(2, 8), torch.ones(2, 8).half(), "type 'e'"),
-        (torch.ones(2, 8), torch.ones(8, 2).T, "contiguous"),
-        (*[torch.ones(2, 8)] * 2, "overlap"),
+        (torch.ones(2, 7), "x has size 7"),
+        (torch.ones(16), "1 dimensions"),
+        (torch.ones(2, 8).half(), "type 'e'"),
+        (torch.ones(8, 2).T, "contiguous"),
     ],
 )
-def test_activations_that_do_not_fit_the_matrix_are_refused(kernels, residual, x, message):
+def test_activations_that_do_not_fit_the_matrix_are_refused(kernels, x, message):
     with pytest.raises(ValueError, match=message):
-        kernels.add_linear(residual, x, kernels.pack(torch.ones(8, 8)))
+        kernels.linear(x, kernels.pack(torch.ones(8, 8)))
+
+
+def test_a_product_that_would_overwrite_its_input_or_lacks_a_gate_is_refused(kernels):
+    matrix = kernels.pack(torch.ones(8, 8))
+    with pytest.raises(ValueError, match="overlap"):
+        kernels.linear(kernels.linear(torch.ones(2, 8), matrix), matrix)
+    with pytest.raises(ValueError, match="Only a gated matrix"):
+        kernels.linear(torch.ones(2, 8), matrix, SILU)
+
+
+@pytest.mark.parametrize(
+    ("x", "addend", "message"),
+    [
+        ((2, 7), (2, 7), "norm has size 8"),
+        ((2, 8), (1, 8), "addend has size 1"),
+        ((2, 8), (2, 7), "size 7"),
+    ],
+)
+def test_rows_that_do_not_fit_the_norm_are_refused(kernels, x, addend, message):
+    with pytest.raises(ValueError, match=message):
+        kernels.add_normalize(torch.ones(x), torch.ones(addend), NORM)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +154,7 @@ def test_bad_weights_are_refused(kernels, gate, up, bias, message):
 def test_a_matrix_packed_for_another_instruction_set_is_refused(kernels):
     matrix = CpuKernels(1, "generic").pack(torch.ones(8, 8))
     with pytest.raises(ValueError, match="packed for generic"):
-        kernels.norm_linear(torch.ones(1, 8), NORM, matrix)
+        kernels.linear(torch.ones(1, 8), matrix)
 
 
 @pytest.mark.parametrize(
@@ -151,10 +182,9 @@ def test_impossible_threads_and_instruction_sets_are_refused():
 
 def count_to(kernels, num_calls):
     """An item of work that is lost or done twice leaves a wrong count."""
-    matrix = kernels.pack(torch.ones(700, 1))
-    counts, one = torch.zeros(1, 700), torch.ones(1, 1)
+    counts, ones = torch.zeros(200, 8), torch.ones(200, 8)
     for _ in range(num_calls):
-        kernels.add_linear(counts, one, matrix)
+        kernels.add_normalize(counts, ones, NORM)
     return counts.unique().tolist()
 
 
@@ -186,7 +216,7 @@ def test_idle_threads_sleep_and_end_with_their_kernels():
 def test_neither_weights_nor_activations_are_kept_alive(kernels):
     sources = [np.ones((8, 8), np.float32), np.ones((1, 8), np.float32)]
     matrix = kernels.pack(torch.from_numpy(sources[0]))
-    kernels.norm_linear(torch.from_numpy(sources[1]), NORM, matrix)
+    kernels.linear(torch.from_numpy(sources[1]), matrix)
     references = [weakref.ref(source) for source in sources]
     del sources
     assert [reference() for reference in references] == [None, None]
@@ -194,5 +224,5 @@ def test_neither_weights_nor_activations_are_kept_alive(kernels):
 
 def test_a_new_cache_takes_no_memory_until_it_is_used(kernels):
     before = psutil.Process().memory_info().rss
-    cache = kernels.new_cache((4, 32768, 16, 2, 64), torch.float16)
+    cache = new_cache(kernels, (4, 32768, 16, 2, 64), torch.float16)
     assert psutil.Process().memory_info().rss - before < cache.keys.nbytes / 10

@@ -27,7 +27,7 @@ def list_work(slices, num_kv_heads):
         block_tables=np.zeros((len(slices), 128), np.int32),
         logit_rows=np.arange(len(slices), dtype=np.int32),
     )
-    cache = Cache(*torch.empty(2, 1, 1, BLOCK_SIZE, num_kv_heads, 2))
+    cache = Cache({"keys": torch.empty(1, 1, BLOCK_SIZE, num_kv_heads, 2)})
     return plan.list_work(batch, cache, H100), cache
 
 

@@ -24,10 +24,8 @@ def card_of_80_gib(monkeypatch):
 
 def fit(**settings):
     """For 16 GiB of weights and 3 GiB of working memory."""
-    config = LLAMA_8B.model_config()
-    return fit_limits(
-        Settings(model="m", **settings), config, GPU, torch.bfloat16, 16 * GIB, 3 * GIB
-    )
+    config = LLAMA_8B.model_spec()
+    return fit_limits(Settings(model="m", **settings), config, GPU, "bfloat16", 16 * GIB, 3 * GIB)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import threading
 from baton.api.errors import ApiError
 from baton.core.step import Adapter
 from baton.errors import SetupError
-from baton.model.config import ModelConfig
+from baton.model.spec import ModelSpec
 from baton.system import absolute_path
 
 
@@ -15,10 +15,10 @@ class Adapters:
     One that was accepted therefore ends with its adapter, even if that is unloaded meanwhile.
     """
 
-    def __init__(self, base_name: str, config: ModelConfig, paths: dict[str, str]) -> None:
+    def __init__(self, base_name: str, spec: ModelSpec, paths: dict[str, str]) -> None:
         self.by_name: dict[str, Adapter] = {}  # Replaced, never changed: other threads read it.
         self._base_name = base_name
-        self._config = config
+        self._spec = spec
         self._lock = threading.Lock()
         for name, path in paths.items():
             try:
@@ -33,7 +33,7 @@ class Adapters:
         try:
             path = absolute_path(path)
             files = AdapterFiles.read(path)
-            files.factors(self._config)
+            files.factors(self._spec)
         except (SetupError, ValueError) as error:
             raise ApiError(400, str(error), param="lora_path") from error
         with self._lock:

@@ -5,7 +5,7 @@ end may reuse its buffers: a result stays valid until the same method is called 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,11 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.cache_spec import CacheGroup
+from baton.kernels.options import Activation, Routing
+
 Matrix = TypeVar("Matrix")
 """A weight and its bias, in whatever layout the back end likes."""
 
-Plan = TypeVar("Plan")
-"""Whatever the back end derives from a batch once, for all layers."""
+ExpertSet = TypeVar("ExpertSet")
+"""The matrices of all experts of a layer."""
 
 
 @dataclass(frozen=True)
@@ -50,32 +53,54 @@ class StepShape:
 class Norm:
     """An RMS norm."""
 
-    weight: Tensor  # on the back end's device, in its activation dtype
+    weight: Tensor  # float32, on the back end's device
     eps: float
 
 
 @dataclass(frozen=True)
-class Attention:
+class Heads:
     """One layer's attention. Query head h reads KV head h // (num_heads // num_kv_heads)."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    window: int | None  # a token sees this many positions, its own included
-    q_norm: Norm | None  # applied to each head, before the rotation
-    k_norm: Norm | None
+    scale: float  # of the scores
+    window: int | None = None  # a token sees this many positions, its own included
+    q_norm: Norm | None = None  # applied to each head, before the rotation
+    k_norm: Norm | None = None
+    sinks: Tensor | None = None  # float32; for each head, one more score whose value is zero
 
 
 @dataclass(frozen=True)
 class Cache:
-    """Paged KV, each half of shape [layers, blocks, block_size, kv_heads, head_dim].
+    """The paged memory of one `CacheGroup`. Each plane is [layers, blocks, block_size, *shape].
 
     The strides are the back end's choice. A slot that was never written may hold anything, NaN
     included.
     """
 
-    keys: Tensor
-    values: Tensor
+    planes: dict[str, Tensor]
+
+    @property
+    def keys(self) -> Tensor:
+        return self.planes["keys"]
+
+    @property
+    def values(self) -> Tensor:
+        return self.planes["values"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A batch on the device, for one cache. A back end adds what it derives once for all layers."""
+
+    cache: Cache
+    tokens: Tensor
+    positions: Tensor
+    logit_rows: Tensor
+
+
+OwnPlan = TypeVar("OwnPlan", bound=Plan)
 
 
 @dataclass(frozen=True)
@@ -88,7 +113,7 @@ class Draws:
     keys: NDArray[np.uint32]  # [rows, 2], all the randomness there is
 
 
-class Kernels(ABC, Generic[Matrix, Plan]):
+class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     name: str  # as /state shows it
     device: torch.device
     dtype: torch.dtype  # of activations
@@ -98,25 +123,32 @@ class Kernels(ABC, Generic[Matrix, Plan]):
         """Take over a weight of shape [outputs, inputs], in bfloat16, float16 or float32."""
 
     def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Take over the two weights of `norm_gated`. `bias` is the gate's, then the other's."""
+        """One matrix whose outputs are the gate's and then the up's, as is `bias`."""
         return self.pack(torch.cat([gate, up]), bias)
 
-    def new_cache(self, shape: tuple[int, int, int, int, int], dtype: torch.dtype) -> Cache:
-        keys = torch.empty(shape, dtype=dtype, device=self.device)
-        return Cache(keys, torch.empty_like(keys))
+    @abstractmethod
+    def pack_experts(self, experts: Sequence[tuple[Matrix, Matrix]]) -> ExpertSet:
+        """Take over the gated matrix and the down matrix of each expert."""
+
+    def new_cache(self, group: CacheGroup, num_blocks: int, block_size: int) -> Cache:
+        slots = (len(group.layers), num_blocks, block_size)
+        return Cache(
+            {
+                p.name: torch.empty(
+                    *slots, *p.shape, dtype=getattr(torch, p.dtype), device=self.device
+                )
+                for p in group.planes
+            }
+        )
 
     def bind(
-        self,
-        forward: Callable[[Plan], Tensor],
-        cache: Cache,
-        frequencies: Tensor,
-        largest: StepShape,
+        self, forward: Callable[[list[OwnPlan]], Tensor], caches: list[Cache], largest: StepShape
     ) -> Callable[[Batch], Tensor]:
         """A function that plans a batch and runs `forward` on it, or replays a record of that.
 
         Wait for one step, with `download`, before starting the next.
         """
-        return lambda batch: forward(self.plan(batch, cache, frequencies))
+        return lambda batch: forward([self.plan(batch, cache) for cache in caches])
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """`array` on the device, without waiting for the device."""
@@ -134,41 +166,59 @@ class Kernels(ABC, Generic[Matrix, Plan]):
         return copies
 
     @abstractmethod
-    def plan(self, batch: Batch, cache: Cache, frequencies: Tensor) -> Plan:
-        """Prepare a step.
+    def plan(self, batch: Batch, cache: Cache) -> OwnPlan: ...
 
-        `frequencies` (float32, on the device) holds head_dim / 2 values. Elements i and
-        i + head_dim / 2 of a head turn together, by the float32 product position * frequencies[i].
+    @abstractmethod
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        """The rows of `table` for a plan's tokens."""
+
+    @abstractmethod
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def add_normalize(self, x: Tensor, addend: Tensor, norm: Norm) -> Tensor:
+        """Add to `x` in place, and return the norm of the sum."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+        """matrix(x). Only a gated matrix takes an activation, which is then applied."""
+
+    @abstractmethod
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """matrix(x), in float32 whatever the activations' dtype."""
+
+    @abstractmethod
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Combine the two halves of each row, as `linear` does with an activation."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The ids of each row's experts and their float32 weights, both [rows, top_k].
+
+        `bias` is added to the scores for the choice, but not for the weights. The ids are valid
+        whatever the logits hold.
         """
 
     @abstractmethod
-    def embed(self, table: Matrix, plan: Plan) -> Tensor:
-        """The rows of `table` for the step's tokens."""
-
-    @abstractmethod
-    def norm_linear(self, x: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
-        """matrix(norm(x))"""
-
-    @abstractmethod
-    def norm_gated(
-        self, x: Tensor, norm: Norm, matrix: Matrix, extra: Tensor | None = None
+    def mix_experts(
+        self, x: Tensor, experts: ExpertSet, activation: Activation, ids: Tensor, weights: Tensor
     ) -> Tensor:
-        """silu(gate(norm(x))) * up(norm(x)). A row of `extra` adds to [gate | up] first."""
+        """For each row, the weighted sum of its experts' outputs."""
+
+    def cos_sin(self, angles: Tensor) -> Tensor:
+        """Each row's cosines and then its sines, in a new tensor of float32."""
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
 
     @abstractmethod
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> None:
-        """residual += matrix(x)"""
-
-    @abstractmethod
-    def attend(self, qkv: Tensor, attention: Attention, layer: int, plan: Plan) -> Tensor:
+    def attend(
+        self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: OwnPlan, layer: int
+    ) -> Tensor:
         """Rotate queries and keys, write K and V to the cache, and attend to what it holds.
 
         A row of `qkv` is the query heads, the key heads and the value heads; it may be overwritten.
+        A row of `rotation` is n cosines and n sines, by which elements i and i + n of each head
+        turn together. The elements from 2n on stay as they are.
         """
-
-    @abstractmethod
-    def logits(self, x: Tensor, norm: Norm, head: Matrix, plan: Plan) -> Tensor:
-        """head(norm(x)) for the batch's logit rows, in float32."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
@@ -179,3 +229,7 @@ class Kernels(ABC, Generic[Matrix, Plan]):
         tokens that top_k left. The result is the staying token with the largest
         z + `reference.gumbel_noise`, the first among equals.
         """
+
+
+Backend = Kernels[Any, Any, Any]
+"""Any back end. Its callers only pass its matrices and plans back to it."""

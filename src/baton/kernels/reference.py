@@ -1,124 +1,143 @@
 """The kernels in plain torch, on any device. The other back ends are tested against these."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.interface import Attention, Batch, Cache, Draws, Kernels, Norm
+from baton.kernels.interface import Batch, Cache, Draws, Heads, Kernels, Norm, OwnPlan, Plan
+from baton.kernels.options import Activation, Routing
 
 _WORD = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
-class Linear:
+class TorchMatrix:
     weight: Tensor
     bias: Tensor | None
 
-    @classmethod
-    def copy_of(
-        cls, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
-    ) -> "Linear":
-        if bias is not None:
-            bias = bias.to(device, dtype, copy=True)
-        return cls(weight.to(device, dtype, copy=True), bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+TorchExperts = Sequence[tuple[TorchMatrix, TorchMatrix]]
+
+
+class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
+    """The operations that need no plan. The cuda back end keeps those that it has no kernel for."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> TorchMatrix:
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype, copy=True)
+        weight = weight.to(
+            self.device, self.dtype, copy=True, memory_format=torch.contiguous_format
+        )
+        return TorchMatrix(weight, bias)
+
+    def pack_experts(self, experts: TorchExperts) -> TorchExperts:
+        return experts
+
+    def embed(self, table: TorchMatrix, tokens: Tensor) -> Tensor:
+        return table.weight.index_select(0, tokens)
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return _normalize(x, norm)
+
+    def add_normalize(self, x: Tensor, addend: Tensor, norm: Norm) -> Tensor:
+        return self.normalize(x.add_(addend), norm)
+
+    def linear(
+        self, x: Tensor, matrix: TorchMatrix, activation: Activation | None = None
+    ) -> Tensor:
+        y = functional.linear(x, matrix.weight, matrix.bias)
+        return y if activation is None else self.activate(y, activation)
+
+    def logits(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        return self.linear(x, matrix).float()
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        (gate, up), limit = gate_up.float().chunk(2, dim=-1), activation.limit
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        opening = torch.sigmoid(gate * (activation.alpha + activation.beta * gate * gate))
+        return (gate * opening * (up + activation.offset)).to(gate_up.dtype)
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+        merits = scores if bias is None else scores + bias
+        if routing.top_groups < routing.num_groups:
+            grouped = merits.unflatten(1, (routing.num_groups, -1))
+            losers = _best_first(grouped.topk(2).values.sum(dim=2))[:, routing.top_groups :, None]
+            merits = grouped.scatter(
+                1, losers.expand(-1, -1, grouped.shape[2]), -torch.inf
+            ).flatten(1)
+        ids = _best_first(merits)[:, : routing.top_k]
+        weights = scores.gather(1, ids)
+        if routing.renormalize:
+            weights /= weights.sum(dim=1, keepdim=True).clamp(min=1e-20)
+        return ids, weights * routing.scale
+
+    def mix_experts(
+        self, x: Tensor, experts: TorchExperts, activation: Activation, ids: Tensor, weights: Tensor
+    ) -> Tensor:
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for id in ids.unique().tolist():
+            (rows, ranks), (gate_up, down) = (ids == id).nonzero(as_tuple=True), experts[id]
+            y = self.linear(self.linear(x[rows], gate_up, activation), down)
+            total[rows] += weights[rows, ranks, None] * y
+        return total.to(x.dtype)
 
 
 @dataclass(frozen=True)
-class Sequence:
+class _Context:
+    """Where one sequence's rows are in the step, and its positions in the cache."""
+
     rows: slice
     blocks: Tensor  # the block of each position so far
     offsets: Tensor  # and its place in that block
 
 
 @dataclass(frozen=True)
-class ReferencePlan:
-    cache: Cache
-    tokens: Tensor
-    positions: Tensor
-    logit_rows: Tensor
-    cos: Tensor
-    sin: Tensor
-    sequences: list[Sequence]
+class ReferencePlan(Plan):
+    contexts: list[_Context]
 
 
-class ReferenceKernels(Kernels[Linear, ReferencePlan]):
+class ReferenceKernels(TorchKernels[ReferencePlan]):
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return Linear.copy_of(weight, bias, self.device, self.dtype)
-
-    def plan(self, batch: Batch, cache: Cache, frequencies: Tensor) -> ReferencePlan:
+    def plan(self, batch: Batch, cache: Cache) -> ReferencePlan:
         block_size = cache.keys.shape[2]
         tables = self._indices(batch.block_tables)
-        sequences = []
+        contexts = []
         for i, length in enumerate(batch.lengths.tolist()):
             seen = torch.arange(length, device=self.device)
             rows = slice(int(batch.row_starts[i]), int(batch.row_starts[i + 1]))
-            sequences.append(Sequence(rows, tables[i, seen // block_size], seen % block_size))
-        positions = self._indices(batch.positions())
-        angles = positions.float()[:, None, None] * frequencies
-        return ReferencePlan(
-            cache=cache,
-            tokens=self._indices(batch.tokens),
-            positions=positions,
-            logit_rows=self._indices(batch.logit_rows),
-            cos=angles.cos(),
-            sin=angles.sin(),
-            sequences=sequences,
-        )
+            contexts.append(_Context(rows, tables[i, seen // block_size], seen % block_size))
+        tokens, positions = self._indices(batch.tokens), self._indices(batch.positions())
+        return ReferencePlan(cache, tokens, positions, self._indices(batch.logit_rows), contexts)
 
-    def embed(self, table: Linear, plan: ReferencePlan) -> Tensor:
-        return table.weight[plan.tokens]
-
-    def norm_linear(self, x: Tensor, norm: Norm, matrix: Linear) -> Tensor:
-        return matrix(_normalize(x, norm))
-
-    def norm_gated(
-        self, x: Tensor, norm: Norm, matrix: Linear, extra: Tensor | None = None
+    def attend(
+        self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: ReferencePlan, layer: int
     ) -> Tensor:
-        both = matrix(_normalize(x, norm))
-        gate, up = (both if extra is None else both + extra).chunk(2, dim=-1)
-        return functional.silu(gate) * up
-
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Linear) -> None:
-        residual += matrix(x)
-
-    def attend(self, qkv: Tensor, attention: Attention, layer: int, plan: ReferencePlan) -> Tensor:
-        heads = [attention.num_heads, attention.num_kv_heads, attention.num_kv_heads]
-        q, k, v = qkv.unflatten(1, (-1, attention.head_dim)).split(heads, dim=1)
-        q = _rotate(_normalize(q, attention.q_norm), plan)
-        k = _rotate(_normalize(k, attention.k_norm), plan)
+        counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+        q, k, v = qkv.unflatten(1, (-1, heads.head_dim)).split(counts, dim=1)
+        q = _rotate(_normalize(q, heads.q_norm), rotation)
+        k = _rotate(_normalize(k, heads.k_norm), rotation)
         keys, values = plan.cache.keys[layer], plan.cache.values[layer]
         mixed = torch.empty_like(q)
-        for sequence in plan.sequences:
-            rows, seen = sequence.rows, (sequence.blocks, sequence.offsets)
+        for context in plan.contexts:
+            rows, seen = context.rows, (context.blocks, context.offsets)
             positions = plan.positions[rows]
-            new = (sequence.blocks[positions], sequence.offsets[positions])
+            new = (context.blocks[positions], context.offsets[positions])
             keys[new], values[new] = k[rows].to(keys.dtype), v[rows].to(values.dtype)
-            distance = positions[:, None] - torch.arange(len(sequence.blocks), device=self.device)
+            distance = positions[:, None] - torch.arange(len(context.blocks), device=self.device)
             visible = distance >= 0
-            if attention.window is not None:
-                visible &= distance < attention.window
-            mixed[rows] = functional.scaled_dot_product_attention(
-                q[rows].transpose(0, 1)[None],
-                keys[seen].to(self.dtype).transpose(0, 1)[None],
-                values[seen].to(self.dtype).transpose(0, 1)[None],
-                attn_mask=visible,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+            if heads.window is not None:
+                visible &= distance < heads.window
+            mixed[rows] = _attend(q[rows], keys[seen], values[seen], visible, heads)
         return mixed.flatten(1)
-
-    def logits(self, x: Tensor, norm: Norm, head: Linear, plan: ReferencePlan) -> Tensor:
-        return head(_normalize(x[plan.logit_rows], norm)).float()
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         peaks = logits.amax(dim=-1)
@@ -163,10 +182,31 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
         return x
     wide = x.float()
     scale = torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + norm.eps)
-    return (wide * scale).to(x.dtype) * norm.weight
+    return (wide * scale * norm.weight).to(x.dtype)
 
 
-def _rotate(x: Tensor, plan: ReferencePlan) -> Tensor:
-    a, b = x.float().chunk(2, dim=-1)
-    turned = [a * plan.cos - b * plan.sin, b * plan.cos + a * plan.sin]
-    return torch.cat(turned, dim=-1).to(x.dtype)
+def _rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
+    if rotation is None:
+        return x
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    (a, b), rest = x[..., : rotation.shape[1]].chunk(2, dim=-1), x[..., rotation.shape[1] :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:
+    """The three are [token, head, element], and `visible` is [query, key]."""
+    q, k, v = (x.to(q.dtype).transpose(0, 1)[None] for x in (q, k, v))
+    mask = visible
+    if heads.sinks is not None:  # A sink is a key and a value of zeros, with a bias on its score.
+        k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        of_keys = torch.where(visible, 0.0, -torch.inf).expand(heads.num_heads, -1, -1)
+        of_sinks = heads.sinks[:, None, None].expand(-1, len(visible), 1)
+        mask = torch.cat([of_keys, of_sinks], dim=2).to(q.dtype)
+    mixed = functional.scaled_dot_product_attention(
+        q, k, v, mask, scale=heads.scale, enable_gqa=True
+    )
+    return mixed[0].transpose(0, 1)
+
+
+def _best_first(merits: Tensor) -> Tensor:
+    return merits.argsort(dim=1, descending=True, stable=True)

@@ -34,13 +34,11 @@ async def serve(configuration: Configuration) -> None:
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     log.info(f"Loading {settings.model}.")
     on_ray = settings.distributed_executor_backend == "ray"
-    if not (checkpoint.has_weights or on_ray):
-        from baton.model.config import read_config
-
-        read_config(checkpoint)  # Refuse a model before downloading it.
-        checkpoint.weight_files()
     shared = _share(settings, checkpoint, on_ray=on_ray)
     wishes = _list_workers(configuration, shared)
+    _check_model(checkpoint, wishes)
+    if not on_ray:
+        checkpoint.weight_files()  # They are downloaded once, not by each worker.
     fleet = Fleet(
         await _place_on_ray(wishes, settings.queue_timeout) if on_ray else place_here(wishes)
     )
@@ -52,6 +50,16 @@ async def serve(configuration: Configuration) -> None:
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         fleet.stop()
+
+
+def _check_model(checkpoint: Checkpoint, wishes: list[Wish]) -> None:
+    """Refuse a model before its weights are downloaded and before any worker starts."""
+    from baton.runner.preflight import check_draft, check_model  # This imports transformers.
+
+    for role, settings in {wish.role: wish.settings for wish in wishes}.items():
+        check_model(settings, checkpoint)
+        if role == "decode":
+            check_draft(settings, checkpoint)
 
 
 def _share(settings: Settings, checkpoint: Checkpoint, *, on_ray: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.model.config import ModelConfig
+from baton.model.spec import ModelSpec
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
-_TENSOR = re.compile(r"base_model\.model\.(model\.layers\.\d+\.\w+\.\w+)\.lora_[AB]\.weight")
+_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\b")
 _REFUSED_OPTIONS = (
     "use_dora",
     "use_qalora",
@@ -44,7 +46,7 @@ _DAMAGE = (
 )
 
 Factors = dict[str, tuple[Tensor, Tensor]]
-"""By a projection's name in the checkpoint, the A and B whose product B A adds to its weight."""
+"""By a projection's name in the spec, the A and B whose product B A adds to its weight."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,20 @@ class AdapterFiles:
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.weights, xxhash.xxh32_intdigest(self.options))
 
-    def factors(self, config: ModelConfig) -> Factors:
+    def factors(self, spec: ModelSpec) -> Factors:
         """In float32, with the adapter's scale in B."""
         try:
             options = json.loads(self.options)
-            _check_options(options)
             tensors = safetensors.torch.load(self.weights)
+            _refuse_experts(tensors)
+            _check_options(options)
             if not tensors:
                 raise SetupError("The adapter has no tensors.")
-            shapes = config.projections()
-            names = sorted({_projection_of(tensor, shapes) for tensor in tensors})
-            return {name: _pair(tensors, name, shapes[name], options) for name in names}
+            shapes = spec.adaptable_shapes()
+            names = _find_projections(tensors, spec, shapes)
+            return {
+                own: _pair(tensors, saved, shapes[own], options) for own, saved in names.items()
+            }
         except _DAMAGE as error:
             raise SetupError(f"The adapter's files are damaged: {error}.") from error
 
@@ -89,14 +94,30 @@ def _check_options(options: dict[str, Any]) -> None:
         raise SetupError(f"The adapter's option {name} ({options[name]}) is not supported.")
 
 
-def _projection_of(tensor_name: str, shapes: dict[str, tuple[int, int]]) -> str:
-    match = _TENSOR.fullmatch(tensor_name)
-    if match is None or match[1] not in shapes:
+def _refuse_experts(tensor_names: Iterable[str]) -> None:
+    for name in filter(_EXPERTS.search, tensor_names):
         raise SetupError(
-            f"The adapter's tensor {tensor_name} is not supported: Baton adapts the attention "
-            "and MLP projections of the model's layers."
+            f"The adapter changes the experts ({name}), which is not supported. Train it on the "
+            "attention and the dense MLP projections alone."
         )
-    return match[1]
+
+
+def _find_projections(
+    tensor_names: Iterable[str], spec: ModelSpec, shapes: dict[str, tuple[int, int]]
+) -> dict[str, str]:
+    """The name in the adapter of each projection that it changes, by the name in the spec."""
+    names = {}
+    for tensor_name in sorted(tensor_names):
+        match = _TENSOR.fullmatch(tensor_name)
+        if match and (name := spec.names.translate(match[1])) is None:
+            continue  # It adapts a part that plays no role for text, such as a vision tower.
+        if match is None or name not in shapes:
+            raise SetupError(
+                f"The adapter's tensor {tensor_name} is not supported: Baton adapts the attention "
+                "and the dense MLP projections of the model's layers."
+            )
+        names[name] = match[1]
+    return names
 
 
 def _pair(

@@ -1,120 +1,86 @@
-"""The one decoder: Llama, Mistral, Qwen2 and Qwen3 differ only in their `ModelConfig`."""
+"""The one decoder. Families differ only in their `ModelSpec`, which says what parts it has."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Generic
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Kernels, Matrix, Norm, Plan
-from baton.model.config import ModelConfig
-from baton.model.layers import Loader, PackedAdapter, TensorSource
+from baton.kernels.interface import Backend
+from baton.model.adapters import Factors
+from baton.model.parts.attention import Attention
+from baton.model.parts.experts import Experts
+from baton.model.parts.forward import Forward
+from baton.model.parts.loader import Loader, TensorSource
+from baton.model.parts.mlp import Mlp
+from baton.model.parts.residual import Residual
 from baton.model.shards import WHOLE, Shard
+from baton.model.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 
-Uses = Sequence[tuple[PackedAdapter[Matrix], Tensor]]
-"""The adapters in a step, each with the rows that it is for."""
-
-SumShards = Callable[[Tensor], Tensor]
-"""Adds up one term from each tensor shard."""
+_PARTS: dict[type, Any] = {AttentionSpec: Attention, MlpSpec: Mlp, ExpertsSpec: Experts}
 
 
-class Decoder(Generic[Matrix, Plan]):
+class Layer:
+    def __init__(self, spec: LayerSpec, load: Loader) -> None:
+        self.mixer = _PARTS[type(spec.mixer)](spec.mixer, load)
+        self.ffn = _PARTS[type(spec.ffn)](spec.ffn, load)
+        self._mixer_norm, self._ffn_norm = load.norm(spec.mixer_norm), load.norm(spec.ffn_norm)
+        self._mixer_post_norm, self._ffn_post_norm = (
+            load.norm(norm) if norm else None for norm in (spec.mixer_post_norm, spec.ffn_post_norm)
+        )
+
+    def __call__(self, x: Residual, forward: Forward) -> None:
+        x.add(self.mixer(x.normed(self._mixer_norm), forward), self._mixer_post_norm)
+        x.add(self.ffn(x.normed(self._ffn_norm), forward), self._ffn_post_norm)
+
+
+class Decoder:
+    """One rank's share of a model."""
+
     def __init__(
         self,
-        config: ModelConfig,
-        kernels: Kernels[Matrix, Plan],
-        take: TensorSource,
+        spec: ModelSpec,
+        kernels: Backend,
+        tensors: TensorSource,
         weight_dtype: torch.dtype,
         shard: Shard = WHOLE,
     ) -> None:
-        self.config = config
+        self.spec = spec
         self.kernels = kernels
         self.shard = shard
-        self.frequencies = _rotary_frequencies(config).to(kernels.device)
-        load = Loader(config, kernels, take, weight_dtype, shard)
+        load = Loader(spec, kernels, tensors, weight_dtype, shard)
         if shard.rank == 0:
             self._embedding = load.table("model.embed_tokens")
-            self._norm = load.norm("model.norm", config.hidden_size)
-            self._head = self._embedding if config.tied_embeddings else load.table("lm_head")
-        self._layers = [load.layer(index) for index in shard.layers(config)]
+            self._norm = load.norm(spec.final_norm)
+            self._head = self._embedding if spec.tied_embeddings else load.table("lm_head")
+        self._layers = [Layer(spec.layers[i], load.for_layer(i)) for i in shard.layers(spec)]
 
-    def forward(self, plan: Plan, uses: Uses[Matrix] = ()) -> Tensor:
+    @property
+    def waits_for_device(self) -> bool:
+        """Whether a pass reads results on the host, which a CUDA graph cannot record."""
+        return any(isinstance(layer.ffn, Experts) for layer in self._layers)
+
+    def __call__(self, forward: Forward) -> Tensor:
         """Write the step's KV to the cache, and return the logits of the rows that want them."""
-        x = self.embed(plan)
-        self.run_layers(x, plan, uses)
-        return self.logits(x, plan)
+        return self.logits(self.run_layers(self.embed(forward), forward), forward)
 
-    def embed(self, plan: Plan) -> Tensor:
-        return self.kernels.embed(self._embedding, plan)
+    def embed(self, forward: Forward) -> Tensor:
+        x = self.kernels.embed(self._embedding, forward.plans[0].tokens)
+        return x if self.spec.embedding_scale == 1 else x.mul_(self.spec.embedding_scale)
 
-    def run_layers(
-        self, x: Tensor, plan: Plan, uses: Uses[Matrix], sum_shards: SumShards | None = None
-    ) -> None:
+    def run_layers(self, x: Tensor, forward: Forward) -> Tensor:
         """Take `x` through this rank's layers, in place."""
-        kernels, adapt = self.kernels, self._adapt
-        for index, layer in enumerate(self._layers):
-            extra = adapt(x, layer.attention_norm, uses, (index, "qkv")) if uses else None
-            qkv = kernels.norm_linear(x, layer.attention_norm, layer.qkv)
-            if extra is not None:
-                qkv += extra
-            mixed = kernels.attend(qkv, layer.attention, index, plan)
-            extra = adapt(mixed, None, uses, (index, "output")) if uses else None
-            self._add(x, mixed, layer.output, extra, sum_shards)
-            extra = adapt(x, layer.mlp_norm, uses, (index, "gate_up")) if uses else None
-            gated = kernels.norm_gated(x, layer.mlp_norm, layer.gate_up, extra)
-            extra = adapt(gated, None, uses, (index, "down")) if uses else None
-            self._add(x, gated, layer.down, extra, sum_shards)
+        residual = Residual(self.kernels, x, self.spec.residual_scale)
+        for layer in self._layers:
+            layer(residual, forward)
+        return residual.total()
 
-    def logits(self, x: Tensor, plan: Plan) -> Tensor:
-        return self.kernels.logits(x, self._norm, self._head, plan)
+    def logits(self, x: Tensor, forward: Forward) -> Tensor:
+        x = self.kernels.normalize(x.index_select(0, forward.plans[0].logit_rows), self._norm)
+        logits = self.kernels.logits(x, self._head)
+        return logits if self.spec.logit_divisor == 1 else logits.div_(self.spec.logit_divisor)
 
-    def _add(
-        self,
-        residual: Tensor,
-        x: Tensor,
-        matrix: Matrix,
-        extra: Tensor | None,
-        sum_shards: SumShards | None,
-    ) -> None:
-        """A tensor shard has some of the matrix's inputs, and so one term of the product."""
-        total = residual if sum_shards is None else torch.zeros_like(residual)
-        self.kernels.add_linear(total, x, matrix)
-        if extra is not None:
-            total += extra
-        if sum_shards is not None:
-            residual += sum_shards(total)
-
-    def _adapt(
-        self, x: Tensor, norm: Norm | None, uses: Uses[Matrix], site: tuple[int, str]
-    ) -> Tensor | None:
-        """What adapters add to a product. The kernels do it, so that company changes no bit."""
-        kernels, extra = self.kernels, None
-        for adapter, rows in uses:
-            if (update := adapter.get(site)) is None:
-                continue
-            if norm is None:
-                inner = x.new_zeros(len(rows), update.rank)
-                kernels.add_linear(inner, x[rows], update.a)
-            else:
-                inner = kernels.norm_linear(x[rows], norm, update.a)
-            outer = x.new_zeros(len(rows), update.num_outputs)
-            kernels.add_linear(outer, inner, update.b)
-            if extra is None:
-                extra = x.new_zeros(len(x), update.num_outputs)
-            extra[rows] = outer
-        return extra
-
-
-def _rotary_frequencies(config: ModelConfig) -> Tensor:
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-    frequencies: Tensor = 1.0 / config.rope_theta**exponents
-    scaling = config.rope_scaling
-    if scaling is None:
-        return frequencies
-    # Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
-    turns = scaling.original_max_positions / (2 * math.pi / frequencies)
-    band = scaling.high_freq_factor - scaling.low_freq_factor
-    kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
-    blended: Tensor = (1 - kept) * frequencies / scaling.factor + kept * frequencies
-    return blended
+    def put_adapter(self, slot: int, factors: Factors) -> None:
+        """Replace the adapter in a slot. Passes that do not use the slot may run meanwhile."""
+        for layer in self._layers:
+            for linear in (*layer.mixer.linears, *layer.ffn.linears):
+                linear.put_adapter(slot, factors)

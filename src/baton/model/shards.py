@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
+from baton.cache_spec import CacheSpec
 from baton.errors import SetupError
-from baton.model.config import ModelConfig
+from baton.model.spec import ModelSpec
+
+if TYPE_CHECKING:  # The launcher checks a layout without importing torch.
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -32,46 +35,46 @@ class Shard:
     def tensor_index(self) -> int:
         return self.rank % self.tensor_size
 
+    @property
+    def all_ranks(self) -> list["Shard"]:
+        return [replace(self, rank=rank) for rank in range(self.num_ranks)]
+
     def __str__(self) -> str:
         return f"rank {self.rank} (stage {self.stage}, tensor shard {self.tensor_index})"
 
-    def check(self, config: ModelConfig) -> None:
+    def check(self, spec: ModelSpec) -> None:
         """Refuse sizes that do not divide the model."""
-        kv_heads, width = config.num_kv_heads, config.intermediate_size
+        kv_heads = math.gcd(*(layer.mixer.num_kv_heads for layer in spec.layers))
+        widths = sorted({width for layer in spec.layers for width in layer.ffn.widths})
+        listed = " and ".join(f"{width:,}" for width in widths)
         for flag, size, whole, parts in (
             (
                 "--tensor-parallel-size",
                 self.tensor_size,
-                math.gcd(kv_heads, width),
-                f"{kv_heads} KV heads and MLP width of {width:,}",
+                math.gcd(kv_heads, *widths),
+                f"{kv_heads} KV heads and MLP width of {listed}",
             ),
-            ("--pipeline-parallel-size", self.num_stages, config.num_layers, None),
+            ("--pipeline-parallel-size", self.num_stages, len(spec.layers), None),
         ):
             if whole % size:
                 sizes = ", ".join(str(n) for n in range(1, whole + 1) if whole % n == 0)
                 parts = parts or f"{whole} layers"
                 raise SetupError(f"{flag} {size} does not divide the model's {parts}; {sizes} do.")
 
-    def layers(self, config: ModelConfig) -> range:
-        count = config.num_layers // self.num_stages
+    def layers(self, spec: ModelSpec) -> range:
+        count = len(spec.layers) // self.num_stages
         return range(self.stage * count, (self.stage + 1) * count)
 
-    def narrow(self, config: ModelConfig) -> ModelConfig:
-        """The shape of this rank's layers."""
-        return replace(
-            config,
-            intermediate_size=config.intermediate_size // self.tensor_size,
-            num_heads=config.num_heads // self.tensor_size,
-            num_kv_heads=config.num_kv_heads // self.tensor_size,
-            windows=tuple(config.windows[index] for index in self.layers(config)),
-        )
+    def cache(self, spec: ModelSpec, dtype: str) -> CacheSpec:
+        return spec.cache(dtype).narrow(self.layers(spec), self.tensor_size)
 
-    def count_parameters(self, config: ModelConfig, num_in_all: int) -> int:
-        """Rank 0's."""
-        in_layers = sum(outputs * inputs for outputs, inputs in config.projections().values())
-        return num_in_all - in_layers + in_layers // self.num_ranks
+    def count_parameters(self, spec: ModelSpec, num_in_all: int) -> int:
+        """A bound for the rank that has the most."""
+        sizes = [layer.num_parameters for layer in spec.layers]
+        largest = max(sum(sizes[i] for i in shard.layers(spec)) for shard in self.all_ranks)
+        return num_in_all - sum(sizes) + largest // self.tensor_size
 
-    def cut(self, tensor: Tensor, dim: int) -> Tensor:
+    def cut(self, tensor: "Tensor", dim: int) -> "Tensor":
         return tensor.chunk(self.tensor_size, dim)[self.tensor_index]
 
 

@@ -146,6 +146,11 @@ def _load_pretrained(checkpoint: Checkpoint) -> Any:
 
 
 def _read_eos(checkpoint: Checkpoint) -> list[Any]:
-    eos = checkpoint.read_json("generation_config.json").get("eos_token_id")
-    eos = checkpoint.read_json("config.json").get("eos_token_id") if eos is None else eos
+    config = checkpoint.read_json("config.json")
+    sources = (
+        checkpoint.read_json("generation_config.json"),
+        config,
+        config.get("text_config") or {},
+    )
+    eos = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), None)
     return eos if isinstance(eos, list) else [eos]

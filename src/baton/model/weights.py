@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import SetupError
+from baton.model.spec import TensorNames
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -18,20 +19,32 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Weights:
     """A checkpoint's tensors, to be taken one at a time so that loading needs little memory."""
 
-    def __init__(self, files: list[Path], on_progress: Callable[[float], None]) -> None:
+    def __init__(
+        self, files: list[Path], names: TensorNames, on_progress: Callable[[float], None]
+    ) -> None:
         self._on_progress = on_progress
         self._unread: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self.digests: dict[str, str] = {}  # of the tensors that this rank or another has taken
         self._sizes: dict[str, int] = {}
         dtypes: dict[str, torch.dtype] = {}
         for file in files:
-            for name, dtype, size in _list_tensors(file):
-                self._unread[name], dtypes[name], self._sizes[name] = (file, name), dtype, size
+            for name, saved_name, dtype, size in _list_tensors(file, names):
+                if self._unread.setdefault(name, (file, saved_name))[1] != saved_name:
+                    other = self._unread[name][1]
+                    raise SetupError(f"The checkpoint has both {other} and {saved_name}.")
+                self._unread[name], dtypes[name], self._sizes[name] = (
+                    (file, saved_name),
+                    dtype,
+                    size,
+                )
         if not dtypes:
             raise SetupError(f"{files[0]} holds no tensors.")
         self.dtype = dtypes[max(self._sizes, key=self._sizes.__getitem__)]
         self.num_parameters = sum(self._sizes.values())
         self._num_read = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
 
     def tie_head(self) -> bool:
         """Make the embedding serve as the head, unless the files hold two different tables.
@@ -54,10 +67,12 @@ class Weights:
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:
             raise SetupError(f"The checkpoint has no tensor {name}.")
-        tensor = _read(*self._unread.pop(name))
+        file, saved_name = self._unread.pop(name)
+        tensor = _read(file, saved_name)
         if tensor.shape != shape:
             raise SetupError(
-                f"Tensor {name} has shape {list(tensor.shape)}; config.json implies {list(shape)}."
+                f"Tensor {saved_name} has shape {list(tensor.shape)}; config.json implies "
+                f"{list(shape)}."
             )
         self.digests[name] = xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
         self._num_read += self._sizes[name]
@@ -67,7 +82,7 @@ class Weights:
     def close(self) -> str:
         """Returns one digest of all tensors. An unread tensor means an unknown model option."""
         for name in sorted(self._unread.keys() - self.digests.keys()):
-            raise SetupError(f"The checkpoint's tensor {name} is not supported.")
+            raise SetupError(f"The checkpoint's tensor {self._unread[name][1]} is not supported.")
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.digests.items())).encode())
 
 
@@ -78,20 +93,22 @@ def _read(path: Path, name: str) -> Tensor:
     return tensor
 
 
-def _list_tensors(path: Path) -> list[tuple[str, torch.dtype, int]]:
+def _list_tensors(path: Path, names: TensorNames) -> list[tuple[str, str, torch.dtype, int]]:
+    """Each tensor that is used: its name in the spec and in the file, its dtype and its size."""
     tensors = []
     try:
         with safe_open(path, framework="pt") as file:
-            for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                if name.endswith("rotary_emb.inv_freq"):
-                    continue  # Older checkpoints store what the configuration implies.
-                header = file.get_slice(name)
-                if header.get_dtype() not in _DTYPES:
+            for saved_name in file.keys():  # noqa: SIM118 (the file is not iterable)
+                name = names.translate(saved_name)
+                if name is None or name.endswith("rotary_emb.inv_freq"):
+                    continue  # Older checkpoints store frequencies that the config implies.
+                header = file.get_slice(saved_name)
+                if (dtype := _DTYPES.get(header.get_dtype())) is None:
                     raise SetupError(
-                        f"Tensor {name} is {header.get_dtype()}; Baton reads bfloat16, float16 "
-                        "and float32."
+                        f"Tensor {saved_name} is {header.get_dtype()}; Baton reads bfloat16, "
+                        "float16 and float32."
                     )
-                tensors.append((name, _DTYPES[header.get_dtype()], math.prod(header.get_shape())))
+                tensors.append((name, saved_name, dtype, math.prod(header.get_shape())))
     except (SafetensorError, OSError) as error:
         raise SetupError(f"Cannot read {path}: {error}.") from error
     return tensors

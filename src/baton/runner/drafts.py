@@ -92,7 +92,7 @@ class ModelDrafter:
     def _catch_up(self, wants: Wants) -> dict[int, Span]:
         """A sequence that keeps up lacks one token, or two if all its drafts hit."""
         spare = min(self._max_rows // _CATCH_UP_SHARE, self._max_rows - 2 * len(wants))
-        last_id = self.model.decoder.config.vocab_size - 1  # Models pad vocabularies differently.
+        last_id = self.model.decoder.spec.vocab_size - 1  # Models pad vocabularies differently.
         spans = {}
         for i, (s, sequence) in enumerate(wants):
             start, guesses = self._read.get(sequence, (0, []))

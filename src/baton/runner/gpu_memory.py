@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -25,10 +24,10 @@ _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_
 
 
 def measure_peak(
-    decoder: Decoder[Any, Any],
+    decoder: Decoder,
     limits: Limits,
-    kv_dtype: torch.dtype,
-    draft_decoder: Decoder[Any, Any] | None = None,
+    kv_dtype: str,
+    draft_decoder: Decoder | None = None,
     group: Group | None = None,
 ) -> int:
     """The most that this process will hold without a pool, from a warm-up on a single block.

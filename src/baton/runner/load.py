@@ -4,35 +4,34 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels import select_kernels
+from baton.kernels.select import select_kernels
 from baton.model.checkpoint import Checkpoint
-from baton.model.config import ModelConfig, read_config
 from baton.model.decoder import Decoder
+from baton.model.parts.loader import TensorSource
 from baton.model.shards import WHOLE, Shard
+from baton.model.spec import ModelSpec
 from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory, measure_peak
 from baton.runner.gpus import count_gpus
+from baton.runner.preflight import check_draft, check_model
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
-from baton.runner.sizing import count_threads, fit_limits, shard_of
+from baton.runner.sizing import count_threads, fit_limits
 from baton.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-class WeightSource(Protocol):
+class WeightSource(TensorSource, Protocol):
     """What `start_runner` uses of `Weights`."""
 
     dtype: torch.dtype
     num_parameters: int
-
-    def take(self, name: str, *shape: int) -> Tensor: ...
 
 
 def load_runner(
@@ -46,73 +45,67 @@ def load_runner(
     Call this on the thread that will run the steps.
     """
     device = find_device(settings.device)
-    config, weights = _open_model(checkpoint, on_progress)
-    draft = _find_draft(settings.speculative_model, checkpoint)
+    spec, found = check_model(settings, checkpoint), check_draft(settings, checkpoint)
+    spec, weights = _open_model(checkpoint, spec, on_progress)
+    draft = _open_model(*found, lambda fraction: None) if found else None
     if group:
-        shard_of(settings).check(config)
         group.start(settings.model_copy(update={"device": str(device)}))
-    runner = start_runner(settings, config, weights, device, draft, group)
+    runner = start_runner(settings, spec, weights, device, draft, group)
     if draft:
         draft[1].close()
     weights.digests |= group.digests if group else {}
-    fingerprint = {
-        "weights": weights.close(),
-        "positions": config.positions,
-        "heads": f"{config.num_heads}/{config.num_kv_heads} x {config.head_dim}",
-        "norm epsilon": str(config.norm_eps),
-        "dtype": str(_weight_dtype(settings, weights, device)).removeprefix("torch."),
-        "KV dtype": str(runner.cache.keys.dtype).removeprefix("torch."),
-    }
-    return runner, fingerprint
+    dtype = _name(_weight_dtype(settings, weights, device))
+    fingerprint = {"weights": weights.close(), **spec.fingerprint, "dtype": dtype}
+    return runner, fingerprint | runner.pool.spec.fingerprint
 
 
 def start_runner(
     settings: Settings,
-    config: ModelConfig,
+    spec: ModelSpec,
     weights: WeightSource,
     device: torch.device,
-    draft: tuple[ModelConfig, WeightSource] | None = None,
+    draft: tuple[ModelSpec, WeightSource] | None = None,
     group: Group | None = None,
 ) -> Runner:
     on_cpu = device.type == "cpu"
     dtype = _weight_dtype(settings, weights, device)
-    kv_dtype = _choose(settings.kv_cache_dtype, torch.float16 if on_cpu else dtype)
+    kv_dtype = _name(_choose(settings.kv_cache_dtype, torch.float16 if on_cpu else dtype))
     with explain_out_of_memory(device):
         kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
         shard = group.shard if group else WHOLE
-        num_parameters = shard.count_parameters(config, weights.num_parameters)
+        num_parameters = shard.count_parameters(spec, weights.num_parameters)
         weight_bytes = (
             num_parameters + (draft[1].num_parameters if draft else 0)
         ) * held_dtype.itemsize
-        fit = partial(fit_limits, settings, config, device, kv_dtype, weight_bytes)
-        draft_config = draft[0] if draft else None
-        limits = fit(0, draft_config)
-        decoder = Decoder(config, kernels, weights.take, dtype, shard)
-        draft_decoder = Decoder(draft[0], kernels, draft[1].take, dtype) if draft else None
+        fit = partial(fit_limits, settings, spec, device, kv_dtype, weight_bytes)
+        draft_spec = draft[0] if draft else None
+        limits = fit(0, draft_spec)
+        decoder = Decoder(spec, kernels, weights, dtype, shard)
+        draft_decoder = Decoder(draft[0], kernels, draft[1], dtype) if draft else None
         if group:
             group.connect(device)
         if not on_cpu:
             peak_bytes = measure_peak(decoder, limits, kv_dtype, draft_decoder, group)
-            limits = fit(peak_bytes - weight_bytes, draft_config)
+            limits = fit(peak_bytes - weight_bytes, draft_spec)
         runner = Runner(decoder, limits, kv_dtype, draft_decoder=draft_decoder, group=group)
         if not on_cpu:
             runner.warm_up()
-    if settings.max_model_len is None and limits.max_model_len < config.max_positions:
+    if settings.max_model_len is None and limits.max_model_len < spec.max_positions:
         log.warning(
-            f"max_model_len is lowered from {config.max_positions:,} to {limits.max_model_len:,}, "
+            f"max_model_len is lowered from {spec.max_positions:,} to {limits.max_model_len:,}, "
             "which is what the KV pool holds. Raise --kv-cache-memory for more."
         )
     return runner
 
 
 def load_shard(
-    settings: Settings, config: ModelConfig, weights: Weights, device: torch.device, shard: Shard
-) -> Decoder[Any, Any]:
+    settings: Settings, spec: ModelSpec, weights: Weights, device: torch.device, shard: Shard
+) -> Decoder:
     """For a rank after the first."""
     dtype = _weight_dtype(settings, weights, device)
     kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
-    return Decoder(config, kernels, weights.take, dtype, shard)
+    return Decoder(spec, kernels, weights, dtype, shard)
 
 
 def find_device(name: str) -> torch.device:
@@ -126,28 +119,17 @@ def find_device(name: str) -> torch.device:
 
 
 def _open_model(
-    checkpoint: Checkpoint, on_progress: Callable[[float], None]
-) -> tuple[ModelConfig, Weights]:
+    checkpoint: Checkpoint, spec: ModelSpec, on_progress: Callable[[float], None]
+) -> tuple[ModelSpec, Weights]:
     """Only the rank that holds the head needs this; the later ranks read layers alone."""
-    config = read_config(checkpoint)
-    weights = Weights(checkpoint.weight_files(), on_progress)
-    if config.tied_embeddings and not weights.tie_head():
+    weights = Weights(checkpoint.weight_files(), spec.names, on_progress)
+    if spec.tied_embeddings and not weights.tie_head():
         log.warning(
             f"{checkpoint.name} sets tie_word_embeddings, but has an lm_head.weight that differs "
             "from its embedding. Baton uses that head, as transformers does."
         )
-        config = replace(config, tied_embeddings=False)
-    return config, weights
-
-
-def _find_draft(name: str | None, target: Checkpoint) -> tuple[ModelConfig, Weights] | None:
-    if name is None:
-        return None
-    draft = Checkpoint.find(name)
-    ours, theirs = (c.read_json("tokenizer.json").get("model", {}) for c in (target, draft))
-    if ours and theirs and ours.get("vocab") != theirs.get("vocab"):
-        raise SetupError(f"{name} cannot draft for {target.name}: their vocabularies differ.")
-    return _open_model(draft, lambda fraction: None)
+        spec = replace(spec, tied_embeddings=False)
+    return spec, weights
 
 
 def _weight_dtype(settings: Settings, weights: WeightSource, device: torch.device) -> torch.dtype:
@@ -157,3 +139,7 @@ def _weight_dtype(settings: Settings, weights: WeightSource, device: torch.devic
 
 def _choose(name: str, default: torch.dtype) -> torch.dtype:
     return default if name == "auto" else getattr(torch, name)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

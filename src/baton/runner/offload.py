@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.core.limits import Limits
 from baton.core.sender import CHUNK_BYTES
@@ -12,23 +13,35 @@ from baton.runner.pool import Pool
 class HostMemory:
     """Copies in pieces as large as a handoff's, for which a GPU has memory set aside."""
 
-    def __init__(self, pool: Pool, limits: Limits, num_layers: int) -> None:
+    def __init__(self, pool: Pool, limits: Limits) -> None:
         self._pool = pool
         self._block_size = limits.block_size
-        block_bytes = pool.bytes_per_token * limits.block_size
-        self._piece_size = max(1, CHUNK_BYTES // block_bytes)
-        shape = (2 * num_layers, limits.num_host_blocks, block_bytes // (2 * num_layers))
-        self._memory = np.empty(shape, np.uint8)  # Pages are taken as slots are first used.
+        self._block_bytes = pool.spec.bytes_per_token * limits.block_size
+        self._piece_size = max(1, CHUNK_BYTES // self._block_bytes)
+        # The system provides the pages as slots are first used.
+        self._planes = self._by_block(
+            np.empty(limits.num_host_blocks * self._block_bytes, np.uint8)
+        )
 
     def store(self, blocks: tuple[int, ...], slots: tuple[int, ...]) -> None:
         for own, where in self._pieces(blocks, slots):
             kv = np.frombuffer(self._pool.read(own, 0, len(own) * self._block_size), np.uint8)
-            self._memory[:, where] = kv.reshape(len(self._memory), len(own), -1)
+            for stored, plane in zip(self._planes, self._by_block(kv), strict=True):
+                stored[:, where] = plane
 
     def restore(self, blocks: tuple[int, ...], slots: tuple[int, ...]) -> None:
         for own, where in self._pieces(blocks, slots):
-            kv = self._memory.take(where, axis=1).reshape(-1)
+            kv = np.empty(len(own) * self._block_bytes, np.uint8)
+            for stored, plane in zip(self._planes, self._by_block(kv), strict=True):
+                plane[:] = stored[:, where]
             self._pool.write(own, 0, len(own) * self._block_size, kv.data)
+
+    def _by_block(self, kv: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        """A view of each plane, as [layer, block, token, byte]."""
+        shape = len(kv) // self._block_bytes, self._block_size
+        return [
+            plane.reshape(len(plane), *shape, plane.shape[2]) for plane in self._pool.spec.split(kv)
+        ]
 
     def _pieces(
         self, blocks: tuple[int, ...], slots: tuple[int, ...]

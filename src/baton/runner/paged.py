@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from baton.runner.pool import Pool
 from baton.runner.ranks.group import Group
 from baton.runner.ranks.messages import Allocate, PutAdapter, Run
 from baton.runner.ranks.pool import ShardedPool
-from baton.runner.stage import Stage
+from baton.runner.stage import BASE, Stage, Variant
 
 
 class Span(Struct, frozen=True):
@@ -32,7 +31,7 @@ class Span(Struct, frozen=True):
     start: int
     tokens: list[int]
     logit_rows: range  # counted from its first
-    adapter_slot: int | None = None
+    variant: Variant = BASE
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,9 @@ class Pass:
 class PagedModel:
     def __init__(
         self,
-        decoder: Decoder[Any, Any],
+        decoder: Decoder,
         limits: Limits,
-        kv_dtype: torch.dtype,
+        kv_dtype: str,
         num_blocks: int,
         group: Group | None = None,
     ) -> None:
@@ -56,24 +55,26 @@ class PagedModel:
         self._limits = limits
         self._group = group
         self._stage = Stage(decoder, limits, kv_dtype, num_blocks)
-        self.cache = self._stage.pool.cache  # this rank's
+        self.planes = self._stage.pool.planes  # this rank's
         self.pool: Pool = self._stage.pool
         if group:
-            group.call_all(Allocate(limits, str(kv_dtype).removeprefix("torch."), num_blocks))
-            self.pool = ShardedPool(self._stage.pool, group)
+            group.call_all(Allocate(limits, kv_dtype, num_blocks))
+            self.pool = ShardedPool(self._stage.pool, group, decoder.spec, kv_dtype)
 
     def begin(self, spans: list[Span]) -> Pass:
         """Run this rank's share. The spans' KV is written once the pass has been waited for."""
-        batch, slots = self._batch(spans), [span.adapter_slot for span in spans]
+        batch, variants = self._batch(spans), [span.variant for span in spans]
         if self._group is None:
-            logits = self._stage.run_whole(batch, slots)
+            logits = self._stage.run_whole(batch, variants)
             return Pass(lambda: logits)
-        self._group.tell_all(Run.of(batch, slots))
-        x, plan = self._stage.run_share(batch, slots, self._group.peers)
+        self._group.tell_all(Run.of(batch, variants))
+        x, forward = self._stage.run_share(batch, variants, self._group.peers)
         if self.decoder.shard.num_stages == 1:
-            return Pass(partial(self.decoder.logits, x, plan))
+            return Pass(partial(self.decoder.logits, x, forward))
         x = torch.empty_like(x)
-        return Pass(partial(self.decoder.logits, x, plan), partial(self._group.peers.take_back, x))
+        return Pass(
+            partial(self.decoder.logits, x, forward), partial(self._group.peers.take_back, x)
+        )
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """Read an adapter into a slot that no step uses. This runs beside the steps."""

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.cache_spec import CacheSpec
 from baton.kernels.interface import Cache
 
 
 class Pool(Protocol):
-    """A range's bytes are [keys | values, layer, token, head, element], whatever the block size."""
+    """`spec` describes the bytes of a range of tokens."""
 
-    @property
-    def bytes_per_token(self) -> int: ...
+    spec: CacheSpec
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> memoryview: ...
 
@@ -23,36 +23,34 @@ class Pool(Protocol):
 
 
 class KVPool:
-    """The pool of one rank.
+    """The pool of one rank: a cache for each group of its spec.
 
     Copies run on their own thread, beside the steps. When one returns, it has ended: the engine
     drops its hold on the blocks. On a GPU they pass through pinned memory on a stream of their
     own. That stream need not wait for the steps', since a step too has ended when it returns.
     """
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
-        self._device = cache.keys.device
-        self._stream = torch.cuda.Stream(self._device) if cache.keys.is_cuda else None
-
-    @property
-    def bytes_per_token(self) -> int:
-        return 2 * self.cache.keys[:, 0, 0].numel() * self.cache.keys.element_size()
+    def __init__(self, spec: CacheSpec, caches: list[Cache]) -> None:
+        self.spec = spec
+        self.caches = caches
+        self.planes = [plane for cache in caches for plane in cache.planes.values()]
+        self._device, self._block_size = self.planes[0].device, self.planes[0].shape[2]
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> memoryview:
         """The view owns its memory, which is reused only once the view is gone."""
         with self._copying():
             slots = self._slots(blocks, start, end)
-            kv = torch.stack([self.cache.keys[slots], self.cache.values[slots]])
+            kv = torch.cat([plane[slots].flatten().view(torch.uint8) for plane in self.planes])
             kv = kv.to("cpu", non_blocking=True)  # From a GPU, this lands in pinned memory.
-        return kv.flatten().view(torch.uint8).numpy().data
+        return kv.numpy().data
 
     def write(self, blocks: tuple[int, ...], start: int, end: int, payload: memoryview) -> None:
-        keys, values = self.cache.keys, self.cache.values
         with self._copying():
-            kv = self._upload(torch.frombuffer(payload, dtype=keys.dtype))
+            kv = self._upload(torch.frombuffer(payload, dtype=torch.uint8))
             slots = self._slots(blocks, start, end)
-            keys[slots], values[slots] = kv.view(2, len(keys), end - start, *keys.shape[3:])
+            for plane, data in zip(self.planes, self.spec.split(kv), strict=True):
+                plane[slots] = data.view(plane.dtype).unflatten(2, plane.shape[3:])
 
     @contextmanager
     def _copying(self) -> Iterator[None]:
@@ -74,7 +72,7 @@ class KVPool:
         return tensor.pin_memory().to(self._device, non_blocking=True)
 
     def _slots(self, blocks: tuple[int, ...], start: int, end: int) -> tuple[slice, Tensor, Tensor]:
-        block_size = self.cache.keys.shape[2]
+        block_size = self._block_size
         first = start // block_size
         table = np.array(blocks[first : (end - 1) // block_size + 1])
         places, offsets = np.divmod(np.arange(start, end), block_size)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from baton.runner.paged import PagedModel, Pass, Span
 from baton.runner.ranks.group import Group
 from baton.runner.sampler import sample
 from baton.runner.sequence import Sequence
+from baton.runner.stage import Variant
 from baton.runner.steering import Steering, is_steered
 
 
@@ -37,7 +37,7 @@ class _Part:
         s, tokens = self.slice, self.tokens + self.drafts
         first = 0 if s.scored else len(self.tokens) - 1
         logit_rows = range(first, len(tokens) if s.sampling else len(s.scored))
-        return Span(s.seat, s.blocks, self.start, tokens, logit_rows, s.adapter_slot)
+        return Span(s.seat, s.blocks, self.start, tokens, logit_rows, Variant(s.adapter_slot))
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ class Runner:
 
     def __init__(
         self,
-        decoder: Decoder[Any, Any],
+        decoder: Decoder,
         limits: Limits,
-        kv_dtype: torch.dtype,
+        kv_dtype: str,
         num_blocks: int | None = None,
-        draft_decoder: Decoder[Any, Any] | None = None,
+        draft_decoder: Decoder | None = None,
         group: Group | None = None,
     ) -> None:
         """A smaller `num_blocks` than the limits' makes a runner that is fit only to warm up."""
@@ -65,7 +65,7 @@ class Runner:
         self.limits = limits
         num_blocks = num_blocks or limits.num_blocks
         self._model = PagedModel(decoder, limits, kv_dtype, num_blocks, group)
-        self.pool, self.cache = self._model.pool, self._model.cache
+        self.pool, self.planes = self._model.pool, self._model.planes
         self.load_adapter = self._model.load_adapter
         self.steering = Steering(decoder.kernels)
         self._sequences: list[Sequence | None] = [None] * limits.num_seats
@@ -148,7 +148,7 @@ class Runner:
 
     def _usable(self, drafts: list[int], sequence: Sequence) -> list[int]:
         """A stop token needs no row: the row before it samples it, and nothing follows."""
-        vocab_size, stop_ids = self.decoder.config.vocab_size, sequence.history.stop_ids
+        vocab_size, stop_ids = self.decoder.spec.vocab_size, sequence.history.stop_ids
         drafts = list(takewhile(lambda id: 0 <= id < vocab_size and id not in stop_ids, drafts))
         if drafts and sequence.sampling.grammar:
             return drafts[: self.steering.count_allowed(sequence, drafts)]

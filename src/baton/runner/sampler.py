@@ -1,21 +1,20 @@
 """Turns logits into tokens and log-probabilities."""
 
 import struct
-from typing import Any
 
 import numpy as np
 import xxhash
 from torch import Tensor
 
 from baton.core.step import NO_TOKEN, Sampling, Token
-from baton.kernels.interface import Draws, Kernels
+from baton.kernels.interface import Backend, Draws
 
 _MIN_TEMPERATURE = 1e-5  # Below this, sampling is greedy.
 _MIN_TOP_P = 1e-30  # Smaller values would round to zero in float32.
 
 
 def sample(
-    kernels: Kernels[Any, Any],
+    kernels: Backend,
     logits: Tensor,
     rows: list[tuple[Sampling, int]],
     raw: Tensor | None = None,

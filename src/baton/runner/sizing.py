@@ -5,16 +5,12 @@ import torch
 from baton.core.limits import Limits
 from baton.errors import SetupError
 from baton.host import PROCESS_BYTES, available_memory, count_cores
-from baton.model.config import ModelConfig
-from baton.model.shards import Shard
+from baton.model.spec import ModelSpec
+from baton.runner.preflight import shard_of
 from baton.settings import Settings
 from baton.system import describe_size
 
 _MAX_DEFAULT_CPU_POOL = 4 << 30
-
-
-def shard_of(settings: Settings, rank: int = 0) -> Shard:
-    return Shard(rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
 
 
 def count_threads(settings: Settings) -> int:
@@ -35,27 +31,20 @@ def memory_budget(settings: Settings, device: torch.device) -> int:
 
 def fit_limits(
     settings: Settings,
-    config: ModelConfig,
+    spec: ModelSpec,
     device: torch.device,
-    kv_dtype: torch.dtype,
+    kv_dtype: str,
     weight_bytes: int,
     working_bytes: int = 0,
-    draft: ModelConfig | None = None,
+    draft: ModelSpec | None = None,
 ) -> Limits:
     """For one rank. `working_bytes` is what it needs beside its weights and its pool."""
     on_cpu = device.type == "cpu"
-    if (settings.max_model_len or 0) > config.max_positions:
-        raise SetupError(
-            f"max_model_len ({settings.max_model_len:,}) exceeds the model's "
-            f"{config.max_positions:,} positions."
-        )
-    whole_block_bytes, draft_block_bytes = (
-        2 * c.num_layers * c.num_kv_heads * c.head_dim * kv_dtype.itemsize * settings.block_size
-        if c
-        else 0
-        for c in (config, draft)
-    )
-    block_bytes = whole_block_bytes // settings.num_ranks + draft_block_bytes
+    shares = (shard.cache(spec, kv_dtype) for shard in shard_of(settings).all_ranks)
+    token_bytes = max(share.bytes_per_token for share in shares)
+    token_bytes += draft.cache(kv_dtype).bytes_per_token if draft else 0
+    block_bytes = token_bytes * settings.block_size
+    whole_block_bytes = spec.cache(kv_dtype).bytes_per_token * settings.block_size
     _check_offload(settings, device)
     budget = memory_budget(settings, device)
     spare = budget - weight_bytes - working_bytes
@@ -80,7 +69,7 @@ def fit_limits(
         )
     pool_tokens, num_stages = num_blocks * settings.block_size, settings.pipeline_parallel_size
     return Limits(
-        max_model_len=settings.max_model_len or min(config.max_positions, pool_tokens),
+        max_model_len=settings.max_model_len or min(spec.max_positions, pool_tokens),
         max_num_seqs=settings.max_num_seqs or (64 if on_cpu else 256),
         max_num_batched_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 8192),
         block_size=settings.block_size,

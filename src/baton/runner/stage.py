@@ -1,76 +1,82 @@
-"""What one rank holds: its layers, their paged KV cache, and its part of each adapter."""
+"""What one rank holds: its layers, and their paged KV cache."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from baton.core.limits import Limits
 from baton.kernels.interface import Batch, StepShape
 from baton.model.adapters import AdapterFiles
-from baton.model.decoder import Decoder, Uses
-from baton.model.layers import PackedAdapter, pack_adapter
+from baton.model.decoder import Decoder
+from baton.model.parts.forward import Forward
 from baton.runner.pool import KVPool
 from baton.runner.ranks.collectives import Collectives
 
-Slots = list[int | None]
-"""The adapter slot of each sequence in a batch."""
+
+class Variant(Struct, frozen=True, array_like=True):
+    """The variant of the model that a sequence runs on."""
+
+    adapter_slot: int | None = None
+    is_long: bool = False  # The sequence is beyond the model's `short_context`.
+
+
+BASE = Variant()
 
 
 class Stage:
-    def __init__(
-        self, decoder: Decoder[Any, Any], limits: Limits, kv_dtype: torch.dtype, num_blocks: int
-    ) -> None:
-        self._decoder = decoder
-        c, kernels = decoder.shard.narrow(decoder.config), decoder.kernels
-        shape = (c.num_layers, num_blocks, limits.block_size, c.num_kv_heads, c.head_dim)
-        self.pool = KVPool(kernels.new_cache(shape, kv_dtype))
-        self._adapters: dict[int, PackedAdapter[Any]] = {}
-        if decoder.shard.num_ranks == 1:
+    def __init__(self, decoder: Decoder, limits: Limits, kv_dtype: str, num_blocks: int) -> None:
+        self._decoder, self._kernels = decoder, decoder.kernels
+        spec = decoder.shard.cache(decoder.spec, kv_dtype)
+        caches = [self._kernels.new_cache(g, num_blocks, limits.block_size) for g in spec.groups]
+        self.pool = KVPool(spec, caches)
+        self._bound = None  # the back end's quickest way to run a step of the base model
+        if decoder.shard.num_ranks == 1 and not decoder.waits_for_device:
             largest = StepShape(
                 limits.max_num_batched_tokens,
                 limits.max_running,
                 limits.max_blocks_per_seat,
-                c.vocab_size,
+                decoder.spec.vocab_size,
             )
-            self._bound = kernels.bind(
-                decoder.forward, self.pool.cache, decoder.frequencies, largest
-            )
+            self._bound = self._kernels.bind(lambda plans: decoder(Forward(plans)), caches, largest)
 
     def put_adapter(self, slot: int, files: AdapterFiles) -> None:
-        decoder = self._decoder
-        self._adapters.pop(slot, None)  # First, so that the two never take memory together.
-        factors = files.factors(decoder.config)
-        self._adapters[slot] = pack_adapter(factors, decoder.config, decoder.kernels, decoder.shard)
+        self._decoder.put_adapter(slot, files.factors(self._decoder.spec))
 
-    def run_whole(self, batch: Batch, slots: Slots) -> Tensor:
-        """The logits, where this is the only rank."""
-        if uses := self._uses(batch, slots):
-            return self._decoder.forward(self._plan(batch), uses)
-        return self._bound(batch)
+    def run_whole(self, batch: Batch, variants: list[Variant]) -> Tensor:
+        """Returns the logits. This is for a model on one rank."""
+        if self._bound and all(variant == BASE for variant in variants):
+            return self._bound(batch)
+        return self._decoder(self._plan(batch, variants))
 
-    def run_share(self, batch: Batch, slots: Slots, peers: Collectives) -> tuple[Tensor, Any]:
+    def run_share(
+        self, batch: Batch, variants: list[Variant], peers: Collectives
+    ) -> tuple[Tensor, Forward]:
         """Take the activations from the stage before, and pass them to the one after."""
-        decoder, plan = self._decoder, self._plan(batch)
+        decoder, forward = self._decoder, self._plan(batch, variants)
+        if decoder.shard.tensor_size > 1:
+            forward = replace(forward, sum_shards=peers.sum_shards)
         if decoder.shard.rank == 0:
-            x = decoder.embed(plan)
+            x = decoder.embed(forward)
         else:
-            shape = (len(batch.tokens), decoder.config.hidden_size)
-            x = torch.empty(shape, dtype=decoder.kernels.dtype, device=decoder.kernels.device)
+            shape = (len(batch.tokens), decoder.spec.hidden_size)
+            x = torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device)
         peers.take_input(x)
-        sum_shards = peers.sum_shards if decoder.shard.tensor_size > 1 else None
-        decoder.run_layers(x, plan, self._uses(batch, slots), sum_shards)
-        peers.pass_on(x)
-        return x, plan
+        peers.pass_on(x := decoder.run_layers(x, forward))
+        return x, forward
 
-    def _plan(self, batch: Batch) -> Any:
-        return self._decoder.kernels.plan(batch, self.pool.cache, self._decoder.frequencies)
+    def _plan(self, batch: Batch, variants: list[Variant]) -> Forward:
+        def rows_of(chosen: list[bool]) -> Tensor:
+            return self._kernels.upload(
+                np.flatnonzero(np.repeat(chosen, np.diff(batch.row_starts)))
+            )
 
-    def _uses(self, batch: Batch, slots: Slots) -> Uses[Any]:
-        used = {slot for slot in slots if slot is not None}
-        if not used:
-            return ()
-        by_row = np.repeat([-1 if s is None else s for s in slots], np.diff(batch.row_starts))
-        upload = self._decoder.kernels.upload
-        return [(self._adapters[slot], upload(np.flatnonzero(by_row == slot))) for slot in used]
+        slots = sorted({v.adapter_slot for v in variants if v.adapter_slot is not None})
+        are_long = [variant.is_long for variant in variants]
+        return Forward(
+            plans=[self._kernels.plan(batch, cache) for cache in self.pool.caches],
+            adapter_rows=[(s, rows_of([v.adapter_slot == s for v in variants])) for s in slots],
+            long_rows=rows_of(are_long) if any(are_long) else None,
+        )

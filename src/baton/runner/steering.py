@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.core.step import Sampling
-from baton.kernels.interface import Kernels
+from baton.kernels.interface import Backend
 from baton.runner.sequence import Sequence
 
 
@@ -66,7 +65,7 @@ class _State:
 
 
 class Steering:
-    def __init__(self, kernels: Kernels[Any, Any]) -> None:
+    def __init__(self, kernels: Backend) -> None:
         self.grammars: dict[str, CompiledGrammar] = {}  # by their text
         self._kernels = kernels
         self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()

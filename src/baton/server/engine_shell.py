@@ -57,13 +57,15 @@ class EngineShell:
         step_thread: Executor,
         group: Group | None,
     ) -> None:
-        self.engine = Engine(role, runner.limits, settings.timeouts, runner.pool.bytes_per_token)
+        self.engine = Engine(
+            role, runner.limits, settings.timeouts, runner.pool.spec.bytes_per_token
+        )
         self.driver = Driver(self.engine, hello, settings, self._perform)
         self._runner = runner
         self._vocabulary = vocabulary
         self._group = group
         self._working = group.working if group else nullcontext
-        self._host = HostMemory(runner.pool, runner.limits, runner.decoder.config.num_layers)
+        self._host = HostMemory(runner.pool, runner.limits)
         self._step_thread = step_thread
         self._copy_thread = ThreadPoolExecutor(1, "copy")
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING, "grammar")

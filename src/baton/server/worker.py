@@ -72,7 +72,7 @@ async def open_worker(
                 vocabulary()
         engine = EngineShell(role, hello, settings, runner, vocabulary, step_thread, group)
         if settings.kv_transport == "nixl":
-            chunk_bytes = max(CHUNK_BYTES, runner.pool.bytes_per_token)
+            chunk_bytes = max(CHUNK_BYTES, runner.pool.spec.bytes_per_token)
             max_stranded, feed = settings.max_inflight_loads, engine.driver.feed
             agent = NixlAgent(chunk_bytes, max_stranded, feed, on_loopback=is_loopback(sock))
             engine.driver.new_link = partial(NixlLink, agent)

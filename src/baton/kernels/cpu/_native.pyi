@@ -7,8 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Context = NewType("Context", object)
+Experts = NewType("Experts", object)
 Matrix = NewType("Matrix", object)
 Plan = NewType("Plan", object)
+
+_Floats = NDArray[np.float32]
+_Activation = tuple[float, float, float, float]  # alpha, beta, offset, limit
 
 BFLOAT16: int
 FLOAT16: int
@@ -28,7 +32,6 @@ def new_plan(
     row_starts: NDArray[np.int32],
     lengths: NDArray[np.int32],
     block_tables: NDArray[np.int32],
-    frequencies: NDArray[np.float32],
     /,
 ) -> Plan:
     """A checked copy of a batch, for the cache of that dtype and logical shape in `memory`."""
@@ -39,25 +42,48 @@ def pack(
     dtype: int,
     weight: NDArray[np.int16 | np.float32],
     up: NDArray[np.int16 | np.float32] | None,
-    bias: NDArray[np.float32] | None,
+    bias: _Floats | None,
     /,
 ) -> Matrix:
     """Copy a weight into panels; 16-bit floats come as int16. With `up`, `weight` is its gate."""
 
-def embed(
-    context: Context, table: Matrix, tokens: NDArray[np.int32], out: NDArray[np.float32], /
+def pack_experts(context: Context, matrices: tuple[Matrix, ...], /) -> Experts:
+    """`matrices` are the gated matrix and the down matrix of each expert in turn."""
+
+def embed(context: Context, table: Matrix, tokens: NDArray[np.int32], out: _Floats, /) -> None: ...
+def normalize(
+    context: Context, x: _Floats, addend: _Floats | None, gain: _Floats, eps: float, out: _Floats, /
 ) -> None: ...
 def linear(
+    context: Context, matrix: Matrix, x: _Floats, activation: _Activation | None, out: _Floats, /
+) -> None: ...
+def activate(
+    context: Context, gate_up: _Floats, activation: _Activation, out: _Floats, /
+) -> None: ...
+def route(
     context: Context,
-    matrix: Matrix,
-    x: NDArray[np.float32],
-    norm: NDArray[np.float32] | None,
-    eps: float,
-    out: NDArray[np.float32],
-    accumulate: bool,
-    extra: NDArray[np.float32] | None = None,
+    logits: _Floats,
+    bias: _Floats | None,
+    is_sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+    num_groups: int,
+    top_groups: int,
+    ids: NDArray[np.int32],
+    weights: _Floats,
     /,
 ) -> None: ...
+def mix_experts(
+    context: Context,
+    experts: Experts,
+    x: _Floats,
+    activation: _Activation,
+    ids: NDArray[np.int32],
+    weights: _Floats,
+    out: _Floats,
+    /,
+) -> None: ...
+def cos_sin(angles: _Floats, out: _Floats, /) -> None: ...
 def attend(
     context: Context,
     plan: Plan,
@@ -65,21 +91,24 @@ def attend(
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
+    scale: float,
     window: int,
-    q_norm: NDArray[np.float32] | None,
+    q_norm: _Floats | None,
     q_eps: float,
-    k_norm: NDArray[np.float32] | None,
+    k_norm: _Floats | None,
     k_eps: float,
-    qkv: NDArray[np.float32],
-    out: NDArray[np.float32],
+    sinks: _Floats | None,
+    rotation: _Floats | None,
+    qkv: _Floats,
+    out: _Floats,
     /,
 ) -> None: ...
 def sample(
     context: Context,
-    logits: NDArray[np.float32],
-    temperature: NDArray[np.float32],
+    logits: _Floats,
+    temperature: _Floats,
     top_k: NDArray[np.int32],
-    top_p: NDArray[np.float32],
+    top_p: _Floats,
     keys: NDArray[np.uint32],
     out: NDArray[np.int64],
     /,

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.cache_spec import CacheGroup
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.memory import Arena, Result, as_array, reserve
-from baton.kernels.interface import Attention, Batch, Cache, Draws, Kernels, Norm
+from baton.kernels.interface import Batch, Cache, Draws, Heads, Kernels, Norm, Plan
+from baton.kernels.options import Activation, Routing
 
 _DTYPES = {
     torch.bfloat16: _native.BFLOAT16,
@@ -23,7 +26,7 @@ _DTYPES = {
 @dataclass(frozen=True)
 class CpuMatrix:
     native: "_native.Matrix"
-    num_outputs: int
+    num_outputs: int  # of a gated matrix: the gate's and the up's together
     num_inputs: int
 
 
@@ -33,12 +36,11 @@ class CpuCache(Cache):
 
 
 @dataclass(frozen=True)
-class CpuPlan:
+class CpuPlan(Plan):
     native: "_native.Plan"
-    batch: Batch
 
 
-class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
+class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
     """`num_threads` counts the calling thread. The default instruction set is the fastest."""
 
     device = torch.device("cpu")
@@ -49,8 +51,9 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
         self.name = f"cpu-{instruction_set}"
         self._context = _native.new_context(instruction_set, num_threads)
         self._arena = Arena()
-        self._embedded, self._projected, self._gated = Result(), Result(), Result()
-        self._attended, self._logits = Result(), Result()
+        self._embedded, self._normalized, self._added = Result(), Result(), Result()
+        self._projected, self._gated, self._activated = Result(), Result(), Result()
+        self._attended, self._mixed, self._logits = Result(), Result(), Result()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> CpuMatrix:
         return self._pack(weight, None, bias)
@@ -60,19 +63,24 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
             raise ValueError(f"The gate is {gate.dtype}, but the up projection is {up.dtype}.")
         return self._pack(gate, up, bias)
 
-    def new_cache(self, shape: tuple[int, int, int, int, int], dtype: torch.dtype) -> CpuCache:
-        num_layers, num_blocks, block_size, num_heads, head_dim = shape
-        num_bytes = 2 * math.prod(shape) * dtype.itemsize
-        memory = reserve(num_bytes + _native.CACHE_SLACK)
-        pages = torch.from_numpy(memory[:num_bytes]).view(dtype)
-        keys, values = pages.view(num_layers, num_blocks, num_heads, 2, -1).unbind(3)
-        return CpuCache(
-            keys=keys.unflatten(3, (head_dim, block_size)).permute(0, 1, 4, 2, 3),
-            values=values.unflatten(3, (block_size, head_dim)).permute(0, 1, 3, 2, 4),
-            memory=memory,
+    def pack_experts(self, experts: Sequence[tuple[CpuMatrix, CpuMatrix]]) -> "_native.Experts":
+        return _native.pack_experts(
+            self._context, tuple(m.native for pair in experts for m in pair)
         )
 
-    def plan(self, batch: Batch, cache: Cache, frequencies: Tensor) -> CpuPlan:
+    def new_cache(self, group: CacheGroup, num_blocks: int, block_size: int) -> CpuCache:
+        """Each block of each head is a page: its keys, transposed, and then its values."""
+        plane, _ = group.planes
+        (num_heads, head_dim), dtype = plane.shape, getattr(torch, plane.dtype)
+        shape = (len(group.layers), num_blocks, num_heads, 2, block_size * head_dim)
+        num_bytes = math.prod(shape) * dtype.itemsize
+        memory = reserve(num_bytes + _native.CACHE_SLACK)
+        keys, values = torch.from_numpy(memory[:num_bytes]).view(dtype).view(shape).unbind(3)
+        keys = keys.unflatten(3, (head_dim, block_size)).permute(0, 1, 4, 2, 3)
+        values = values.unflatten(3, (block_size, head_dim)).permute(0, 1, 3, 2, 4)
+        return CpuCache({"keys": keys, "values": values}, memory)
+
+    def plan(self, batch: Batch, cache: Cache) -> CpuPlan:
         if not isinstance(cache, CpuCache):
             raise ValueError("The cpu kernels need a cache from their own new_cache.")
         native = _native.new_plan(
@@ -82,47 +90,105 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
             batch.row_starts,
             batch.lengths,
             np.ascontiguousarray(batch.block_tables),
-            as_array(frequencies),
         )
-        return CpuPlan(native, batch)
+        tokens, positions = torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions())
+        return CpuPlan(cache, tokens, positions, torch.from_numpy(batch.logit_rows), native)
 
-    def embed(self, table: CpuMatrix, plan: CpuPlan) -> Tensor:
-        out = self._embedded.resize(len(plan.batch.tokens), table.num_inputs)
-        _native.embed(self._context, table.native, plan.batch.tokens, out)
+    def embed(self, table: CpuMatrix, tokens: Tensor) -> Tensor:
+        out = self._embedded.resize(len(tokens), table.num_inputs)
+        _native.embed(self._context, table.native, tokens.numpy(), out)
         return self._embedded.tensor
 
-    def norm_linear(self, x: Tensor, norm: Norm, matrix: CpuMatrix) -> Tensor:
-        return self._norm_linear(as_array(x), norm, matrix, self._projected)
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        rows = as_array(x)
+        out = self._normalized.resize(*rows.shape)
+        _native.normalize(self._context, rows, None, as_array(norm.weight), norm.eps, out)
+        return self._normalized.tensor
 
-    def norm_gated(
-        self, x: Tensor, norm: Norm, matrix: CpuMatrix, extra: Tensor | None = None
-    ) -> Tensor:
-        return self._norm_linear(as_array(x), norm, matrix, self._gated, extra)
+    def add_normalize(self, x: Tensor, addend: Tensor, norm: Norm) -> Tensor:
+        rows, gain = as_array(x), as_array(norm.weight)
+        out = self._added.resize(*rows.shape)
+        _native.normalize(self._context, rows, as_array(addend), gain, norm.eps, out)
+        return self._added.tensor
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: CpuMatrix) -> None:
-        _native.linear(
-            self._context, matrix.native, as_array(x), None, 0.0, as_array(residual), True
+    def linear(self, x: Tensor, matrix: CpuMatrix, activation: Activation | None = None) -> Tensor:
+        rows = as_array(x)
+        if activation is None:
+            result, width, terms = self._projected, matrix.num_outputs, None
+        else:
+            result, width, terms = self._gated, matrix.num_outputs // 2, _terms(activation)
+        _native.linear(self._context, matrix.native, rows, terms, result.resize(len(rows), width))
+        return result.tensor
+
+    def logits(self, x: Tensor, matrix: CpuMatrix) -> Tensor:
+        rows = as_array(x)
+        out = self._logits.resize(len(rows), matrix.num_outputs)
+        _native.linear(self._context, matrix.native, rows, None, out)
+        return self._logits.tensor
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        rows = as_array(gate_up)
+        out = self._activated.resize(len(rows), rows.shape[1] // 2)
+        _native.activate(self._context, rows, _terms(activation), out)
+        return self._activated.tensor
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        rows = as_array(logits)
+        shape = (len(rows), routing.top_k)
+        ids, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
+        _native.route(
+            self._context,
+            rows,
+            None if bias is None else as_array(bias),
+            routing.is_sigmoid,
+            routing.renormalize,
+            routing.scale,
+            routing.num_groups,
+            routing.top_groups,
+            ids,
+            weights,
         )
+        return torch.from_numpy(ids), torch.from_numpy(weights)
 
-    def attend(self, qkv: Tensor, attention: Attention, layer: int, plan: CpuPlan) -> Tensor:
+    def mix_experts(
+        self,
+        x: Tensor,
+        experts: "_native.Experts",
+        activation: Activation,
+        ids: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        rows, terms = as_array(x), _terms(activation)
+        out = self._mixed.resize(*rows.shape)
+        _native.mix_experts(self._context, experts, rows, terms, ids.numpy(), weights.numpy(), out)
+        return self._mixed.tensor
+
+    def cos_sin(self, angles: Tensor) -> Tensor:
+        out = np.empty((len(angles), 2 * angles.shape[1]), np.float32)
+        _native.cos_sin(angles.numpy(), out)
+        return torch.from_numpy(out)
+
+    def attend(
+        self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: CpuPlan, layer: int
+    ) -> Tensor:
         rows = as_array(qkv)
         _native.attend(
             self._context,
             plan.native,
             layer,
-            attention.num_heads,
-            attention.num_kv_heads,
-            attention.head_dim,
-            sys.maxsize if attention.window is None else attention.window,
-            *_unpack(attention.q_norm),
-            *_unpack(attention.k_norm),
+            heads.num_heads,
+            heads.num_kv_heads,
+            heads.head_dim,
+            heads.scale,
+            sys.maxsize if heads.window is None else heads.window,
+            *_unpack(heads.q_norm),
+            *_unpack(heads.k_norm),
+            None if heads.sinks is None else as_array(heads.sinks),
+            None if rotation is None else as_array(rotation),
             rows,
-            self._attended.resize(len(rows), attention.num_heads * attention.head_dim),
+            self._attended.resize(len(rows), heads.num_heads * heads.head_dim),
         )
         return self._attended.tensor
-
-    def logits(self, x: Tensor, norm: Norm, head: CpuMatrix, plan: CpuPlan) -> Tensor:
-        return self._norm_linear(as_array(x)[plan.batch.logit_rows], norm, head, self._logits)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         rows = np.ascontiguousarray(logits.numpy())
@@ -141,20 +207,11 @@ class CpuKernels(Kernels[CpuMatrix, CpuPlan]):
             None if up is None else _bits(up),
             None if bias is None else bias.float().contiguous().numpy(force=True),
         )
-        return CpuMatrix(native, *weight.shape)
+        return CpuMatrix(native, len(weight) * (1 if up is None else 2), weight.shape[1])
 
-    def _norm_linear(
-        self,
-        x: NDArray[np.float32],
-        norm: Norm,
-        matrix: CpuMatrix,
-        result: Result,
-        extra: Tensor | None = None,
-    ) -> Tensor:
-        out = result.resize(len(x), matrix.num_outputs)
-        weight, addend = as_array(norm.weight), None if extra is None else as_array(extra)
-        _native.linear(self._context, matrix.native, x, weight, norm.eps, out, False, addend)
-        return result.tensor
+
+def _terms(activation: Activation) -> tuple[float, float, float, float]:
+    return activation.alpha, activation.beta, activation.offset, activation.limit
 
 
 def _dtype_code(dtype: torch.dtype) -> int:

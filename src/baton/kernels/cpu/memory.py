@@ -55,15 +55,22 @@ class Result:
     """The buffer of one method's output. It grows to the largest size asked for."""
 
     def __init__(self) -> None:
-        self._memory = torch.empty(0, dtype=torch.float32)
-        self.tensor = self._memory
-        self._array = as_array(self.tensor)
+        self._memory = self.tensor = torch.empty(0, dtype=torch.float32)
+        self._num_rows = 0
+        self._views: dict[int, tuple[Tensor, NDArray[np.float32]]] = {}  # by width
 
     def resize(self, num_rows: int, width: int) -> NDArray[np.float32]:
         """Give `tensor` this shape, and return its memory."""
-        if self._array.shape != (num_rows, width):  # Only the first layer of a step pays for views.
-            if num_rows * width > len(self._memory):
-                self._memory = torch.empty(num_rows * width, dtype=torch.float32)
-            self.tensor = self._memory[: num_rows * width].view(num_rows, width)
-            self._array = as_array(self.tensor)
-        return self._array
+        if num_rows != self._num_rows or width not in self._views:
+            self._add_view(num_rows, width)  # That is slow, but only a step's first layer needs it.
+        self.tensor, array = self._views[width]
+        return array
+
+    def _add_view(self, num_rows: int, width: int) -> None:
+        size = num_rows * width
+        if num_rows != self._num_rows or size > len(self._memory):
+            self._num_rows, self._views = num_rows, {}
+        if size > len(self._memory):
+            self._memory = torch.empty(size, dtype=torch.float32)
+        view = self._memory[:size].view(num_rows, width)
+        self._views[width] = view, as_array(view)

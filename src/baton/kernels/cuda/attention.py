@@ -24,18 +24,19 @@ from baton.kernels.cuda.plan import (
     WORK_FIELDS,
     CudaPlan,
 )
-from baton.kernels.interface import Attention
+from baton.kernels.interface import Heads
 
 _WORK_FIELDS = tl.constexpr(WORK_FIELDS)
 _MERGE_FIELDS = tl.constexpr(MERGE_FIELDS)
 _MAX_PARTS = tl.constexpr(MAX_PARTS)
 _PART_ROWS = tl.constexpr(PART_ROWS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a query that has seen no key yet gives no NaN.
 
 
-def attend(qkv: Tensor, attention: Attention, layer: int, plan: CudaPlan, card: Card) -> Tensor:
+def attend(qkv: Tensor, heads: Heads, layer: int, plan: CudaPlan, card: Card) -> Tensor:
     """Attend with the rotated queries in `qkv` to the cache, which holds this step's KV too."""
-    num_heads, head_dim = attention.num_heads, attention.head_dim
+    num_heads, head_dim = heads.num_heads, heads.head_dim
     keys, values = plan.cache.keys[layer], plan.cache.values[layer]
     out = qkv.new_empty((len(qkv), num_heads * head_dim))
     tile_dim, overlap = padded(head_dim), card.overlaps_launches
@@ -46,22 +47,23 @@ def attend(qkv: Tensor, attention: Attention, layer: int, plan: CudaPlan, card: 
             tiling, max_rows = card.chunk_tiling(tile_dim, itemsize), TILE_ROWS
         else:
             tiling, max_rows = card.decode_tiling(tile_dim, itemsize), PART_ROWS
-        num_shares = ceil_div(max_rows * num_heads // attention.num_kv_heads, tiling.queries)
-        _attend[(len(work) // WORK_FIELDS * num_shares * attention.num_kv_heads,)](
+        num_shares = ceil_div(max_rows * num_heads // heads.num_kv_heads, tiling.queries)
+        _attend[(len(work) // WORK_FIELDS * num_shares * heads.num_kv_heads,)](
             qkv,
             keys,
             values,
             work,
             plan.tables,
+            heads.sinks,
             out,
             partials,
             log_totals,
             num_heads=num_heads,
-            num_kv_heads=attention.num_kv_heads,
+            num_kv_heads=heads.num_kv_heads,
             head_dim=head_dim,
             block_size=keys.shape[1],
-            window=attention.window,
-            scale=math.log2(math.e) / math.sqrt(head_dim),  # The kernel's powers are of two.
+            window=heads.window,
+            scale=math.log2(math.e) * heads.scale,  # The kernel's powers are of two.
             num_shares=num_shares,
             tile_queries=tiling.queries,
             tile_keys=tiling.keys,
@@ -100,6 +102,7 @@ def _attend(
     values: tl.tensor,
     work: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     partials: tl.tensor | None,
     log_totals: tl.tensor | None,
@@ -158,6 +161,9 @@ def _attend(
     mixed = tl.zeros([tile_queries, tile_dim], tl.float32)
     peak = tl.full([tile_queries], _NO_SCORE, tl.float32)
     total = tl.zeros([tile_queries], tl.float32)
+    if sinks is not None:  # The first part counts the sink, as a key whose value is zero.
+        peak = tl.where(part == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        total = tl.where(part == 0, total + 1, total)
     first_stretch: tl.constexpr = 2 if partials is not None else 1 if window is None else 0
     for stretch in tl.static_range(first_stretch, 3):
         for first in span(bounds[stretch], bounds[stretch + 1], tile_keys):

@@ -38,14 +38,14 @@ class Graphs:
 
     def __init__(
         self,
-        forward: Callable[[CudaPlan], Tensor],
-        cache: Cache,
-        frequencies: Tensor,
+        forward: Callable[[list[CudaPlan]], Tensor],
+        caches: list[Cache],
         largest: StepShape,
         card: Card,
     ) -> None:
-        self._forward, self._cache, self._frequencies = forward, cache, frequencies
-        self._card = card
+        self._forward, self._caches, self._card = forward, caches, card
+        cache = caches[0]  # All have the same blocks, so one set of lists serves them.
+        device, on_gpu = cache.keys.device, cache.keys.is_cuda
         most_decoded = min(largest.num_sequences * DECODE_ROWS, largest.num_rows)
         decodes = {min(rows, most_decoded) for rows in _DECODE_BUCKETS}
         mixed = {min(rows, largest.num_rows) for rows in _MIXED_BUCKETS}
@@ -55,15 +55,17 @@ class Graphs:
         )
         capacity = max(starts(room)[-1] for room in self._rooms)
         capacity += min(largest.num_sequences, self._rooms[-1].tokens) * largest.table_width
-        self._packed = frequencies.new_zeros(capacity, dtype=torch.int32)  # Zeros are padding.
-        self._staged = torch.empty(capacity, dtype=torch.int32, pin_memory=frequencies.is_cuda)
+        self._packed = torch.zeros(capacity, dtype=torch.int32, device=device)  # Zeros are padding.
+        self._staged = torch.empty(capacity, dtype=torch.int32, pin_memory=on_gpu)
         self._staged_array = self._staged.numpy()
         num_logit_rows = max(room.logit_rows for room in self._rooms)
-        self._logits = frequencies.new_empty((num_logit_rows, largest.vocab_size))
+        self._logits = torch.empty(
+            num_logit_rows, largest.vocab_size, dtype=torch.float32, device=device
+        )
         self._replays: dict[Sizes, Callable[[], None]] = {
             room: partial(self._step, room) for room in self._rooms
         }
-        if frequencies.is_cuda:
+        if on_gpu:
             self._capture()
 
     def run(self, batch: Batch) -> Tensor | None:
@@ -71,7 +73,7 @@ class Graphs:
         first = bisect_left(self._rooms, (len(batch.tokens),))
         if first == len(self._rooms):
             return None
-        lists = list_work(batch, self._cache, self._card)
+        lists = list_work(batch, self._caches[0], self._card)
         needs = exact_sizes(lists)
         for room in self._rooms[first:]:
             if all(map(operator.le, needs, room)):
@@ -83,9 +85,9 @@ class Graphs:
         return None
 
     def _step(self, room: Sizes) -> None:
-        plan = unpack(self._packed, room, self._cache, self._frequencies)
+        plans = [unpack(self._packed, room, cache) for cache in self._caches]
         with np.errstate(all="ignore"):  # The interpreter would warn of garbage in padding rows.
-            self._logits[: room.logit_rows] = self._forward(plan)
+            self._logits[: room.logit_rows] = self._forward(plans)
 
     def _capture(self) -> None:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.card import Card
 from baton.kernels.cuda.language import ceil_div
-from baton.kernels.interface import Batch, Cache
+from baton.kernels.interface import Batch, Cache, Plan
 
 Ints = NDArray[np.int32]
 _Rows = tuple[int, int, int, int]  # The first four of the fields of work.
@@ -62,16 +62,10 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CudaPlan:
+class CudaPlan(Plan):
     """The lists on the device."""
 
-    cache: Cache
-    cos: Tensor  # [rows, head_dim / 2]
-    sin: Tensor
-    tokens: Tensor
-    positions: Tensor
     homes: Tensor
-    logit_rows: Tensor
     tiles: Tensor
     parts: Tensor
     merges: Tensor
@@ -139,14 +133,13 @@ def pack(lists: Lists, sizes: Sizes) -> Ints:
     return packed
 
 
-def unpack(packed: Tensor, sizes: Sizes, cache: Cache, frequencies: Tensor) -> CudaPlan:
+def unpack(packed: Tensor, sizes: Sizes, cache: Cache) -> CudaPlan:
     *offsets, tables_start = starts(sizes)
     lists = {
         name: packed[start : start + size]
         for name, start, size in zip(Sizes._fields, offsets, sizes, strict=True)
     }
-    angles = lists["positions"][:, None] * frequencies
-    return CudaPlan(cache, angles.cos(), angles.sin(), tables=packed[tables_start:], **lists)
+    return CudaPlan(cache, tables=packed[tables_start:], **lists)
 
 
 def _num_spare(cache: Cache, card: Card) -> int:

@@ -10,34 +10,34 @@ from torch import Tensor
 from baton.kernels.cuda.card import Card
 from baton.kernels.cuda.language import await_inputs, ceil_div, padded
 from baton.kernels.cuda.plan import CudaPlan
-from baton.kernels.interface import Attention
+from baton.kernels.interface import Heads
 
 _HEADS_PER_PROGRAM = 16
 
 
 def rotate_and_write(
-    qkv: Tensor, attention: Attention, layer: int, plan: CudaPlan, card: Card
+    qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: CudaPlan, layer: int, card: Card
 ) -> None:
-    q_norm, k_norm = attention.q_norm, attention.k_norm
-    num_all_heads = attention.num_heads + 2 * attention.num_kv_heads
+    q_norm, k_norm = heads.q_norm, heads.k_norm
+    num_all_heads = heads.num_heads + 2 * heads.num_kv_heads
     _rotate_and_write[(len(qkv), ceil_div(num_all_heads, _HEADS_PER_PROGRAM))](
         qkv,
         plan.cache.keys[layer],
         plan.cache.values[layer],
-        plan.cos,
-        plan.sin,
+        rotation,
         plan.positions,
         plan.homes,
         q_gain=q_norm.weight if q_norm else None,
         k_gain=k_norm.weight if k_norm else None,
         q_eps=q_norm.eps if q_norm else None,
         k_eps=k_norm.eps if k_norm else None,
-        num_heads=attention.num_heads,
-        num_kv_heads=attention.num_kv_heads,
-        half=attention.head_dim // 2,
+        num_heads=heads.num_heads,
+        num_kv_heads=heads.num_kv_heads,
+        half=heads.head_dim // 2,
+        num_pairs=0 if rotation is None else rotation.shape[1] // 2,
         block_size=plan.cache.keys.shape[2],
         tile_heads=_HEADS_PER_PROGRAM,
-        tile_half=padded(attention.head_dim // 2),
+        tile_half=padded(heads.head_dim // 2),
         overlap=card.overlaps_launches,
         launch_pdl=card.overlaps_launches,
     )
@@ -48,8 +48,7 @@ def _rotate_and_write(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    cosines: tl.tensor,
-    sines: tl.tensor,
+    rotation: tl.tensor | None,
     positions: tl.tensor,
     homes: tl.tensor,
     q_gain: tl.tensor | None,
@@ -59,12 +58,16 @@ def _rotate_and_write(
     num_heads: tl.constexpr,
     num_kv_heads: tl.constexpr,
     half: tl.constexpr,
+    num_pairs: tl.constexpr,
     block_size: tl.constexpr,
     tile_heads: tl.constexpr,
     tile_half: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
-    """Each program takes some heads of one row; a and b are the two halves of a head."""
+    """Each program takes some heads of one row, with each head as pairs of elements a and b.
+
+    The elements that do not turn form pairs too, with a cosine of one and a sine of zero.
+    """
     await_inputs(overlap)
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * tile_heads + tl.arange(0, tile_heads)[:, None]
@@ -75,25 +78,31 @@ def _rotate_and_write(
     is_key = (head >= num_heads) & (head < first_value)
     inside = (head < num_all_heads) & (i < half)
 
-    source = qkv + (row * num_all_heads + head) * (2 * half) + i
-    a = tl.load(source, inside, 0.0).to(tl.float32)
-    b = tl.load(source + half, inside, 0.0).to(tl.float32)
-    cos = tl.load(cosines + row * half + i, i < half, 0.0)
-    sin = tl.load(sines + row * half + i, i < half, 0.0)
+    turns = i < num_pairs
+    at_a, at_b = i, half + i
+    if num_pairs < half:
+        at_a, at_b = tl.where(turns, i, num_pairs + i), tl.where(turns, num_pairs + i, half + i)
+    source = qkv + (row * num_all_heads + head) * (2 * half)
+    a = tl.load(source + at_a, inside, 0.0).to(tl.float32)
+    b = tl.load(source + at_b, inside, 0.0).to(tl.float32)
     block = tl.load(homes + row).to(tl.int64) - 1
     slot = block * block_size + tl.load(positions + row) % block_size
     if q_gain is not None:
-        a, b = _normalize_heads(a, b, is_query, q_gain, q_eps, i, half)
+        a, b = _normalize_heads(a, b, is_query, q_gain, q_eps, at_a, at_b, i < half, half)
     if k_gain is not None:
-        a, b = _normalize_heads(a, b, is_key, k_gain, k_eps, i, half)
-    turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
+        a, b = _normalize_heads(a, b, is_key, k_gain, k_eps, at_a, at_b, i < half, half)
+    turned_a, turned_b = a, b
+    if rotation is not None:
+        cos = tl.load(rotation + 2 * row * num_pairs + i, turns, 1.0)
+        sin = tl.load(rotation + (2 * row + 1) * num_pairs + i, turns, 0.0)
+        turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
 
     inside &= block >= 0  # A row that pads a graph has no block.
-    key = keys + (slot * num_kv_heads + head - num_heads) * (2 * half) + i
-    value = values + (slot * num_kv_heads + head - first_value) * (2 * half) + i
-    _store_heads(source, turned_a, turned_b, inside & is_query, half)
-    _store_heads(key, turned_a, turned_b, inside & is_key, half)
-    _store_heads(value, a, b, inside & is_value, half)
+    key = keys + (slot * num_kv_heads + head - num_heads) * (2 * half)
+    value = values + (slot * num_kv_heads + head - first_value) * (2 * half)
+    _store_heads(source, at_a, at_b, turned_a, turned_b, inside & is_query)
+    _store_heads(key, at_a, at_b, turned_a, turned_b, inside & is_key)
+    _store_heads(value, at_a, at_b, a, b, inside & is_value)
 
 
 @triton.jit
@@ -103,18 +112,19 @@ def _normalize_heads(
     chosen: tl.tensor,
     gain: tl.tensor,
     eps: tl.constexpr,
-    i: tl.tensor,
+    at_a: tl.tensor,
+    at_b: tl.tensor,
+    exists: tl.tensor,
     half: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / (2 * half) + eps)
-    gain_a = tl.load(gain + i, i < half, 0.0).to(tl.float32)
-    gain_b = tl.load(gain + half + i, i < half, 0.0).to(tl.float32)
+    gain_a, gain_b = tl.load(gain + at_a, exists, 0.0), tl.load(gain + at_b, exists, 0.0)
     return tl.where(chosen, a * scale * gain_a, a), tl.where(chosen, b * scale * gain_b, b)
 
 
 @triton.jit
 def _store_heads(
-    target: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, half: tl.constexpr
+    target: tl.tensor, at_a: tl.tensor, at_b: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor
 ) -> None:
-    tl.store(target, a, mask)
-    tl.store(target + half, b, mask)
+    tl.store(target + at_a, a, mask)
+    tl.store(target + at_b, b, mask)

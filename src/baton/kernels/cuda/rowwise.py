@@ -3,6 +3,8 @@
 # Triton has no type information.
 # mypy: disable-error-code="import-untyped, untyped-decorator"
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -11,16 +13,19 @@ from torch import Tensor
 from baton.kernels.cuda.card import Card
 from baton.kernels.cuda.language import await_inputs, ceil_div, padded
 from baton.kernels.interface import Norm
+from baton.kernels.options import Activation
 
 _GATE_TILE = 1024
 
 
-def normalize(x: Tensor, norm: Norm, card: Card) -> Tensor:
+def normalize(x: Tensor, addend: Tensor | None, norm: Norm, card: Card) -> Tensor:
+    """An addend is first added to `x` in place."""
     num_rows, width = x.shape
     out = torch.empty_like(x)
     tile, overlap = padded(width), card.overlaps_launches
     _normalize[(num_rows,)](
         x,
+        addend,
         norm.weight,
         out,
         norm.eps,
@@ -33,19 +38,22 @@ def normalize(x: Tensor, norm: Norm, card: Card) -> Tensor:
     return out
 
 
-def gate(gate_up: Tensor, card: Card) -> Tensor:
-    """silu(a) * b, where a and b are the halves of each row."""
+def gate(gate_up: Tensor, activation: Activation, card: Card) -> Tensor:
+    """Combines the two halves of each row."""
     num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((num_rows, width))
     overlap = card.overlaps_launches
     grid = (num_rows * ceil_div(width, _GATE_TILE),)
-    _gate[grid](gate_up, out, width, _GATE_TILE, overlap, launch_pdl=overlap)
+    limit = activation.limit if activation.limit < math.inf else None
+    terms = activation.alpha, activation.beta, activation.offset, limit
+    _gate[grid](gate_up, out, *terms, width, _GATE_TILE, overlap, launch_pdl=overlap)
     return out
 
 
 @triton.jit
 def _normalize(
     x: tl.tensor,
+    addend: tl.tensor | None,
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.constexpr,
@@ -58,6 +66,9 @@ def _normalize(
     column = tl.arange(0, tile)
     inside = column < width
     row = tl.load(x + start + column, inside, 0.0).to(tl.float32)
+    if addend is not None:
+        row += tl.load(addend + start + column, inside, 0.0).to(tl.float32)
+        tl.store(x + start + column, row, inside)
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row) / width + eps)
     tl.store(out + start + column, row * scale * gain, inside)
@@ -67,6 +78,10 @@ def _normalize(
 def _gate(
     gate_up: tl.tensor,
     out: tl.tensor,
+    alpha: tl.constexpr,
+    beta: tl.constexpr,
+    offset: tl.constexpr,
+    limit: tl.constexpr,
     width: tl.constexpr,
     tile: tl.constexpr,
     overlap: tl.constexpr,
@@ -78,4 +93,7 @@ def _gate(
     inside = column < width
     a = tl.load(gate_up + 2 * start + column, inside, 0.0).to(tl.float32)
     b = tl.load(gate_up + 2 * start + width + column, inside, 0.0).to(tl.float32)
-    tl.store(out + start + column, a * tl.sigmoid(a) * b, inside)
+    if limit is not None:
+        a, b = tl.minimum(a, limit), tl.maximum(tl.minimum(b, limit), -limit)
+    opening = tl.sigmoid(a * (alpha + beta * a * a))
+    tl.store(out + start + column, a * opening * (b + offset), inside)

@@ -9,10 +9,10 @@ from baton.model.config import read_config
 from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory
 from baton.runner.load import find_device, load_shard
+from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, dist
 from baton.runner.ranks.messages import Allocate, Connect, CopyKV, Done, PutAdapter, RankOrders, Run
-from baton.runner.sizing import shard_of
 from baton.runner.stage import Stage
 from baton.settings import Settings
 
@@ -24,11 +24,11 @@ class Follower:
         settings = Settings(**orders.settings)
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         shard = shard_of(settings, orders.rank)
-        weights = Weights(checkpoint.weight_files(), lambda fraction: None)
+        spec = read_config(checkpoint)
+        weights = Weights(checkpoint.weight_files(), spec.names, lambda fraction: None)
         self._device = find_device(settings.device)
         with explain_out_of_memory(self._device):
-            config = read_config(checkpoint)
-            self._decoder = load_shard(settings, config, weights, self._device, shard)
+            self._decoder = load_shard(settings, spec, weights, self._device, shard)
         self.digests = weights.digests
         self._leader, self._host, self._clock = orders.host, host, clock
 
@@ -42,7 +42,7 @@ class Follower:
             run = messages.receive(line)
             assert isinstance(run, Run)
             self._clock.start()
-            self._stage.run_share(run.batch, run.slots, peers)
+            self._stage.run_share(run.batch, run.variants, peers)
             self._clock.stop()
 
     def answer_calls(self, line: Connection, clock: Clock) -> None:
@@ -51,9 +51,10 @@ class Follower:
             clock.start()
             match call:
                 case Allocate():
-                    kv_dtype = getattr(torch, call.kv_dtype)
                     with explain_out_of_memory(self._device):
-                        self._stage = Stage(self._decoder, call.limits, kv_dtype, call.num_blocks)
+                        self._stage = Stage(
+                            self._decoder, call.limits, call.kv_dtype, call.num_blocks
+                        )
                 case PutAdapter():
                     self._stage.put_adapter(call.slot, call.files)
                 case CopyKV() if call.kv is None:

@@ -17,11 +17,11 @@ import torch
 from baton.awake import awake_time
 from baton.errors import SetupError
 from baton.model.shards import Shard
+from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, RankLost, dist
 from baton.runner.ranks.hosts import RankHost, RankProcess
 from baton.runner.ranks.messages import Done, Failed, Joining, Loaded, Message, Pulse, RankOrders
-from baton.runner.sizing import shard_of
 from baton.settings import Settings
 
 _POLL_S = 0.05

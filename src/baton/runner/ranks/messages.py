@@ -11,6 +11,7 @@ from msgspec import Struct
 from baton.core.limits import Limits
 from baton.kernels.interface import Batch
 from baton.model.adapters import AdapterFiles
+from baton.runner.stage import Variant
 
 
 class RankOrders(Struct, frozen=True):
@@ -44,17 +45,23 @@ class Connect(_Message, frozen=True):
 
 
 class Run(_Message, frozen=True):
-    arrays: list[bytearray]
-    slots: list[int | None]
+    arrays: dict[
+        str, tuple[str, tuple[int, ...], bytearray]
+    ]  # the batch's dtypes, shapes and bytes
+    variants: list[Variant]
 
     @classmethod
-    def of(cls, batch: Batch, slots: list[int | None]) -> "Run":
-        return cls([bytearray(array.tobytes()) for array in vars(batch).values()], slots)
+    def of(cls, batch: Batch, variants: list[Variant]) -> "Run":
+        arrays = {n: (a.dtype.str, a.shape, bytearray(a.tobytes())) for n, a in vars(batch).items()}
+        return cls(arrays, variants)
 
     @property
     def batch(self) -> Batch:
-        tokens, starts, lengths, tables, rows = (np.frombuffer(a, np.int32) for a in self.arrays)
-        return Batch(tokens, starts, lengths, tables.reshape(len(lengths), -1), rows)
+        arrays: dict[str, Any] = {
+            name: np.frombuffer(data, dtype).reshape(shape)
+            for name, (dtype, shape, data) in self.arrays.items()
+        }
+        return Batch(**arrays)
 
 
 # And to rank 0.

@@ -37,7 +37,8 @@ typedef struct {
 } QueryTile;
 
 // Turns a query's scores from `first` to `end` into weights, and rescales what it has so far.
-static void soften(Query *query, float *scores, int first, int end, float *mixed, int64_t width) {
+static void online_softmax(Query *query, float *scores, int first, int end, float *mixed,
+                           int64_t width) {
     int low = first / LANES * LANES, high = (end - 1) / LANES * LANES;
     vec unseen = splat(-INFINITY);
     store(scores + low, choose(lane_indices() + low < first, unseen, load(scores + low)));
@@ -77,8 +78,8 @@ static void attend_span(DType dtype, const History *history, const Upcoming *upc
     score(dtype, tile->num_rows, history, tile->queries, first[0], end[last], scores);
     for (int r = 0; r <= last; r++)
         if (first[r] < end[r])
-            soften(&tile->rows[r], scores[r], first[r] - start, end[r] - start,
-                   tile->mixed + r * width, width);
+            online_softmax(&tile->rows[r], scores[r], first[r] - start, end[r] - start,
+                           tile->mixed + r * width, width);
     // Only positions that all rows see are mixed for all at once. A weight of zero would not hide
     // the others, because V may hold an infinity.
     int64_t shared_first = first[last], shared_end = max(end[0], shared_first);
@@ -96,7 +97,7 @@ static void start_tile(QueryTile *tile, const Attention *attention, int64_t kv_h
                        int64_t first_query, int num_rows, float *scratch) {
     const Plan *plan = attention->plan;
     int64_t head_dim = plan->cache.head_dim, group = attention->num_heads / plan->cache.num_heads;
-    float scale = 1.0f / sqrtf((float)head_dim);
+    float scale = attention->scale;
     tile->num_rows = num_rows;
     tile->queries = scratch;
     tile->mixed = scratch + TILE_ROWS * mixed_width(head_dim);
@@ -107,7 +108,9 @@ static void start_tile(QueryTile *tile, const Attention *attention, int64_t kv_h
         tile->rows[r] = (Query){
             .first = max(0, end - attention->window),
             .end = end,
-            .peak = -INFINITY,
+            // A sink is a score that was seen before all others, with a value of zero.
+            .peak = attention->sinks ? attention->sinks[head] : -INFINITY,
+            .total = attention->sinks ? 1 : 0,
             .out = attention->out + (row * attention->num_heads + head) * head_dim,
         };
         const float *query = find_head(attention, row, head);

@@ -5,11 +5,15 @@
 
 #include "maths.h"
 #include "panels.h"
+#include "rowwise.h"
 #include "linear.h"
+#include "routing.h"
+#include "experts.h"
 #include "kv_write.h"
 #include "attention_tiles.h"
 #include "attention.h"
 #include "sample.h"
 
 #define OPS(name)                                                                                  \
-    { name, LANES, pack, embed, run_linear, attend, sample }
+    {name,       LANES,      pack,  embed,       run_normalization,                                \
+     run_linear, run_gating, route, mix_experts, attend,            sample}

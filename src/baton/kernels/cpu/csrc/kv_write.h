@@ -21,9 +21,8 @@ INLINE float *find_head(const Attention *attention, int64_t row, int64_t head) {
 }
 
 static void rotate(float *restrict head, int64_t head_dim, Norm norm,
-                   const float *restrict rotation) {
+                   const float *restrict rotation, int64_t half) {
     if (norm.weight) normalize(head, head, head_dim, norm);
-    int64_t half = head_dim / 2;
     for (int64_t i = 0; i < half; i++) {
         float a = head[i], b = head[half + i], cosine = rotation[i], sine = rotation[half + i];
         head[i] = a * cosine - b * sine;
@@ -51,14 +50,15 @@ static void write_row(const Attention *attention, int64_t row) {
     int64_t head_dim = cache->head_dim, size = size_of(cache->dtype);
     int64_t position = plan->rows[row].position, slot = position % cache->block_size;
     int64_t block = plan->rows[row].blocks[position / cache->block_size];
-    const float *rotation = plan->rotations + row * head_dim;
+    int64_t num_pairs = attention->num_pairs;
+    const float *rotation = attention->rotations + row * 2 * num_pairs;
     for (int64_t head = 0; head < attention->num_heads; head++)
-        rotate(find_head(attention, row, head), head_dim, attention->q_norm, rotation);
+        rotate(find_head(attention, row, head), head_dim, attention->q_norm, rotation, num_pairs);
     for (int64_t head = 0; head < cache->num_heads; head++) {
         float *key = find_head(attention, row, attention->num_heads + head);
         const float *value = key + cache->num_heads * head_dim;
         char *page = find_page(cache, attention->layer, block, head);
-        rotate(key, head_dim, attention->k_norm, rotation);
+        rotate(key, head_dim, attention->k_norm, rotation, num_pairs);
         write_head(cache, page + slot * size, cache->block_size, key);
         write_head(cache, page + half_page_bytes(cache) + slot * head_dim * size, 1, value);
     }

@@ -32,9 +32,16 @@ INLINE vec log_positive(vec x) {
     return mul_add(__builtin_convertvector(n, vec), splat(0.693147181f), series * s);
 }
 
-INLINE vec silu(vec x) {
-    vec decay = exp_negative(-magnitude(x));
-    return choose(x < 0.0f, x * decay, x) / (1.0f + decay);
+// x * sigmoid(z)
+INLINE vec times_sigmoid(vec x, vec z) {
+    vec decay = exp_negative(-magnitude(z));
+    return choose(z < 0.0f, x * decay, x) / (1.0f + decay);
+}
+
+INLINE vec activate(Activation a, vec gate, vec up) {
+    gate = choose(gate > a.limit, splat(a.limit), gate);
+    up = choose(up > a.limit, splat(a.limit), choose(up < -a.limit, splat(-a.limit), up));
+    return times_sigmoid(gate, gate * (a.alpha + a.beta * gate * gate)) * (up + a.offset);
 }
 
 // The bits of the nearest float16, ties to even. Too large a value saturates: one infinity in the

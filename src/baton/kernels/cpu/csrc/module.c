@@ -1,36 +1,8 @@
 // The Python module: it checks arguments, lets go of the GIL and calls the kernels. _native.pyi
 // describes each function.
 
-#include "arrays.h"
+#include "matrices.h"
 #include "plan.h"
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
-enum { MAX_THREADS = 1024, MAX_INSTRUCTION_SETS = 3 };
-
-static const char CONTEXT[] = "baton.Context", MATRIX[] = "baton.Matrix";
-
-typedef struct {
-    const Ops *ops;
-    Pool *pool;
-} Context;
-
-typedef struct {
-    Matrix matrix;
-    const Ops *ops;  // whose layout it has
-    Arrays memory;   // Keeps the panels alive.
-} OwnedMatrix;
-
-#define WITHOUT_GIL(context, statement)                                                            \
-    do {                                                                                           \
-        PyThreadState *state = PyEval_SaveThread();                                                \
-        pool_lock((context)->pool);                                                                \
-        statement;                                                                                 \
-        pool_unlock((context)->pool);                                                              \
-        PyEval_RestoreThread(state);                                                               \
-    } while (0)
 
 // Ends a call that returns nothing.
 static PyObject *finish(Arrays *arrays, bool had_memory) {
@@ -39,134 +11,14 @@ static PyObject *finish(Arrays *arrays, bool had_memory) {
     return had_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-// Lists what this processor can run, fastest first.
-static int find_ops(const Ops *found[MAX_INSTRUCTION_SETS]) {
-    int count = 0;
-#if defined(__x86_64__)
-    unsigned eax, ebx, ecx, edx;
-    bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f")) found[count++] = &avx512_ops;
-        found[count++] = &avx2_ops;
-    }
-#elif defined(__aarch64__)
-    found[count++] = &neon_ops;
-#endif
-    found[count++] = &generic_ops;
-    return count;
-}
-
-static PyObject *instruction_sets(PyObject *module, PyObject *args) {
-    const Ops *found[MAX_INSTRUCTION_SETS];
-    int count = find_ops(found);
-    PyObject *names = PyTuple_New(count);
-    for (int i = 0; names && i < count; i++) {
-        PyObject *name = PyUnicode_FromString(found[i]->name);
-        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
-    }
-    return names;
-}
-
-static int to_context(PyObject *object, void *context) {
-    return (*(Context **)context = PyCapsule_GetPointer(object, CONTEXT)) != NULL;
-}
-
-static void free_context(PyObject *capsule) {
-    Context *context = PyCapsule_GetPointer(capsule, CONTEXT);
-    if (context->pool) pool_free(context->pool);
-    PyMem_Free(context);
-}
-
-static PyObject *new_context(PyObject *module, PyObject *args) {
-    const char *name;
-    int num_threads;
-    if (!PyArg_ParseTuple(args, "si", &name, &num_threads)) return NULL;
-    const Ops *found[MAX_INSTRUCTION_SETS], *ops = NULL;
-    for (int i = 0, count = find_ops(found); i < count; i++)
-        if (strcmp(found[i]->name, name) == 0) ops = found[i];
-    if (!ops) return PyErr_Format(PyExc_ValueError, "This processor cannot run %s kernels.", name);
-    if (num_threads < 1 || num_threads > MAX_THREADS)
-        return PyErr_Format(PyExc_ValueError, "The kernels need 1 to %d threads, not %d.",
-                            MAX_THREADS, num_threads);
-    Context *context = PyMem_Calloc(1, sizeof *context);
-    PyObject *capsule = context ? PyCapsule_New(context, CONTEXT, free_context) : NULL;
-    if (!capsule) {
-        PyMem_Free(context);
-        return PyErr_NoMemory();
-    }
-    *context = (Context){ops, pool_new(num_threads)};
-    if (!context->pool) {
-        PyErr_SetFromErrno(PyExc_OSError);
-        Py_CLEAR(capsule);
-    }
-    return capsule;
-}
-
-static int to_matrix(PyObject *object, void *matrix) {
-    return (*(OwnedMatrix **)matrix = PyCapsule_GetPointer(object, MATRIX)) != NULL;
-}
-
-static void free_matrix(PyObject *capsule) {
-    OwnedMatrix *owned = PyCapsule_GetPointer(capsule, MATRIX);
-    release(&owned->memory);
-    PyMem_Free(owned);
-}
-
-// Gives a matrix of known shape its memory, from the Python function `allocate`.
-static bool place_matrix(OwnedMatrix *owned, PyObject *allocate) {
-    Matrix *m = &owned->matrix;
-    int64_t width = 2 * owned->ops->lanes;
-    m->num_panels = ceil_div(m->num_outputs, m->gated ? width / 2 : width);
-    m->strip_bytes = ceil_div(m->num_inputs, INPUTS_PER_ROUND) * 2 * width * size_of(m->dtype);
-    int64_t weight_bytes = STREAMS * m->num_panels * m->strip_bytes;
-    int64_t num_bytes = weight_bytes + m->num_panels * width * sizeof(float);
-    PyObject *memory = PyObject_CallFunction(allocate, "L", (long long)num_bytes);
-    if (!memory) return false;
-    m->panels = borrow_vector(&owned->memory, memory, (Kind){"memory", "B", 1, true}, &num_bytes);
-    Py_DECREF(memory);
-    if (m->panels) m->bias = (float *)(m->panels + weight_bytes);
-    return m->panels != NULL;
-}
-
-static PyObject *pack(PyObject *module, PyObject *args) {
-    Context *context;
-    PyObject *allocate, *weight_object, *up_object, *bias_object;
-    int dtype;
-    if (!PyArg_ParseTuple(args, "O&OiOOO", to_context, &context, &allocate, &dtype, &weight_object,
-                          &up_object, &bias_object))
-        return NULL;
-    OwnedMatrix *owned = PyMem_Calloc(1, sizeof *owned);
-    PyObject *capsule = owned ? PyCapsule_New(owned, MATRIX, free_matrix) : NULL;
-    if (!capsule) {
-        PyMem_Free(owned);
-        return PyErr_NoMemory();
-    }
-    owned->ops = context->ops;
-    Matrix *m = &owned->matrix;
-    *m = (Matrix){
-        .dtype = dtype, .gated = up_object != Py_None, .num_outputs = ANY, .num_inputs = ANY};
-    Arrays arrays = {0};
-    require(&arrays, dtype >= BFLOAT16 && dtype <= FLOAT32, "There is no dtype %d.", dtype);
-    Kind bits = {"weight", dtype == FLOAT32 ? "f" : "h", size_of(dtype), false};
-    const void *weight, *up = NULL, *bias = NULL;
-    weight = borrow_matrix(&arrays, weight_object, bits, &m->num_outputs, &m->num_inputs);
-    if (m->gated) up = borrow_matrix(&arrays, up_object, bits, &m->num_outputs, &m->num_inputs);
-    int64_t bias_size = m->num_outputs * (m->gated ? 2 : 1);
-    if (bias_object != Py_None)
-        bias = borrow_vector(&arrays, bias_object, FLOATS("bias"), &bias_size);
-    require(&arrays, m->num_outputs > 0 && m->num_inputs > 0, "A weight cannot be empty.");
-    if (!arrays.failed && place_matrix(owned, allocate))
-        WITHOUT_GIL(context, context->ops->pack(context->pool, m, weight, up, bias));
-    else
-        Py_CLEAR(capsule);
-    release(&arrays);
-    return capsule;
-}
-
 static const Matrix *use_matrix(Arrays *arrays, const Context *context, const OwnedMatrix *owned) {
-    require(arrays, owned->ops == context->ops, "The matrix was packed for %s, not for %s.",
-            owned->ops->name, context->ops->name);
+    require_layout(arrays, context, owned->ops);
     return &owned->matrix;
+}
+
+static int to_activation(PyObject *object, void *activation) {
+    Activation *a = activation;
+    return PyArg_Parse(object, "(ffff)", &a->alpha, &a->beta, &a->offset, &a->limit);
 }
 
 static Norm borrow_norm(Arrays *arrays, PyObject *weight, float eps, int64_t width) {
@@ -195,48 +47,142 @@ static PyObject *embed(PyObject *module, PyObject *args) {
     return finish(&arrays, true);
 }
 
+static PyObject *normalize(PyObject *module, PyObject *args) {
+    Context *context;
+    PyObject *x, *addend, *weight, *out;
+    float eps;
+    if (!PyArg_ParseTuple(args, "O&OOOfO", to_context, &context, &x, &addend, &weight, &eps, &out))
+        return NULL;
+    Arrays arrays = {0};
+    Normalization job = {.num_rows = ANY, .width = ANY};
+    job.x = borrow_matrix(&arrays, x, OUT_FLOATS("x"), &job.num_rows, &job.width);
+    job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &job.num_rows, &job.width);
+    job.norm = (Norm){borrow_vector(&arrays, weight, FLOATS("The norm"), &job.width), eps};
+    if (addend != Py_None)
+        job.addend = borrow_matrix(&arrays, addend, FLOATS("addend"), &job.num_rows, &job.width);
+    if (!arrays.failed) WITHOUT_GIL(context, context->ops->normalize(context->pool, &job));
+    return finish(&arrays, true);
+}
+
 static PyObject *linear(PyObject *module, PyObject *args) {
     Context *context;
     OwnedMatrix *owned;
-    PyObject *x, *norm, *out, *extra = Py_None;
-    float eps;
-    int accumulate;
-    if (!PyArg_ParseTuple(args, "O&O&OOfOp|O", to_context, &context, to_matrix, &owned, &x, &norm,
-                          &eps, &out, &accumulate, &extra))
+    PyObject *x, *terms, *out;
+    Activation activation;
+    if (!PyArg_ParseTuple(args, "O&O&OOO", to_context, &context, to_matrix, &owned, &x, &terms,
+                          &out) ||
+        (terms != Py_None && !to_activation(terms, &activation)))
         return NULL;
     Arrays arrays = {0};
-    Linear job = {
-        .matrix = use_matrix(&arrays, context, owned), .accumulate = accumulate, .num_rows = ANY};
-    int64_t num_inputs = job.matrix->num_inputs, num_outputs = job.matrix->num_outputs;
+    const Matrix *m = use_matrix(&arrays, context, owned);
+    Linear job = {m, terms == Py_None ? NULL : &activation, .num_rows = ANY};
+    require(&arrays, m->gated || !job.activation, "Only a gated matrix takes an activation.");
+    int64_t num_inputs = m->num_inputs;
+    int64_t num_outputs = m->num_outputs * (m->gated && !job.activation ? 2 : 1);
     job.x = borrow_matrix(&arrays, x, FLOATS("x"), &job.num_rows, &num_inputs);
     job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &job.num_rows, &num_outputs);
-    job.norm = borrow_norm(&arrays, norm, eps, num_inputs);
-    if (extra != Py_None) {
-        int64_t width = 2 * num_outputs;
-        require(&arrays, job.matrix->gated, "Only a gated matrix takes extra.");
-        job.extra = borrow_matrix(&arrays, extra, FLOATS("extra"), &job.num_rows, &width);
-    }
-    if (!arrays.failed && !job.norm.weight)  // With a norm, the product reads a copy of x.
+    if (!arrays.failed)
         require(&arrays,
                 job.x + job.num_rows * num_inputs <= job.out ||
                     job.out + job.num_rows * num_outputs <= job.x,
                 "x and out overlap.");
+    if (!arrays.failed) WITHOUT_GIL(context, context->ops->linear(context->pool, &job));
+    return finish(&arrays, true);
+}
+
+static PyObject *activate(PyObject *module, PyObject *args) {
+    Context *context;
+    PyObject *gate_up, *out;
+    Gating job = {.num_rows = ANY, .width = ANY};
+    if (!PyArg_ParseTuple(args, "O&OO&O", to_context, &context, &gate_up, to_activation,
+                          &job.activation, &out))
+        return NULL;
+    Arrays arrays = {0};
+    job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &job.num_rows, &job.width);
+    job.gate_up =
+        borrow_matrix(&arrays, gate_up, FLOATS("gate_up"), &job.num_rows, &(int64_t){2 * job.width});
+    if (!arrays.failed) WITHOUT_GIL(context, context->ops->activate(context->pool, &job));
+    return finish(&arrays, true);
+}
+
+static PyObject *route(PyObject *module, PyObject *args) {
+    Context *context;
+    PyObject *logits, *bias, *ids, *weights;
+    int is_sigmoid, renormalize, num_groups, top_groups;
+    float scale;
+    if (!PyArg_ParseTuple(args, "O&OOppfiiOO", to_context, &context, &logits, &bias, &is_sigmoid,
+                          &renormalize, &scale, &num_groups, &top_groups, &ids, &weights))
+        return NULL;
+    Arrays arrays = {0};
+    Routing job = {ANY, ANY, ANY, num_groups, top_groups, is_sigmoid, renormalize, scale};
+    job.logits = borrow_matrix(&arrays, logits, FLOATS("logits"), &job.num_rows, &job.num_experts);
+    job.ids = borrow_matrix(&arrays, ids, (Kind){"ids", "il", 4, true}, &job.num_rows, &job.top_k);
+    job.weights = borrow_matrix(&arrays, weights, OUT_FLOATS("weights"), &job.num_rows, &job.top_k);
+    if (bias != Py_None) job.bias = borrow_vector(&arrays, bias, FLOATS("bias"), &job.num_experts);
+    require(&arrays,
+            0 < top_groups && top_groups <= num_groups && job.num_experts % num_groups == 0 &&
+                0 < job.top_k && job.top_k <= job.num_experts / num_groups * top_groups,
+            "Cannot choose %lld of %lld experts from %d of %d groups.", (long long)job.top_k,
+            (long long)job.num_experts, top_groups, num_groups);
+    bool had_memory = true;
+    if (!arrays.failed) WITHOUT_GIL(context, had_memory = context->ops->route(context->pool, &job));
+    return finish(&arrays, had_memory);
+}
+
+static PyObject *mix_experts(PyObject *module, PyObject *args) {
+    Context *context;
+    OwnedExperts *owned;
+    PyObject *x, *ids, *weights, *out;
+    Activation activation;
+    if (!PyArg_ParseTuple(args, "O&O&OO&OOO", to_context, &context, to_experts, &owned, &x,
+                          to_activation, &activation, &ids, &weights, &out))
+        return NULL;
+    Arrays arrays = {0};
+    require_layout(&arrays, context, owned->ops);
+    Mixture job = {owned->experts, activation, owned->count, .num_rows = ANY, .top_k = ANY};
+    int64_t hidden = job.experts->down.num_outputs;
+    job.x = borrow_matrix(&arrays, x, FLOATS("x"), &job.num_rows, &hidden);
+    job.ids = borrow_matrix(&arrays, ids, INTS("ids"), &job.num_rows, &job.top_k);
+    job.weights = borrow_matrix(&arrays, weights, FLOATS("weights"), &job.num_rows, &job.top_k);
+    job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &job.num_rows, &hidden);
+    for (int64_t i = 0; !arrays.failed && i < job.num_rows * job.top_k; i++)
+        require(&arrays, job.ids[i] >= 0 && job.ids[i] < job.num_experts, "There is no expert %d.",
+                job.ids[i]);
     bool had_memory = true;
     if (!arrays.failed)
-        WITHOUT_GIL(context, had_memory = context->ops->linear(context->pool, &job));
+        WITHOUT_GIL(context, had_memory = context->ops->mix_experts(context->pool, &job));
     return finish(&arrays, had_memory);
+}
+
+static PyObject *cos_sin(PyObject *module, PyObject *args) {
+    PyObject *angles_object, *out_object;
+    if (!PyArg_ParseTuple(args, "OO", &angles_object, &out_object)) return NULL;
+    Arrays arrays = {0};
+    int64_t num_rows = ANY, count = ANY;
+    const float *angles = borrow_matrix(&arrays, angles_object, FLOATS("angles"), &num_rows, &count);
+    float *out =
+        borrow_matrix(&arrays, out_object, OUT_FLOATS("out"), &num_rows, &(int64_t){2 * count});
+    for (int64_t row = 0; row < num_rows && !arrays.failed; row++) {
+        for (int64_t i = 0; i < count; i++) {
+            // In double precision, so that C libraries all but never differ after rounding.
+            double angle = angles[row * count + i];
+            out[2 * row * count + i] = cos(angle);
+            out[(2 * row + 1) * count + i] = sin(angle);
+        }
+    }
+    return finish(&arrays, true);
 }
 
 static PyObject *attend(PyObject *module, PyObject *args) {
     Context *context;
     const Plan *plan;
-    PyObject *qkv, *q_norm, *k_norm, *out;
+    PyObject *qkv, *q_norm, *k_norm, *sinks, *rotations, *out;
     int layer, num_heads, num_kv_heads, head_dim;
     long long window;
-    float q_eps, k_eps;
-    if (!PyArg_ParseTuple(args, "O&O&iiiiLOfOfOO", to_context, &context, to_plan, &plan, &layer,
-                          &num_heads, &num_kv_heads, &head_dim, &window, &q_norm, &q_eps, &k_norm,
-                          &k_eps, &qkv, &out))
+    float scale, q_eps, k_eps;
+    if (!PyArg_ParseTuple(args, "O&O&iiiifLOfOfOOOO", to_context, &context, to_plan, &plan, &layer,
+                          &num_heads, &num_kv_heads, &head_dim, &scale, &window, &q_norm, &q_eps,
+                          &k_norm, &k_eps, &sinks, &rotations, &qkv, &out))
         return NULL;
     const Cache *cache = &plan->cache;
     Arrays arrays = {0};
@@ -246,11 +192,19 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     require(&arrays, num_heads > 0 && num_heads % cache->num_heads == 0,
             "%d heads cannot share %d KV heads.", num_heads, num_kv_heads);
     require(&arrays, window > 0, "The window (%lld) must be positive.", window);
-    Attention job = {.plan = plan, .layer = layer, .num_heads = num_heads, .window = window};
+    Attention job = {plan, layer, num_heads, window, .scale = scale};
     int64_t num_rows = plan->num_rows, q_width = num_heads * cache->head_dim;
     int64_t qkv_width = q_width + 2 * cache->num_heads * cache->head_dim;
     job.q_norm = borrow_norm(&arrays, q_norm, q_eps, head_dim);
     job.k_norm = borrow_norm(&arrays, k_norm, k_eps, head_dim);
+    if (sinks != Py_None) job.sinks = borrow_vector(&arrays, sinks, FLOATS("sinks"), &job.num_heads);
+    if (rotations != Py_None) {
+        int64_t width = ANY;
+        job.rotations = borrow_matrix(&arrays, rotations, FLOATS("rotation"), &num_rows, &width);
+        require(&arrays, width % 2 == 0 && width <= head_dim,
+                "%lld elements of a head of %d cannot turn.", (long long)width, head_dim);
+        job.num_pairs = width / 2;
+    }
     job.qkv = borrow_matrix(&arrays, qkv, OUT_FLOATS("qkv"), &num_rows, &qkv_width);
     job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &num_rows, &q_width);
     bool had_memory = true;
@@ -291,8 +245,14 @@ static PyMethodDef functions[] = {
     {"new_context", new_context, METH_VARARGS, NULL},
     {"new_plan", new_plan, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
+    {"pack_experts", pack_experts, METH_VARARGS, NULL},
     {"embed", embed, METH_VARARGS, NULL},
+    {"normalize", normalize, METH_VARARGS, NULL},
     {"linear", linear, METH_VARARGS, NULL},
+    {"activate", activate, METH_VARARGS, NULL},
+    {"route", route, METH_VARARGS, NULL},
+    {"mix_experts", mix_experts, METH_VARARGS, NULL},
+    {"cos_sin", cos_sin, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"sample", sample, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -37,15 +37,59 @@ typedef struct {
     float eps;
 } Norm;
 
+// `out` is the norm of `x`. If there is an addend, it is first added to `x` in place.
+typedef struct {
+    Norm norm;
+    int64_t num_rows, width;
+    float *x, *out;
+    const float *addend;
+} Normalization;
+
+// The fields are those of Activation in options.py.
+typedef struct {
+    float alpha, beta, offset, limit;
+} Activation;
+
 typedef struct {
     const Matrix *matrix;
-    Norm norm;
-    bool accumulate;  // Add to `out` instead of overwriting it.
+    const Activation *activation;  // Without one, a gated matrix gives [gate | up] for each row.
     int64_t num_rows;
-    const float *x;      // [num_rows][num_inputs]
-    const float *extra;  // NULL, or [num_rows][gate | up] to add before a gated matrix's gate
-    float *out;          // [num_rows][num_outputs]
+    const float *x;          // [rows][num_inputs]
+    const int32_t *sources;  // NULL, or the row of `x` that each of the num_rows reads
+    float *out;              // [num_rows][outputs]
 } Linear;
+
+typedef struct {
+    Activation activation;
+    int64_t num_rows, width;
+    const float *gate_up;  // [num_rows][2 * width]
+    float *out;            // [num_rows][width]
+} Gating;
+
+// The options are those of Routing in options.py.
+typedef struct {
+    int64_t num_rows, num_experts, top_k, num_groups, top_groups;
+    bool is_sigmoid, renormalize;
+    float scale;
+    const float *logits;  // [num_rows][num_experts]
+    const float *bias;    // NULL, or [num_experts]
+    int32_t *ids;         // [num_rows][top_k]
+    float *weights;       // [num_rows][top_k]
+} Routing;
+
+typedef struct {
+    Matrix gate_up, down;
+} Expert;
+
+typedef struct {
+    const Expert *experts;
+    Activation activation;
+    int64_t num_experts, num_rows, top_k;
+    const float *x;        // [num_rows][hidden size]
+    const int32_t *ids;    // [num_rows][top_k]
+    const float *weights;  // [num_rows][top_k]
+    float *out;            // [num_rows][hidden size]
+} Mixture;
 
 // The memory is [layers][blocks][heads] pages. A page is K as [head_dim][block_size], then V as
 // [block_size][head_dim]. Vector loads may run CACHE_SLACK bytes past the last page.
@@ -67,13 +111,15 @@ typedef struct {
     int64_t num_rows, num_sequences;
     int32_t *row_starts;  // [num_sequences + 1]
     Row *rows;
-    float *rotations;  // [num_rows][head_dim]: the cosines, then the sines
 } Plan;
 
 typedef struct {
     const Plan *plan;
-    int64_t layer, num_heads, window;
+    int64_t layer, num_heads, window, num_pairs;
+    float scale;
     Norm q_norm, k_norm;
+    const float *sinks;      // NULL, or [num_heads]
+    const float *rotations;  // [num_rows][2 * num_pairs]: the cosines, then the sines
     float *qkv;  // [num_rows][num_heads + 2 * cache.num_heads][head_dim]
     float *out;  // [num_rows][num_heads][head_dim]
 } Attention;
@@ -92,7 +138,11 @@ typedef struct {
     int lanes;
     void (*pack)(Pool *, const Matrix *, const void *weight, const void *up, const float *bias);
     void (*embed)(Pool *, const Matrix *, const int32_t *tokens, int64_t num_rows, float *out);
-    bool (*linear)(Pool *, const Linear *);
+    void (*normalize)(Pool *, const Normalization *);
+    void (*linear)(Pool *, const Linear *);
+    void (*activate)(Pool *, const Gating *);
+    bool (*route)(Pool *, const Routing *);
+    bool (*mix_experts)(Pool *, const Mixture *);
     bool (*attend)(Pool *, const Attention *);
     bool (*sample)(Pool *, const Draws *);
 } Ops;

@@ -11,7 +11,6 @@ typedef struct {
 typedef struct {
     int64_t num_sequences, table_width;
     const int32_t *row_starts, *lengths, *block_tables;
-    const float *frequencies;
 } Batch;
 
 int to_plan(PyObject *object, void *plan) {
@@ -25,7 +24,6 @@ static void free_plan(OwnedPlan *owned) {
     PyMem_Free(owned->block_tables);
     PyMem_Free(owned->plan.row_starts);
     PyMem_Free(owned->plan.rows);
-    PyMem_Free(owned->plan.rotations);
     PyMem_Free(owned);
 }
 
@@ -70,14 +68,12 @@ static void *copy_ints(const int32_t *ints, int64_t count) {
 
 static bool fill_plan(OwnedPlan *owned, const Batch *batch) {
     Plan *plan = &owned->plan;
-    int64_t head_dim = plan->cache.head_dim;
     plan->num_sequences = batch->num_sequences;
     plan->num_rows = batch->row_starts[batch->num_sequences];
     plan->row_starts = copy_ints(batch->row_starts, batch->num_sequences + 1);
     plan->rows = PyMem_New(Row, plan->num_rows);
-    plan->rotations = PyMem_New(float, plan->num_rows *head_dim);
     owned->block_tables = copy_ints(batch->block_tables, batch->num_sequences * batch->table_width);
-    if (!plan->row_starts || !plan->rows || !plan->rotations || !owned->block_tables) {
+    if (!plan->row_starts || !plan->rows || !owned->block_tables) {
         PyErr_NoMemory();
         return false;
     }
@@ -85,23 +81,16 @@ static bool fill_plan(OwnedPlan *owned, const Batch *batch) {
         for (int64_t row = plan->row_starts[i]; row < plan->row_starts[i + 1]; row++) {
             int64_t position = batch->lengths[i] - (plan->row_starts[i + 1] - row);
             plan->rows[row] = (Row){owned->block_tables + i * batch->table_width, position};
-            float *cosines = plan->rotations + row * head_dim, *sines = cosines + head_dim / 2;
-            for (int64_t j = 0; j < head_dim / 2; j++) {
-                // In double precision, so that C libraries all but never differ after rounding.
-                double angle = (float)position * batch->frequencies[j];
-                cosines[j] = cos(angle);
-                sines[j] = sin(angle);
-            }
         }
     }
     return true;
 }
 
 PyObject *new_plan(PyObject *module, PyObject *args) {
-    PyObject *memory, *row_starts, *lengths, *block_tables, *frequencies, *capsule = NULL;
+    PyObject *memory, *row_starts, *lengths, *block_tables, *capsule = NULL;
     int dtype, shape[5];
-    if (!PyArg_ParseTuple(args, "Oi(iiiii)OOOO", &memory, &dtype, &shape[0], &shape[1], &shape[2],
-                          &shape[3], &shape[4], &row_starts, &lengths, &block_tables, &frequencies))
+    if (!PyArg_ParseTuple(args, "Oi(iiiii)OOO", &memory, &dtype, &shape[0], &shape[1], &shape[2],
+                          &shape[3], &shape[4], &row_starts, &lengths, &block_tables))
         return NULL;
     OwnedPlan *owned = PyMem_Calloc(1, sizeof *owned);
     if (!owned) return PyErr_NoMemory();
@@ -113,8 +102,6 @@ PyObject *new_plan(PyObject *module, PyObject *args) {
         borrow_vector(&arrays, row_starts, INTS("row_starts"), &(int64_t){batch.num_sequences + 1});
     batch.block_tables = borrow_matrix(&arrays, block_tables, INTS("block_tables"),
                                        &batch.num_sequences, &batch.table_width);
-    batch.frequencies =
-        borrow_vector(&arrays, frequencies, FLOATS("frequencies"), &(int64_t){cache->head_dim / 2});
     if (!arrays.failed && check_batch(&arrays, &batch, cache) && fill_plan(owned, &batch))
         capsule = PyCapsule_New(owned, CAPSULE, free_capsule);
     release(&arrays);

@@ -1,0 +1,74 @@
+// The threads of one back end, and its choice of instruction set.
+
+#include "context.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+enum { MAX_THREADS = 1024, MAX_INSTRUCTION_SETS = 3 };
+
+static const char CONTEXT[] = "baton.Context";
+
+// Lists what this processor can run, fastest first.
+static int find_ops(const Ops *found[MAX_INSTRUCTION_SETS]) {
+    int count = 0;
+#if defined(__x86_64__)
+    unsigned eax, ebx, ecx, edx;
+    bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        if (__builtin_cpu_supports("avx512f")) found[count++] = &avx512_ops;
+        found[count++] = &avx2_ops;
+    }
+#elif defined(__aarch64__)
+    found[count++] = &neon_ops;
+#endif
+    found[count++] = &generic_ops;
+    return count;
+}
+
+PyObject *instruction_sets(PyObject *module, PyObject *args) {
+    const Ops *found[MAX_INSTRUCTION_SETS];
+    int count = find_ops(found);
+    PyObject *names = PyTuple_New(count);
+    for (int i = 0; names && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(found[i]->name);
+        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+int to_context(PyObject *object, void *context) {
+    return (*(Context **)context = PyCapsule_GetPointer(object, CONTEXT)) != NULL;
+}
+
+static void free_context(PyObject *capsule) {
+    Context *context = PyCapsule_GetPointer(capsule, CONTEXT);
+    if (context->pool) pool_free(context->pool);
+    PyMem_Free(context);
+}
+
+PyObject *new_context(PyObject *module, PyObject *args) {
+    const char *name;
+    int num_threads;
+    if (!PyArg_ParseTuple(args, "si", &name, &num_threads)) return NULL;
+    const Ops *found[MAX_INSTRUCTION_SETS], *ops = NULL;
+    for (int i = 0, count = find_ops(found); i < count; i++)
+        if (strcmp(found[i]->name, name) == 0) ops = found[i];
+    if (!ops) return PyErr_Format(PyExc_ValueError, "This processor cannot run %s kernels.", name);
+    if (num_threads < 1 || num_threads > MAX_THREADS)
+        return PyErr_Format(PyExc_ValueError, "The kernels need 1 to %d threads, not %d.",
+                            MAX_THREADS, num_threads);
+    Context *context = PyMem_Calloc(1, sizeof *context);
+    PyObject *capsule = context ? PyCapsule_New(context, CONTEXT, free_context) : NULL;
+    if (!capsule) {
+        PyMem_Free(context);
+        return PyErr_NoMemory();
+    }
+    *context = (Context){ops, pool_new(num_threads)};
+    if (!context->pool) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_CLEAR(capsule);
+    }
+    return capsule;
+}

@@ -1,0 +1,41 @@
+"""The options of kernels that are plain numbers, so that a model's spec can hold them."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Activation:
+    """g * sigmoid(g * (alpha + beta * g^2)) * (u + offset), for a gate g and an up projection u.
+
+    Before that, g is clipped to at most `limit`, and u to between -limit and limit.
+    """
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    offset: float = 0.0
+    limit: float = math.inf
+
+
+SILU = Activation()
+# (1 + tanh(z)) / 2 equals sigmoid(2z), which gives GELU's tanh approximation this form too.
+GELU_TANH = Activation(alpha=math.sqrt(8 / math.pi), beta=0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits choose experts and weigh them.
+
+    The scores are the softmax of the logits, or the sigmoid of each. The `top_k` experts with the
+    highest scores are chosen, the lower index among equals, and their scores are their weights.
+    A softmax over the chosen logits alone is the same as a softmax with `renormalize`.
+    """
+
+    top_k: int
+    is_sigmoid: bool = False
+    renormalize: bool = True  # The weights of a token are made to add up to one.
+    scale: float = 1.0  # Then they are multiplied by this.
+    # Experts form groups of equal size, and are chosen only from the `top_groups` groups whose two
+    # best scores have the largest sum.
+    num_groups: int = 1
+    top_groups: int = 1

@@ -1,0 +1,84 @@
+"""The feed-forward part of a mixture of experts.
+
+Every tensor shard has the whole router, and its share of the width of every expert.
+"""
+
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.model.parts.forward import Forward
+from baton.model.parts.loader import Loader
+from baton.model.parts.mlp import Mlp
+from baton.model.spec import ExpertsSpec
+
+_ROUTER, _EXPERTS = "mlp.gate", "mlp.experts"
+
+
+class Experts:
+    def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
+        self._spec = spec
+        self._kernels = kernels = load.kernels
+        count = spec.num_experts
+        # The router keeps the checkpoint's dtype, since rounding it would change its choices.
+        self._router = kernels.pack(
+            load.take(f"{_ROUTER}.weight", count, spec.hidden_size),
+            load.take(f"{_ROUTER}.bias", count) if spec.has_biases else None,
+        )
+        self._choice_bias = load.vector(spec.choice_bias, count) if spec.choice_bias else None
+        self._experts = kernels.pack_experts(list(_pack_each(spec, load)))
+        self._shared = Mlp(spec.shared, load) if spec.shared else None
+        self.linears = self._shared.linears if self._shared else ()
+
+    def __call__(self, x: Tensor, forward: Forward) -> Tensor:
+        kernels, spec = self._kernels, self._spec
+        ids, weights = kernels.route(
+            kernels.logits(x, self._router), spec.routing, self._choice_bias
+        )
+        y = forward.sum_shards(kernels.mix_experts(x, self._experts, spec.activation, ids, weights))
+        return y.add_(self._shared(x, forward)) if self._shared else y
+
+
+def _pack_each(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Any, Any]]:
+    """This shard's gate-and-up matrix and down matrix of each expert."""
+    kernels, cut = load.kernels, load.shard.cut
+    biases = _read_biases(spec, load) if spec.has_biases else repeat((None, None))
+    for (gate, up, down), (gate_up_bias, down_bias) in zip(_read(spec, load), biases, strict=False):
+        gate, up, down = (w.to(load.dtype) for w in (cut(gate, 0), cut(up, 0), cut(down, 1)))
+        yield kernels.pack_gated(gate, up, gate_up_bias), kernels.pack(down, down_bias)
+
+
+def _read(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The gate, up and down weights of each expert, as [output, input].
+
+    A checkpoint has either three tensors for each expert, or two that stack all the experts.
+    """
+    count, hidden, width = spec.num_experts, spec.hidden_size, spec.width
+    if spec.is_input_major:
+        gate_up = load.take(f"{_EXPERTS}.gate_up_proj", count, hidden, 2 * width).mT
+        down = load.take(f"{_EXPERTS}.down_proj", count, width, hidden).mT
+        yield from zip(gate_up[:, 0::2], gate_up[:, 1::2], down, strict=True)
+    elif load.has(f"{_EXPERTS}.gate_up_proj"):
+        gate_up = load.take(f"{_EXPERTS}.gate_up_proj", count, 2 * width, hidden)
+        down = load.take(f"{_EXPERTS}.down_proj", count, hidden, width)
+        yield from zip(gate_up[:, :width], gate_up[:, width:], down, strict=True)
+    else:
+        for index in range(count):
+            yield (
+                load.take(f"{_EXPERTS}.{index}.gate_proj.weight", width, hidden),
+                load.take(f"{_EXPERTS}.{index}.up_proj.weight", width, hidden),
+                load.take(f"{_EXPERTS}.{index}.down_proj.weight", hidden, width),
+            )
+
+
+def _read_biases(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """This shard's biases of each expert: the gate's and up's together, and the down's."""
+    gate_up = load.take(f"{_EXPERTS}.gate_up_proj_bias", spec.num_experts, 2 * spec.width)
+    down = load.take(f"{_EXPERTS}.down_proj_bias", spec.num_experts, spec.hidden_size)
+    halves = (gate_up[:, 0::2], gate_up[:, 1::2]) if spec.is_input_major else gate_up.chunk(2, 1)
+    gate_up = torch.cat([load.shard.cut(half, 1) for half in halves], 1)
+    # The sum over the shards must have the down bias only once.
+    return zip(gate_up, repeat(None) if load.shard.tensor_index else down, strict=False)

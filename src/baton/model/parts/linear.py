@@ -1,0 +1,94 @@
+"""A matrix product, with its LoRA adapters and its sum over the tensor shards."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.kernels.options import Activation
+from baton.model.adapters import Factors
+from baton.model.parts.forward import Forward
+from baton.model.parts.loader import Loader
+from baton.model.spec import LinearSpec, Projection, Split
+
+
+@dataclass(frozen=True)
+class _LowRank:
+    """An adapter adds b(a(x)) to the product."""
+
+    a: Any
+    b: Any
+
+
+class Linear:
+    """With an activation, the outputs are a gate and an up projection, which it combines."""
+
+    def __init__(
+        self, spec: LinearSpec, load: Loader, activation: Activation | None = None
+    ) -> None:
+        self._spec = spec
+        self._activation = activation
+        self._kernels, self._shard, self._prefix = load.kernels, load.shard, load.prefix
+        self._is_partial_sum = spec.split is Split.INPUTS and load.shard.tensor_size > 1
+        self._adapters: dict[int, _LowRank] = {}  # by slot
+        weights, biases = [], []
+        for projection in spec.projections:
+            name, shape = projection.name, spec.shapes[projection.name]
+            weight = self._own_inputs(load.take(f"{name}.weight", *shape))
+            weights += [part.to(load.dtype) for part in self._own_outputs(weight, projection)]
+            if spec.has_bias:
+                biases += self._own_outputs(load.take(f"{name}.bias", shape[0]), projection)
+        # A sum over the shards must have the bias only once.
+        has_bias = biases and not (self._is_partial_sum and load.shard.tensor_index)
+        bias = torch.cat(biases) if has_bias else None
+        if activation is None:
+            self._matrix = self._kernels.pack(torch.cat(weights), bias)
+        else:
+            self._matrix = self._kernels.pack_gated(weights[0], weights[1], bias)
+
+    def __call__(self, x: Tensor, forward: Forward) -> Tensor:
+        if forward.adapter_rows:
+            y = self._multiply_with_adapters(x, forward)
+        else:
+            y = self._kernels.linear(x, self._matrix, self._activation)
+        return forward.sum_shards(y) if self._is_partial_sum else y
+
+    def put_adapter(self, slot: int, factors: Factors) -> None:
+        """The A's of the projections are stacked, and their B's lie on a diagonal."""
+        self._adapters.pop(slot, None)  # First, so that the old and the new never both take memory.
+        shapes = self._spec.shapes
+        if not any(self._prefix + name in factors for name in shapes):
+            return
+        a_parts, b_parts = [], []
+        for projection in self._spec.projections:
+            num_outputs, num_inputs = shapes[projection.name]
+            of_rank_zero = torch.empty(0, num_inputs), torch.empty(num_outputs, 0)
+            a, b = factors.get(self._prefix + projection.name, of_rank_zero)
+            a_parts.append(self._own_inputs(a))
+            b_parts.append(torch.cat(self._own_outputs(b, projection)))
+        pack = self._kernels.pack
+        self._adapters[slot] = _LowRank(pack(torch.cat(a_parts)), pack(torch.block_diag(*b_parts)))
+
+    def _multiply_with_adapters(self, x: Tensor, forward: Forward) -> Tensor:
+        linear, updates = self._kernels.linear, []
+        for slot, rows in forward.adapter_rows:
+            if adapter := self._adapters.get(slot):
+                inner = linear(x[rows], adapter.a).clone()  # The next call may reuse its buffer.
+                updates.append((rows, linear(inner, adapter.b).clone()))
+        if not updates:
+            return linear(x, self._matrix, self._activation)
+        y = linear(x, self._matrix)
+        for rows, update in updates:
+            y[rows] += update
+        return y if self._activation is None else self._kernels.activate(y, self._activation)
+
+    def _own_inputs(self, weight: Tensor) -> Tensor:
+        return self._shard.cut(weight, 1) if self._spec.split is Split.INPUTS else weight
+
+    def _own_outputs(self, tensor: Tensor, projection: Projection) -> list[Tensor]:
+        """This shard's part of each section."""
+        sections: list[Tensor] = list(tensor.split(projection.sections))
+        if self._spec.split is Split.INPUTS:
+            return sections
+        return [self._shard.cut(section, 0) for section in sections]

@@ -1,0 +1,68 @@
+"""Gives the parts of one rank their tensors."""
+
+from copy import copy
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Backend, Norm
+from baton.model.parts.rotary import Rotary
+from baton.model.rope import Rope
+from baton.model.shards import Shard
+from baton.model.spec import ModelSpec, NormSpec, layer_prefix
+
+
+class TensorSource(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
+
+
+class Loader:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        kernels: Backend,
+        tensors: TensorSource,
+        dtype: torch.dtype,
+        shard: Shard,
+    ) -> None:
+        self.kernels = kernels
+        self.dtype = dtype  # of the matrices
+        self.shard = shard
+        self.max_positions = spec.max_positions
+        self.prefix = ""  # before each name
+        self.cache_place = (0, 0)  # the layer's group in this rank's cache, and its index there
+        self._spec = spec
+        self._tensors = tensors
+        self._cache = shard.cache(spec, "float32")  # The groups are the same for every dtype.
+        self._rotaries: dict[Rope, Rotary] = {}
+
+    def for_layer(self, index: int) -> "Loader":
+        loader = copy(self)
+        loader.prefix, loader.cache_place = layer_prefix(index), self._cache.locate(index)
+        return loader
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self._tensors
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self._tensors.take(self.prefix + name, *shape)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        """In float32, on the device."""
+        return self.take(name, size).to(self.kernels.device, torch.float32, copy=True)
+
+    def norm(self, spec: NormSpec) -> Norm:
+        return Norm(self.vector(f"{spec.name}.weight", spec.width) + spec.offset, spec.eps)
+
+    def table(self, name: str) -> Any:
+        weight = self.take(f"{name}.weight", self._spec.vocab_size, self._spec.hidden_size)
+        return self.kernels.pack(weight.to(self.dtype))
+
+    def rotary(self, rope: Rope) -> Rotary:
+        """Layers with equal options share one, and so its cosines and sines."""
+        if rope not in self._rotaries:
+            self._rotaries[rope] = Rotary(rope, self.kernels)
+        return self._rotaries[rope]

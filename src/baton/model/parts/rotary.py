@@ -1,0 +1,36 @@
+"""The cosines and sines by which attention turns the queries and keys of a step."""
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Backend
+from baton.model.parts.forward import Forward
+from baton.model.rope import Rope
+
+
+class Rotary:
+    def __init__(self, rope: Rope, kernels: Backend) -> None:
+        self._kernels = kernels
+        self._magnitude = rope.magnitude
+        self._frequencies = _frequencies(rope, rope.divisors).to(kernels.device)
+        self._long = _frequencies(rope, rope.long_divisors or rope.divisors).to(kernels.device)
+
+    def __call__(self, forward: Forward) -> Tensor:
+        """For each row, the cosine of each pair's angle, and then the sines."""
+        if self not in forward.by_position:
+            positions, long_rows = forward.plans[0].positions[:, None], forward.long_rows
+            angles = positions * self._frequencies
+            if long_rows is not None:
+                angles[long_rows] = positions[long_rows] * self._long
+            rotation = self._kernels.cos_sin(angles)
+            forward.by_position[self] = (
+                rotation if self._magnitude == 1 else rotation * self._magnitude
+            )
+        return forward.by_position[self]
+
+
+def _frequencies(rope: Rope, divisors: tuple[float, ...] | None) -> Tensor:
+    """In float32 throughout, because models were trained with its rounding."""
+    exponents = torch.arange(rope.num_pairs, dtype=torch.float32) / rope.num_pairs
+    frequencies: Tensor = 1.0 / rope.theta**exponents
+    return frequencies / torch.tensor(divisors) if divisors else frequencies
