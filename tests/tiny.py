@@ -1,6 +1,7 @@
 """Tiny random checkpoints and their tokenizers, made without the network."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
@@ -16,6 +17,42 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 1.5,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 64,
+}
+GEMMA = {
+    "head_dim": 24,
+    "query_pre_attn_scalar": 40,
+    "sliding_window": 11,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
+    },
+}
+MINISTRAL_3 = {
+    "head_dim": 16,
+    "rope_parameters": YARN | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 0.5},
+}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+VISION |= {"image_size": 28, "patch_size": 14}
+
+# Each row is a model type and the options that set it apart. Every test of families takes each row.
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-biased-tied": (
@@ -38,13 +75,49 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 13, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24}),
+    "qwen3-yarn": ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
+    "granite": ("granite", MULTIPLIERS | {"mlp_bias": True}),
+    "ministral": (
+        "ministral",
+        {"head_dim": 16, "sliding_window": 9, "layer_types": GEMMA["layer_types"]},
+    ),
+    "ministral3": ("ministral3", MINISTRAL_3),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 30}),
+    "gemma3_text": ("gemma3_text", GEMMA),
+    "gemma3": ("gemma3", {"text_model": "gemma3_text", "mm_tokens_per_image": 4}),
+    "mistral3": ("mistral3", {"text_model": "ministral3", "tie_word_embeddings": False}),
+    "granitemoe": ("granitemoe", MULTIPLIERS | EXPERTS | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 24, "mlp_only_layers": [0]}),
+    "minimax_m2": ("minimax_m2", EXPERTS | {"head_dim": 16, "partial_rotary_factor": 0.5}),
+    "gpt_oss": (
+        "gpt_oss",
+        EXPERTS
+        | {
+            "head_dim": 16,
+            "sliding_window": 12,
+            "swiglu_limit": 2.0,
+            "rope_parameters": YARN | {"truncate": False},
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+        | {"moe_intermediate_size": 24, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
+        | {"attention_bias": True, "use_qk_norm": True},
+    ),
 }
 
 
-def write_checkpoint(
-    folder, family="llama", dtype=torch.bfloat16, seed=0, max_shard_size="1GB", **overrides
-):
-    model_type, options = FAMILIES[family]
+def make_config(family, **overrides):
+    model_type, options = deepcopy(FAMILIES[family])
+    if text_model := options.pop("text_model", None):
+        text = make_config(text_model, **overrides).to_dict()
+        vision = VISION | ({"model_type": "pixtral"} if model_type == "mistral3" else {})
+        return transformers.AutoConfig.for_model(
+            model_type, text_config=text, vision_config=vision, **options
+        )
     shape = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -55,15 +128,48 @@ def write_checkpoint(
         "max_position_embeddings": 2048,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
+        "pad_token_id": None,
     }
-    config = transformers.AutoConfig.for_model(model_type, **(shape | options | overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoConfig.for_model(model_type, **(shape | options | deepcopy(overrides)))
+
+
+def auto_model(config):
+    """transformers' class for a model with this config."""
+    is_multimodal = hasattr(config, "text_config")
+    return (
+        transformers.AutoModelForImageTextToText
+        if is_multimodal
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def load_oracle(folder):
+    model = auto_model(transformers.AutoConfig.from_pretrained(folder))
+    return model.from_pretrained(folder, dtype=torch.float32)
+
+
+def random_model(config, seed=0):
+    model = auto_model(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
+    choice_biases = [(name, b) for name, b in model.named_buffers() if "correction_bias" in name]
     with torch.no_grad():
         # Large weights, so that a wrong position, bias or norm changes the output.
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+        for name, tensor in [*model.named_parameters(), *choice_biases]:
+            tensor.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
+    return model.eval()
+
+
+def write_checkpoint(
+    folder,
+    family="llama",
+    dtype=torch.bfloat16,
+    seed=0,
+    max_shard_size="1GB",
+    as_published=True,  # Otherwise the tensors have the names and shapes of transformers' modules.
+    **overrides,
+):
+    model = random_model(make_config(family, **overrides), seed).to(dtype)
+    model.save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=as_published)
     build_tokenizer().save_pretrained(folder)
     return folder
 
@@ -112,7 +218,7 @@ def write_adapter(folder, model, seed=0, **options):
     import peft
 
     torch.manual_seed(seed)
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = load_oracle(model)
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False}
     adapted = peft.get_peft_model(base, peft.LoraConfig(**defaults | options))
     adapted.save_pretrained(folder)

@@ -19,8 +19,9 @@ from triton.backends.compiler import GPUTarget
 
 from baton.core.limits import Limits
 from baton.errors import SetupError
-from baton.kernels import cuda, select_kernels
+from baton.kernels import cuda
 from baton.kernels.cuda.card import Card
+from baton.kernels.select import select_kernels
 from baton.model.decoder import Decoder
 from baton.runner.runner import Runner
 from benchmarks.gpu_check import traffic
@@ -33,6 +34,9 @@ CPU = torch.device("cpu")
 A100 = Card(capability=80, num_multiprocessors=108, shared_memory=163 << 10)
 RTX_4090 = Card(capability=89, num_multiprocessors=128, shared_memory=99 << 10)
 H100 = Card(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
+WINDOW = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 0}
+FEW_EXPERTS = {"num_local_experts": 4}
+PARTLY_ROTATED = {"use_qk_norm": True, "partial_rotary_factor": 0.5, "rope_parameters": None}
 
 
 @contextmanager
@@ -61,7 +65,9 @@ def test_each_kernel_matches_the_reference(interpret, name):
     interpret(CHECKS[name], CPU)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3", "gemma3_text", "smollm3", "gpt_oss", "minimax_m2"]
+)
 def test_a_tiny_model_matches_transformers(interpret, tmp_path, family):
     model = write_checkpoint(tmp_path, family, dtype=torch.float32)
     prompt = random.Random(1).choices(range(VOCAB_SIZE), k=35)
@@ -92,8 +98,9 @@ def compile_for(card, dtype, changes):
 
     kernels = cuda.CudaKernels(CPU, dtype)
     kernels.card = card
-    config = replace(TINY.model_config(), num_heads=4, **changes)
-    decoder = Decoder(config, kernels, lambda name, *shape: torch.zeros(shape), dtype)
+    spec = replace(TINY, config=TINY.config | {"num_attention_heads": 4} | changes).model_spec()
+    zeros = mock.MagicMock(take=lambda name, *shape: torch.zeros(shape))
+    decoder = Decoder(spec, kernels, zeros, dtype)
     limits = Limits(
         max_model_len=3000,
         max_num_seqs=20,
@@ -106,7 +113,7 @@ def compile_for(card, dtype, changes):
     )
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         with traffic.watch_compiles() as compiled:
-            runner = Runner(decoder, limits, dtype)
+            runner = Runner(decoder, limits, str(dtype).removeprefix("torch."))
             runner.warm_up()
         traffic.check_no_compiles(runner, 60, compiled)
     return shared_memory
@@ -127,10 +134,12 @@ def launched_kernels():
     ("card", "dtype", "changes"),
     [
         (H100, torch.bfloat16, {"head_dim": 128}),
-        (A100, torch.float16, {"head_dim": 96, "qk_norm": True, "windows": (100,)}),
+        (A100, torch.float16, {"head_dim": 96, "model_type": "qwen3", **WINDOW}),
+        (H100, torch.bfloat16, {"head_dim": 64, "model_type": "gpt_oss", **FEW_EXPERTS}),
+        (A100, torch.bfloat16, {"head_dim": 64, "model_type": "glm4_moe", **PARTLY_ROTATED}),
         (RTX_4090, torch.float32, {"head_dim": 24}),
     ],
-    ids=["sm_90", "sm_80", "sm_89"],
+    ids=["sm_90", "sm_80", "sinks", "partial rotation", "sm_89"],
 )
 def test_warm_up_compiles_every_kernel_and_no_step_compiles_another(compiler, card, dtype, changes):
     shared_memory = compiler(compile_for, card, dtype, changes)

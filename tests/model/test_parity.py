@@ -10,7 +10,7 @@ from baton.core.step import Sampling, Slice, Step
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings
-from tests.tiny import FAMILIES, REAL_MODEL, VOCAB_SIZE, write_checkpoint
+from tests.tiny import FAMILIES, REAL_MODEL, VOCAB_SIZE, load_oracle, write_checkpoint
 
 TOLERANCE = 1e-3
 BACK_ENDS = ["reference", "cpu"]
@@ -35,7 +35,7 @@ def generate(model, kernels, prompt, num_tokens, chunk):
 
 
 def assert_matches_transformers(model, prompt, sampled):
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    oracle = load_oracle(model)
     with torch.no_grad():
         logits = oracle(torch.tensor([prompt + [token.id for token in sampled]])).logits
     expected = logits[0, len(prompt) - 1 : -1].log_softmax(dim=-1)

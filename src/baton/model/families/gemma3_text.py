@@ -1,0 +1,38 @@
+"""Gemma 3: norms before and after each part, and other rotary positions in windowed layers."""
+
+from dataclasses import replace
+
+from baton.model import builders as build
+from baton.model.spec import LayerSpec, ModelSpec, NormSpec
+
+ARCHITECTURES = ("Gemma3ForCausalLM",)
+
+_NORM_OFFSET = 1.0  # Gemma stores each norm's gain minus one.
+
+
+def describe(config: build.Config) -> ModelSpec:
+    kinds = zip(config.layer_types, build.windows(config), strict=True)
+    spec = build.model(config, (_layer(config, kind, window) for kind, window in kinds))
+    final_norm = _norm(config, "model.norm")
+    return replace(spec, final_norm=final_norm, embedding_scale=config.hidden_size**0.5)
+
+
+def _layer(config: build.Config, kind: str, window: int | None) -> LayerSpec:
+    bias, rope, head_dim = config.attention_bias, config.rope_parameters[kind], config.head_dim
+    attention = replace(
+        build.attention(config, qkv_bias=bias, output_bias=bias, window=window, rope=rope),
+        scale=config.query_pre_attn_scalar**-0.5,
+        head_norms=build.query_key_norms(config, head_dim, head_dim, _NORM_OFFSET),
+    )
+    return LayerSpec(
+        mixer_norm=_norm(config, "input_layernorm"),
+        mixer=attention,
+        mixer_post_norm=_norm(config, "post_attention_layernorm"),
+        ffn_norm=_norm(config, "pre_feedforward_layernorm"),
+        ffn=build.mlp(config, activation_option="hidden_activation"),
+        ffn_post_norm=_norm(config, "post_feedforward_layernorm"),
+    )
+
+
+def _norm(config: build.Config, name: str) -> NormSpec:
+    return build.norm(config, name, offset=_NORM_OFFSET)
