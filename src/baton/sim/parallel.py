@@ -1,5 +1,6 @@
 """Runs simulations on all cores."""
 
+import gc
 import multiprocessing
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -43,6 +44,7 @@ def simulate_each(
 def _begin(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    gc.freeze()  # Collecting the parent's garbage could join threads that a fork does not have.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent.
     die_with_parent()
 
