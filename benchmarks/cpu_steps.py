@@ -9,7 +9,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from baton.core.step import Sampling, Slice, Step
+from baton.core.protocol.step import Sampling, Slice, Step
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.runner.runner import Runner

@@ -4,11 +4,11 @@ import statistics
 import time
 from collections import deque
 
-from baton.core.engine import Engine
-from baton.core.events import Effect, Launch, LinkUp, Received, StepDone
-from baton.core.limits import Limits, Timeouts
-from baton.core.messages import Generation, Hello, Labels, Submit
-from baton.core.step import Result, Sampling, Step, Token
+from baton.core.engine.engine import Engine
+from baton.core.protocol.events import Effect, Launch, LinkUp, Received, StepDone
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.messages import Generation, Hello, Labels, Submit
+from baton.core.protocol.step import Result, Sampling, Step, Token
 
 NUM_RUNNING, NUM_STEPS, PROMPT_TOKENS = 256, 500, 256
 LIMITS = Limits(

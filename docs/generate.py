@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 from pathlib import Path
 
-from baton.core.request import TRANSITIONS, Phase
+from baton.core.engine.request import TRANSITIONS, Phase
 from baton.settings.definition import (
     Settings,
     describe,

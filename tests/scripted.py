@@ -4,9 +4,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton.core.events import Log, Send
-from baton.core.limits import Limits, Timeouts
-from baton.core.messages import Labels
+from baton.core.protocol.events import Log, Send
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.messages import Labels
 from baton.sim.scenario import FAULTS, LONG_S, Scenario, WorkerSpec, make_generation
 from baton.sim.simulation import Simulation
 

@@ -1,7 +1,7 @@
 """Real workers and gateways on loopback, inside the test's process so that they start at once."""
 
 from baton.api.served import ServedModel
-from baton.core.events import AddWorker
+from baton.core.protocol.events import AddWorker
 from baton.model.checkpoint import Checkpoint
 from baton.server.gateway import open_gateway
 from baton.server.worker import open_worker

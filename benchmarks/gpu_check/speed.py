@@ -9,7 +9,7 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
-from baton.core.step import History, Sampling, Slice, Step
+from baton.core.protocol.step import History, Sampling, Slice, Step
 from baton.runner.gpu_memory import DRIVER_BYTES
 from baton.runner.load import start_runner
 from baton.runner.runner import Runner

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from baton.core.step import History, Sampling, Slice, Step, Token
+from baton.core.protocol.step import History, Sampling, Slice, Step, Token
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.runner.runner import Runner

@@ -9,7 +9,7 @@ import torch
 import triton  # type: ignore[import-untyped]  # It has no type information.
 from llguidance import LLMatcher, LLTokenizer
 
-from baton.core.step import History, Sampling, Slice, Step
+from baton.core.protocol.step import History, Sampling, Slice, Step
 from baton.runner.runner import Runner
 from baton.runner.steering import compile_grammar
 from tests.tiny import EOS, build_tokenizer

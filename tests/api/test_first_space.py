@@ -5,8 +5,8 @@ import transformers
 from tokenizers import normalizers, processors
 
 from baton.api.choice import Choice
-from baton.core.messages import Outcome, Reason
-from baton.core.step import Token
+from baton.core.protocol.messages import Outcome, Reason
+from baton.core.protocol.step import Token
 from tests.api.conftest import Model
 from tests.tiny import build_tokenizer, write_checkpoint, write_sentencepiece_checkpoint
 

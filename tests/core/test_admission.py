@@ -3,10 +3,10 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from baton.core.audit import check_seats
-from baton.core.events import Launch
-from baton.core.limits import Limits
-from baton.core.messages import Continue, Pause
+from baton.core.engine.audit import check_seats
+from baton.core.protocol.events import Launch
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.messages import Continue, Pause
 from tests.scripted import LIMITS, Script, prompt, worker
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from baton.core.context import Deadlines
-from baton.core.events import Answered, Drain, StreamEnded
-from baton.core.messages import Abort, Continue, Flush, Pause
+from baton.core.protocol.context import Deadlines
+from baton.core.protocol.events import Answered, Drain, StreamEnded
+from baton.core.protocol.messages import Abort, Continue, Flush, Pause
 from baton.sim.device import expected_output
 from baton.sim.scenario import make_generation
 from tests.scripted import Script, prompt, worker

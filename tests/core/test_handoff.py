@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from baton.core.events import Drain, Exit, SendKV, Stranded
-from baton.core.messages import Continue, Fetch, Flush, Pause, SetRole
+from baton.core.protocol.events import Drain, Exit, SendKV, Stranded
+from baton.core.protocol.messages import Continue, Fetch, Flush, Pause, SetRole
 from baton.sim.device import expected_output
 from baton.sim.scenario import make_generation
 from tests.scripted import Script, prompt, worker

@@ -2,9 +2,9 @@
 
 import pytest
 
-from baton.core.events import CompileGrammar, DropGrammar, LoadAdapter
-from baton.core.preparation import MAX_COMPILING
-from baton.core.step import Adapter, Sampling
+from baton.core.engine.preparation import MAX_COMPILING
+from baton.core.protocol.events import CompileGrammar, DropGrammar, LoadAdapter
+from baton.core.protocol.step import Adapter, Sampling
 from baton.sim.scenario import BROKEN_ADAPTER
 from tests.scripted import Script, prompt, worker
 

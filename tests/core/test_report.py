@@ -2,10 +2,10 @@
 
 import pytest
 
-from baton.core.messages import Inspect, Pause
-from baton.core.report import report
-from baton.core.request import Phase
-from baton.core.step import Adapter
+from baton.core.engine.report import report
+from baton.core.engine.request import Phase
+from baton.core.protocol.messages import Inspect, Pause
+from baton.core.protocol.step import Adapter
 from tests.scripted import Script, prompt, worker
 
 

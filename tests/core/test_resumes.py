@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.core.events import AddWorker, Drain, RemoveWorker, StreamEnded
+from baton.core.protocol.events import AddWorker, Drain, RemoveWorker, StreamEnded
 from tests.scripted import Script, prompt, worker
 
 

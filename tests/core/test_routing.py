@@ -2,9 +2,9 @@
 
 import pytest
 
-from baton.core.events import Drain, RemoveWorker
-from baton.core.messages import SetRole
-from baton.core.streams import MAX_STRIKES
+from baton.core.protocol.events import Drain, RemoveWorker
+from baton.core.protocol.messages import SetRole
+from baton.core.router.streams import MAX_STRIKES
 from baton.sim.scenario import POISON
 from tests.scripted import Script, prompt, worker
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.core.events import Exit, StepDone, Unresponsive
+from baton.core.protocol.events import Exit, StepDone, Unresponsive
 from tests.scripted import Script, prompt, worker
 
 LARGE = {"max_model_len": 2000, "num_blocks": 1000, "max_num_batched_tokens": 512}

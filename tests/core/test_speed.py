@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from baton.core.costs import StepCosts, Terms
-from baton.core.events import Launch, StepDone
+from baton.core.engine.costs import StepCosts, Terms
+from baton.core.protocol.events import Launch, StepDone
 from tests.scripted import Script, prompt, worker
 
 OVERLAP = {"steps_in_flight": 2, "lookahead": True}

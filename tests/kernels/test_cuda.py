@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.core.limits import Limits
+from baton.core.protocol.limits import Limits
 from baton.errors import SetupError
 from baton.kernels import cuda
 from baton.kernels.cuda.card import Card

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from baton.core.step import Token
+from baton.core.protocol.step import Token
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.model.weights import Weights

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from baton.core.step import Sampling, Slice, Step
+from baton.core.protocol.step import Sampling, Slice, Step
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request
-from baton.core.costs import Terms
+from baton.core.engine.costs import Terms
 from baton.plan import trial, worker
 from baton.plan.fit import fit_costs
 from baton.plan.profile import Costs, override, parse_overrides

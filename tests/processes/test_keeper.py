@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.core.links import Link
-from baton.core.messages import Hello
-from baton.core.placement import Worker
+from baton.core.protocol.links import Link
+from baton.core.protocol.messages import Hello
+from baton.core.router.placement import Worker
 from baton.launch import keeper as module
 from baton.launch.local import LocalKeeper
 from baton.settings import Settings

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from baton.core.step import NO_TOKEN, Sampling, Token
+from baton.core.protocol.step import NO_TOKEN, Sampling, Token
 from baton.kernels.reference import ReferenceKernels
 from baton.runner.sampler import sample
 

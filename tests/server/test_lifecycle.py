@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import safetensors.torch
 
-from baton.core.ledger import Ledger
+from baton.core.engine.ledger import Ledger
 from baton.runner.runner import Runner
 from baton.server import router_shell
 from tests.client import completion, eventually, token_prompt

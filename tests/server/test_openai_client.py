@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.api.served import ServedModel
-from baton.core.step import Sampling
+from baton.core.protocol.step import Sampling
 from tests.client import completion, token_prompt
 
 MESSAGES = [{"role": "user", "content": "Who carries the baton on the last leg?"}]

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from baton.core import batching
+from baton.core.engine import batching
 from baton.errors import SetupError
 from tests.client import token_prompt
 from tests.tiny import REAL_MODEL, write_checkpoint

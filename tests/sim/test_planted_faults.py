@@ -5,24 +5,26 @@ import re
 
 import pytest
 
-from baton.core import engine, ledger, limits, streams
-from baton.core.adapters import AdapterSlots
-from baton.core.admission import Admission
-from baton.core.batching import Batcher
-from baton.core.blocks import OWNER, BlockPool
-from baton.core.context import Context
-from baton.core.costs import StepCosts, Terms
-from baton.core.engine import Engine
-from baton.core.events import WriteKV
-from baton.core.ledger import Ledger
-from baton.core.messages import Cancel, Finished, Reason
-from baton.core.offload import HostTier
-from baton.core.placement import Worker
-from baton.core.preparation import Preparation
-from baton.core.receiver import Receiver
-from baton.core.request import Phase, Request
-from baton.core.scheduler import Scheduler
-from baton.core.streams import Streams
+from baton.core.engine import engine, ledger
+from baton.core.engine.adapters import AdapterSlots
+from baton.core.engine.admission import Admission
+from baton.core.engine.batching import Batcher
+from baton.core.engine.blocks import OWNER, BlockPool
+from baton.core.engine.costs import StepCosts, Terms
+from baton.core.engine.engine import Engine
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.offload import HostTier
+from baton.core.engine.preparation import Preparation
+from baton.core.engine.receiver import Receiver
+from baton.core.engine.request import Phase, Request
+from baton.core.engine.scheduler import Scheduler
+from baton.core.protocol import limits
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import WriteKV
+from baton.core.protocol.messages import Cancel, Finished, Reason
+from baton.core.router import streams
+from baton.core.router.placement import Worker
+from baton.core.router.streams import Streams
 from baton.sim import cluster
 from baton.sim.simulation import simulate
 from baton.sim.world import Violation

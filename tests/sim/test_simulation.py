@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from baton.core.messages import Abort, Continue, Flush, Pause
+from baton.core.protocol.messages import Abort, Continue, Flush, Pause
 from baton.sim.simulation import simulate
 from tests.scripted import Script, prompt, worker
 

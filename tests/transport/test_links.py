@@ -5,9 +5,9 @@ from functools import partial
 import msgspec
 import pytest
 
-from baton.core.events import LinkDown, LinkUp
-from baton.core.messages import Cancel, Chunk, Generation, Hello, Labels, Submit
-from baton.core.step import Sampling
+from baton.core.protocol.events import LinkDown, LinkUp
+from baton.core.protocol.messages import Cancel, Chunk, Generation, Hello, Labels, Submit
+from baton.core.protocol.step import Sampling
 from baton.transport import handshake
 from baton.transport.frames import MAGIC, Frames, LinkError, encode_header
 from baton.transport.link import TcpLink

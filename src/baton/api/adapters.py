@@ -3,7 +3,7 @@
 import threading
 
 from baton.api.errors import ApiError
-from baton.core.step import Adapter
+from baton.core.protocol.step import Adapter
 from baton.errors import SetupError
 from baton.model.spec import ModelSpec
 from baton.system import absolute_path

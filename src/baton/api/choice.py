@@ -7,8 +7,8 @@ from baton.api.errors import ApiError
 from baton.api.order import Order
 from baton.api.schemas import ChatBody
 from baton.api.text import TextStream
-from baton.core.messages import Outcome, Reason
-from baton.core.step import Token
+from baton.core.protocol.messages import Outcome, Reason
+from baton.core.protocol.step import Token
 from baton.model.tokenizer import Tokenizer
 
 

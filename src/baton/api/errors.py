@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from baton.core.messages import Outcome, Reason
+from baton.core.protocol.messages import Outcome, Reason
 
 _TYPES = {
     400: "invalid_request_error",

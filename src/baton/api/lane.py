@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from baton.api.errors import ApiError
-from baton.core import outcomes
+from baton.core.protocol import outcomes
 
 _T = TypeVar("_T")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from baton.api.assistant import Markup
 from baton.api.echo import Echo
 from baton.api.schemas import ChatBody, CompletionBody
-from baton.core.messages import Generation
+from baton.core.protocol.messages import Generation
 
 
 @dataclass(frozen=True)

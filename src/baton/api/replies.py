@@ -8,7 +8,7 @@ from baton.api.assistant import ToolCall
 from baton.api.choice import Choice, Delta
 from baton.api.order import Order
 from baton.api.schemas import ChatBody
-from baton.core.step import Token
+from baton.core.protocol.step import Token
 from baton.model.tokenizer import Tokenizer
 
 Json = dict[str, Any]

@@ -29,8 +29,8 @@ from baton.api.schemas import (
 )
 from baton.api.template import ChatTemplate
 from baton.api.tool_formats import FORCED
-from baton.core.messages import Generation, Labels
-from baton.core.step import Sampling
+from baton.core.protocol.messages import Generation, Labels
+from baton.core.protocol.step import Sampling
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
 from baton.model.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from baton.core.messages import Role
+from baton.core.protocol.messages import Role
 from baton.launch.console import start_logging
 from baton.launch.process import run_process
 from baton.settings import Settings

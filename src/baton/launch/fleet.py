@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from baton.core.events import AddWorker, RemoveWorker, Unresponsive, WorkerRemoved
-from baton.core.messages import Hello
-from baton.core.placement import Worker
-from baton.core.router import Router
+from baton.core.protocol.events import AddWorker, RemoveWorker, Unresponsive, WorkerRemoved
+from baton.core.protocol.messages import Hello
+from baton.core.router.placement import Worker
+from baton.core.router.router import Router
 from baton.errors import SetupError
 from baton.launch.console import Loading
 from baton.launch.keeper import Keeper

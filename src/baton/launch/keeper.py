@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from baton.awake import sleep_awake
-from baton.core.messages import Role
-from baton.core.placement import Worker
+from baton.core.protocol.messages import Role
+from baton.core.router.placement import Worker
 from baton.errors import SetupError
 from baton.settings import Settings
 

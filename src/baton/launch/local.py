@@ -13,7 +13,7 @@ from collections.abc import Callable
 import msgspec
 
 from baton.awake import sleep_awake
-from baton.core.messages import Role
+from baton.core.protocol.messages import Role
 from baton.launch.child import Orders, Report
 from baton.launch.devices import count_sharers, share_devices
 from baton.launch.keeper import Keeper, Wish

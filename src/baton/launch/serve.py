@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from baton.core.messages import Role
+from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.launch.console import announce
 from baton.launch.fleet import Fleet

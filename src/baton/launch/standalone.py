@@ -5,8 +5,8 @@ import socket
 from contextlib import AsyncExitStack
 from functools import partial
 
-from baton.core.events import AddWorker
-from baton.core.messages import Role
+from baton.core.protocol.events import AddWorker
+from baton.core.protocol.messages import Role
 from baton.launch.console import Loading, announce
 from baton.settings import Settings
 from baton.transport.listener import bind, is_loopback, url_of

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from baton.bench.client import connect, parse_base_url
-from baton.core.request import QUEUED
+from baton.core.engine.request import QUEUED
 from baton.errors import SetupError
 
 _COLUMNS = ("worker", "role", "status", "queued", "in transit", "running", "KV held", "handoffs")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from baton.core.costs import Terms, fit_rates
+from baton.core.engine.costs import Terms, fit_rates
 from baton.plan.profile import Costs
 
 _BENDS = (1, 4, 16, 64, 256, 1024)  # the rows at which the cost of another may change

@@ -14,8 +14,8 @@ from baton.bench.load import Load
 from baton.bench.progress import show_progress
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request, Workload
-from baton.core.costs import Terms
-from baton.core.report import STEP_FIELDS
+from baton.core.engine.costs import Terms
+from baton.core.engine.report import STEP_FIELDS
 from baton.errors import SetupError
 from baton.plan.fit import fit_costs
 from baton.plan.profile import FORMAT, VERSION, Capacity, Profile

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.bench.files import Header, read_file, write_file
-from baton.core.costs import Terms
+from baton.core.engine.costs import Terms
 from baton.errors import SetupError
 from baton.settings.definition import may_differ_by_role
 

@@ -2,7 +2,7 @@
 
 from baton.bench.report import describe_failures, figure, new_table, print_table
 from baton.bench.summary import Summary, describe_targets
-from baton.core.costs import Terms
+from baton.core.engine.costs import Terms
 from baton.plan.profile import Profile
 from baton.plan.search import Round
 from baton.plan.trial import Question

@@ -13,10 +13,10 @@ from baton.bench.results import Run, Sample
 from baton.bench.summary import Summary, summarize
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request
-from baton.core.events import AddWorker, Deliver, Effect, OpenStream, StreamEnded
-from baton.core.limits import Limits, Timeouts
-from baton.core.messages import Hello, Reason, Role
-from baton.core.router import Router
+from baton.core.protocol.events import AddWorker, Deliver, Effect, OpenStream, StreamEnded
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.messages import Hello, Reason, Role
+from baton.core.router.router import Router
 from baton.plan.profile import Capacity, Profile
 from baton.plan.worker import TimedToken, TimedWorker
 from baton.sim.network import Network

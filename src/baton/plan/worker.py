@@ -6,13 +6,13 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import Any
 
-from baton.core.costs import StepCosts, Terms, terms_of
-from baton.core.engine import Engine
-from baton.core.events import CopyDone, Effect, Launch, SendKV, StepDone, WriteKV
-from baton.core.limits import Timeouts
-from baton.core.messages import Hello, Role
-from baton.core.request import Phase
-from baton.core.step import Result, Token
+from baton.core.engine.costs import StepCosts, Terms, terms_of
+from baton.core.engine.engine import Engine
+from baton.core.engine.request import Phase
+from baton.core.protocol.events import CopyDone, Effect, Launch, SendKV, StepDone, WriteKV
+from baton.core.protocol.limits import Timeouts
+from baton.core.protocol.messages import Hello, Role
+from baton.core.protocol.step import Result, Token
 from baton.plan.profile import Costs
 from baton.sim.network import Network
 from baton.sim.process import Process

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from baton.core.limits import Limits
-from baton.core.step import Slice
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.step import Slice
 from baton.runner.paged import PagedModel, Span
 from baton.runner.sampler import sample
 from baton.runner.sequence import Sequence

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from baton.core.limits import Limits
+from baton.core.protocol.limits import Limits
 from baton.errors import SetupError
 from baton.model.decoder import Decoder
 from baton.runner.ranks.group import Group

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.core.limits import Limits
-from baton.core.sender import CHUNK_BYTES
+from baton.core.engine.sender import CHUNK_BYTES
+from baton.core.protocol.limits import Limits
 from baton.runner.pool import Pool
 
 

@@ -10,8 +10,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from baton.core.limits import Limits
-from baton.core.step import Adapter
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.step import Adapter
 from baton.errors import SetupError
 from baton.kernels.interface import Batch
 from baton.model.adapters import AdapterFiles

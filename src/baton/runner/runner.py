@@ -8,8 +8,8 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from baton.core.limits import Limits
-from baton.core.step import GRAMMAR_FAILED, Result, Sampling, Slice, Step, Token
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.step import GRAMMAR_FAILED, Result, Sampling, Slice, Step, Token
 from baton.model.decoder import Decoder
 from baton.runner.drafts import Drafter, ModelDrafter, NgramDrafter
 from baton.runner.paged import PagedModel, Pass, Span

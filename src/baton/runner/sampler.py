@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from baton.core.step import NO_TOKEN, Sampling, Token
+from baton.core.protocol.step import NO_TOKEN, Sampling, Token
 from baton.kernels.interface import Backend, Draws
 
 _MIN_TEMPERATURE = 1e-5  # Below this, sampling is greedy.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.core.step import FAILURES, History, Sampling, Token
+from baton.core.protocol.step import FAILURES, History, Sampling, Token
 
 
 @dataclass(eq=False)

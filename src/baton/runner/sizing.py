@@ -2,7 +2,7 @@
 
 import torch
 
-from baton.core.limits import Limits
+from baton.core.protocol.limits import Limits
 from baton.errors import SetupError
 from baton.host import PROCESS_BYTES, available_memory, count_cores
 from baton.model.spec import ModelSpec

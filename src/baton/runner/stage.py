@@ -7,7 +7,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from baton.core.limits import Limits
+from baton.core.protocol.limits import Limits
 from baton.kernels.interface import Batch, StepShape
 from baton.model.adapters import AdapterFiles
 from baton.model.decoder import Decoder

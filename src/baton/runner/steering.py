@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.core.step import Sampling
+from baton.core.protocol.step import Sampling
 from baton.kernels.interface import Backend
 from baton.runner.sequence import Sequence
 

@@ -7,9 +7,9 @@ from functools import reduce
 from itertools import islice
 from typing import Any
 
-from baton.core.events import StreamEnded, Timing
-from baton.core.messages import Generation
-from baton.core.placement import Stream
+from baton.core.protocol.events import StreamEnded, Timing
+from baton.core.protocol.messages import Generation
+from baton.core.router.placement import Stream
 
 INTERVAL_S = 2
 _NUM_INTERVALS = 150

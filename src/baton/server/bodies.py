@@ -17,7 +17,7 @@ from aiohttp.http import HttpProcessingError
 from baton.api.body import MAX_BODY_BYTES, Body, parse_body
 from baton.api.errors import ApiError
 from baton.api.lane import Lane
-from baton.core import outcomes
+from baton.core.protocol import outcomes
 from baton.transport.waiting_room import WaitingRoom
 
 BODY_TIMEOUT_S = 60.0

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from baton.core.messages import Inspect
+from baton.core.protocol.messages import Inspect
 from baton.server.activity import INTERVAL_S, Activity
 from baton.server.http import json_response
 from baton.server.router_shell import RouterShell

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from baton.core.engine import Engine
-from baton.core.events import Close, Dial, Effect, Exit, Log, Send, Tick
-from baton.core.limits import Limits
-from baton.core.messages import Hello
-from baton.core.router import Router
+from baton.core.engine.engine import Engine
+from baton.core.protocol.events import Close, Dial, Effect, Exit, Log, Send, Tick
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.messages import Hello
+from baton.core.router.router import Router
 from baton.settings import Settings
 from baton.transport.link import MemoryLink, OnEvent, TcpLink
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from llguidance import LLTokenizer
 
-from baton.core.engine import Engine
-from baton.core.events import (
+from baton.core.engine.engine import Engine
+from baton.core.engine.preparation import MAX_COMPILING
+from baton.core.protocol.events import (
     AdapterLoaded,
     CompileGrammar,
     CopyDone,
@@ -28,9 +29,8 @@ from baton.core.events import (
     StoreKV,
     WriteKV,
 )
-from baton.core.messages import Hello, Role
-from baton.core.preparation import MAX_COMPILING
-from baton.core.step import Step
+from baton.core.protocol.messages import Hello, Role
+from baton.core.protocol.step import Step
 from baton.errors import SetupError
 from baton.runner.offload import HostMemory
 from baton.runner.ranks.collectives import RankLost

@@ -13,9 +13,9 @@ from baton.api.choice import Choice, Delta
 from baton.api.errors import ApiError
 from baton.api.order import Order
 from baton.api.replies import Reply
-from baton.core.events import Deliver, PromptScored, StreamEnded
-from baton.core.messages import Outcome, Reason
-from baton.core.step import Token
+from baton.core.protocol.events import Deliver, PromptScored, StreamEnded
+from baton.core.protocol.messages import Outcome, Reason
+from baton.core.protocol.step import Token
 from baton.server.metrics import Metrics
 from baton.server.router_shell import Inbox, RouterShell
 

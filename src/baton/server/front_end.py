@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from baton.api.served import ServedModel
-from baton.core.events import Drain
+from baton.core.protocol.events import Drain
 from baton.errors import SetupError
 from baton.server.adapter_routes import AdapterRoutes
 from baton.server.bodies import BodyReader

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from baton.api.served import ServedModel
-from baton.core.events import AddWorker
+from baton.core.protocol.events import AddWorker
 from baton.server.driver import make_hello
 from baton.server.front_end import front_end
 from baton.server.router_shell import RouterShell

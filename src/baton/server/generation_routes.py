@@ -16,8 +16,8 @@ from baton.api.order import Order
 from baton.api.replies import Reply
 from baton.api.schemas import ChatBody, CompletionBody
 from baton.api.served import ServedModel
-from baton.core import outcomes
-from baton.core.messages import Reason
+from baton.core.protocol import outcomes
+from baton.core.protocol.messages import Reason
 from baton.server.bodies import BodyReader
 from baton.server.exchange import Exchange, log_name
 from baton.server.http import MAX_CLIENT_ID, is_client_id

@@ -16,8 +16,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.api.order import Order
-from baton.core.router import Router
-from baton.core.step import Sampling
+from baton.core.protocol.step import Sampling
+from baton.core.router.router import Router
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from baton.api.order import Order
-from baton.core.events import StreamEnded
-from baton.core.messages import Generation, Inspect, Reason
-from baton.core.placement import Stream
-from baton.core.report import HANDOFF_ENDS
+from baton.core.engine.report import HANDOFF_ENDS
+from baton.core.protocol.events import StreamEnded
+from baton.core.protocol.messages import Generation, Inspect, Reason
+from baton.core.router.placement import Stream
 from baton.server.activity import Activity
 from baton.server.router_shell import RouterShell
 

@@ -9,8 +9,8 @@ from baton.api.errors import ApiError
 from baton.api.messages import Conversation
 from baton.api.schemas import DetokenizeBody, TokenizeBody
 from baton.api.served import ServedModel
-from baton.core.router import Router
-from baton.core.step import Adapter
+from baton.core.protocol.step import Adapter
+from baton.core.router.router import Router
 from baton.server.bodies import BodyReader
 from baton.server.http import json_response
 

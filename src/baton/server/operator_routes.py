@@ -8,9 +8,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from baton.api.body import Body
 from baton.api.errors import ApiError
-from baton.core.events import AddWorker, Answered, RemoveWorker
-from baton.core.messages import Abort, Continue, Flush, Pause, PauseMode, Role, SetRole
-from baton.core.placement import Worker
+from baton.core.protocol.events import AddWorker, Answered, RemoveWorker
+from baton.core.protocol.messages import Abort, Continue, Flush, Pause, PauseMode, Role, SetRole
+from baton.core.router.placement import Worker
 from baton.server.bodies import BodyReader
 from baton.server.http import json_response
 from baton.server.router_shell import RouterShell

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from itertools import count
 
-from baton.core.events import (
+from baton.core.protocol.events import (
     Answered,
     CloseStream,
     Deliver,
@@ -16,8 +16,8 @@ from baton.core.events import (
     Unresponsive,
     WorkerRemoved,
 )
-from baton.core.messages import Command, Generation, Hello, Outcome, Reason
-from baton.core.router import Router
+from baton.core.protocol.messages import Command, Generation, Hello, Outcome, Reason
+from baton.core.router.router import Router
 from baton.server.driver import Driver
 from baton.settings import Settings
 

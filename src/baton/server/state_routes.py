@@ -6,9 +6,9 @@ from typing import Any
 from aiohttp import web
 
 from baton.api.errors import ApiError
-from baton.core.messages import Inspect, find_mismatch
-from baton.core.placement import Worker
-from baton.core.report import shorten
+from baton.core.engine.report import shorten
+from baton.core.protocol.messages import Inspect, find_mismatch
+from baton.core.router.placement import Worker
 from baton.server.activity import Activity, describe_open
 from baton.server.http import json_response
 from baton.server.router_shell import RouterShell

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from baton.api.served import ServedModel
-from baton.core.audit import check_seats
-from baton.core.events import AddWorker
-from baton.core.messages import Role
-from baton.core.sender import CHUNK_BYTES
+from baton.core.engine.audit import check_seats
+from baton.core.engine.sender import CHUNK_BYTES
+from baton.core.protocol.events import AddWorker
+from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner

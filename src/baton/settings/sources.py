@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 from pydantic import ValidationError
 
-from baton.core.messages import Role
+from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.settings.definition import PAIRS, Settings, choices_of, flag_of, may_differ_by_role
 

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from baton.core.admission import LOAD_SLOT
-from baton.core.engine import Engine
-from baton.core.events import Effect, Exit, Launch, Log, Received, Send, Tick
-from baton.core.messages import Heartbeat, Submit, find_mismatch
-from baton.core.request import Phase
-from baton.core.router import Router
+from baton.core.engine.admission import LOAD_SLOT
+from baton.core.engine.engine import Engine
+from baton.core.engine.request import Phase
+from baton.core.protocol.events import Effect, Exit, Launch, Log, Received, Send, Tick
+from baton.core.protocol.messages import Heartbeat, Submit, find_mismatch
+from baton.core.router.router import Router
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.world import Violation
 

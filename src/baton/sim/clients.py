@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from baton.core.events import CloseStream, Deliver, Effect, OpenStream, PromptScored, StreamEnded
-from baton.core.messages import Abort, Generation, Outcome, Reason
-from baton.core.router import Router
-from baton.core.streams import MAX_LOSSES, MAX_STRIKES
+from baton.core.protocol.events import (
+    CloseStream,
+    Deliver,
+    Effect,
+    OpenStream,
+    PromptScored,
+    StreamEnded,
+)
+from baton.core.protocol.messages import Abort, Generation, Outcome, Reason
+from baton.core.router.router import Router
+from baton.core.router.streams import MAX_LOSSES, MAX_STRIKES
 from baton.sim.device import expected_output, expected_scores
 from baton.sim.process import Process
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, Scenario, WorkerSpec

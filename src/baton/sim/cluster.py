@@ -3,9 +3,9 @@
 from itertools import count
 from typing import Any
 
-from baton.core.events import AddWorker, Effect, Unresponsive
-from baton.core.messages import Hello, Role
-from baton.core.router import Router
+from baton.core.protocol.events import AddWorker, Effect, Unresponsive
+from baton.core.protocol.messages import Hello, Role
+from baton.core.router.router import Router
 from baton.sim.checks import (
     check_books,
     check_load_slot_waits,

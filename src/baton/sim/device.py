@@ -4,9 +4,9 @@ Each slot holds a hash of its token, the weights, the adapter and the slot befor
 drawn from all that its sequence reads back. Python's hashes of integers are the same in every run.
 """
 
-from baton.core.limits import Limits
-from baton.core.messages import Generation
-from baton.core.step import Adapter, History, Result, Sampling, Slice, Step, Token
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.messages import Generation
+from baton.core.protocol.step import Adapter, History, Result, Sampling, Slice, Step, Token
 from baton.sim.world import Violation
 
 VOCAB_SIZE = 50

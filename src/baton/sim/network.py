@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
-from baton.core.events import LinkDown, LinkUp, Received, SharedEvent
-from baton.core.messages import Hello, Message, find_mismatch
+from baton.core.protocol.events import LinkDown, LinkUp, Received, SharedEvent
+from baton.core.protocol.messages import Hello, Message, find_mismatch
 from baton.sim.world import Action, World
 
 

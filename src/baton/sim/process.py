@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton.core.audit import check_seats
-from baton.core.engine import Engine
-from baton.core.events import (
+from baton.core.engine.audit import check_seats
+from baton.core.engine.engine import Engine
+from baton.core.engine.sender import CHUNK_BYTES
+from baton.core.protocol.events import (
     AdapterLoaded,
     Close,
     CompileGrammar,
@@ -28,10 +29,9 @@ from baton.core.events import (
     Tick,
     WriteKV,
 )
-from baton.core.limits import Timeouts
-from baton.core.messages import Hello, Role
-from baton.core.router import Router
-from baton.core.sender import CHUNK_BYTES
+from baton.core.protocol.limits import Timeouts
+from baton.core.protocol.messages import Hello, Role
+from baton.core.router.router import Router
 from baton.sim.device import Device
 from baton.sim.network import End, Network
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerSpec

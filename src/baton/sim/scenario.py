@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from baton.core.limits import Limits, Timeouts
-from baton.core.messages import Generation, Labels, Role
-from baton.core.step import Adapter, Sampling
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.messages import Generation, Labels, Role
+from baton.core.protocol.step import Adapter, Sampling
 from baton.sim.device import VOCAB_SIZE, expected_output
 
 POISON = VOCAB_SIZE

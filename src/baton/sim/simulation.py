@@ -8,8 +8,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from baton.core.messages import Continue, Reason
-from baton.core.request import Request
+from baton.core.engine.request import Request
+from baton.core.protocol.messages import Continue, Reason
 from baton.sim.checks import find_leftovers
 from baton.sim.cluster import Cluster
 from baton.sim.scenario import Arrival, Scenario, draw_scenario, make_generation

@@ -1,6 +1,6 @@
 """One short line for each event and effect."""
 
-from baton.core.events import (
+from baton.core.protocol.events import (
     Deliver,
     Launch,
     LinkUp,
@@ -14,8 +14,8 @@ from baton.core.events import (
     Tick,
     WriteKV,
 )
-from baton.core.messages import Fetch, Finished, Heartbeat, Output, Submit
-from baton.core.step import Slice, Token
+from baton.core.protocol.messages import Fetch, Finished, Heartbeat, Output, Submit
+from baton.core.protocol.step import Slice, Token
 
 
 def describe(item: object) -> str | None:

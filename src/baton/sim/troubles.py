@@ -2,9 +2,9 @@
 
 from itertools import count
 
-from baton.core.events import Drain, Operate, RemoveWorker, Stranded
-from baton.core.messages import Abort, Command, Continue, Flush, Pause, PauseMode, SetRole
-from baton.core.sender import CHUNK_BYTES
+from baton.core.engine.sender import CHUNK_BYTES
+from baton.core.protocol.events import Drain, Operate, RemoveWorker, Stranded
+from baton.core.protocol.messages import Abort, Command, Continue, Flush, Pause, PauseMode, SetRole
 from baton.sim.cluster import Cluster
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.scenario import POISON, make_generation

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from baton.core.messages import Hello, find_mismatch
+from baton.core.protocol.messages import Hello, find_mismatch
 from baton.transport.frames import Frames, LinkError
 
 PROTOCOL_VERSION = 2

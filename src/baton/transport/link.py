@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from baton.core.events import LinkDown, LinkUp, Received
-from baton.core.messages import Chunk, Hello, Message, Submit
+from baton.core.protocol.events import LinkDown, LinkUp, Received
+from baton.core.protocol.messages import Chunk, Hello, Message, Submit
 from baton.transport.frames import Frames, LinkError
 from baton.transport.handshake import shake_hands
 from baton.transport.repeats import Repeat, Repeats

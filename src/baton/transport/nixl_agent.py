@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.core.events import Stranded
+from baton.core.protocol.events import Stranded
 from baton.errors import SetupError
 from baton.transport.frames import LinkError
 

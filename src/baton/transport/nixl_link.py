@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from baton.core.messages import Chunk, Hello, Message
+from baton.core.protocol.messages import Chunk, Hello, Message
 from baton.transport.frames import LinkError
 from baton.transport.link import OnEvent, TcpLink
 from baton.transport.nixl_agent import NixlAgent

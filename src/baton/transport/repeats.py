@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.core.messages import Generation, Submit
-from baton.core.step import Sampling
+from baton.core.protocol.messages import Generation, Submit
+from baton.core.protocol.step import Sampling
 
 _BLANKS: dict[str, Any] = {
     "prompt": [],

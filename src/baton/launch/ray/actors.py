@@ -12,7 +12,7 @@ import uvloop
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from baton.core.messages import Role
+from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.host import available_memory, total_memory
 from baton.launch.console import start_logging

@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from baton.core.messages import Role
+from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.launch.keeper import Keeper
 from baton.launch.ray.actors import WorkerActor, measure_nodes, start_actor

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from baton.core.limits import Limits
+from baton.core.protocol.limits import Limits
 from baton.kernels.interface import Batch
 from baton.model.adapters import AdapterFiles
 from baton.runner.stage import Variant

@@ -9,8 +9,17 @@ from collections.abc import Sized
 
 from msgspec import Struct
 
-from baton.core.messages import Chunk, Command, Generation, Hello, Message, Outcome, Reply, Role
-from baton.core.step import Adapter, Result, Step, Token
+from baton.core.protocol.messages import (
+    Chunk,
+    Command,
+    Generation,
+    Hello,
+    Message,
+    Outcome,
+    Reply,
+    Role,
+)
+from baton.core.protocol.step import Adapter, Result, Step, Token
 
 
 class _Record(Struct, frozen=True):
@@ -255,8 +264,7 @@ Copy = SendKV | WriteKV | StoreKV | RestoreKV
 SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
 EngineEvent = SharedEvent | StepDone | CopyDone | GrammarCompiled | AdapterLoaded | Stranded
 RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
-Effect = (
-    (Dial | Send | Close | Log | Exit)
-    | (Launch | Copy | CompileGrammar | DropGrammar | LoadAdapter)
-    | (PromptScored | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved)
-)
+SharedEffect = Dial | Send | Close | Log | Exit
+EngineEffect = Launch | Copy | CompileGrammar | DropGrammar | LoadAdapter
+RouterEffect = PromptScored | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved
+Effect = SharedEffect | EngineEffect | RouterEffect

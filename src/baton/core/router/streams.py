@@ -5,12 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton.core import outcomes
-from baton.core.blocks import extend_hashes
-from baton.core.context import Context
-from baton.core.events import Deliver, OpenStream, PromptScored, StreamEnded
-from baton.core.limits import Timeouts
-from baton.core.messages import (
+from baton.core.protocol import outcomes
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import Deliver, OpenStream, PromptScored, StreamEnded
+from baton.core.protocol.limits import Timeouts
+from baton.core.protocol.messages import (
     Cancel,
     Fetching,
     Finished,
@@ -20,11 +19,11 @@ from baton.core.messages import (
     Scored,
     Started,
     Submit,
-    cache_key,
     find_mismatch,
 )
-from baton.core.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
-from baton.core.step import Token
+from baton.core.protocol.prefixes import cache_key, extend_hashes
+from baton.core.protocol.step import Token
+from baton.core.router.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
 
 MAX_STRIKES = 3
 """A stream ends when this many workers in a row were lost while running it, with no new token,"""

@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from baton.core.admission import Admission
-from baton.core.batching import Batcher
-from baton.core.blocks import OWNER
-from baton.core.costs import terms_of
-from baton.core.ledger import Ledger
-from baton.core.messages import Finished, Outcome, Output, Reason, Scored
-from baton.core.preparation import Preparation
-from baton.core.receiver import Receiver
-from baton.core.request import Phase, Request
-from baton.core.step import FAILURES, Result, Slice, Token
+from baton.core.engine.admission import Admission
+from baton.core.engine.batching import Batcher
+from baton.core.engine.blocks import OWNER
+from baton.core.engine.costs import terms_of
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.preparation import Preparation
+from baton.core.engine.receiver import Receiver
+from baton.core.engine.request import Phase, Request
+from baton.core.protocol.messages import Finished, Outcome, Output, Reason, Scored
+from baton.core.protocol.step import FAILURES, Result, Slice, Token
 
 _HANDOFF_RESULTS = {
     Reason.STOP: "completed",

@@ -1,6 +1,6 @@
 """The ways to refuse or cut short a request, in the same words on a gateway and on a worker."""
 
-from baton.core.messages import Outcome, Reason
+from baton.core.protocol.messages import Outcome, Reason
 
 
 def refuse_oversize(

@@ -10,9 +10,9 @@ queue's order.
 
 from collections import Counter
 
-from baton.core.events import CompileGrammar, DropGrammar, LoadAdapter
-from baton.core.ledger import Ledger
-from baton.core.request import Phase, Request
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.request import Phase, Request
+from baton.core.protocol.events import CompileGrammar, DropGrammar, LoadAdapter
 
 MAX_COMPILING = 2  # Each takes a core from the steps.
 _MAX_UNUSED = 16  # So many grammars are kept for requests to come.

@@ -2,11 +2,18 @@
 
 from collections.abc import Sized
 
-from baton.core import outcomes
-from baton.core.audit import audit
-from baton.core.context import Context
-from baton.core.costs import StepCosts
-from baton.core.events import (
+from baton.core.engine.audit import audit
+from baton.core.engine.costs import StepCosts
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.preparation import Preparation
+from baton.core.engine.receiver import Receiver
+from baton.core.engine.report import report
+from baton.core.engine.request import Request
+from baton.core.engine.scheduler import Scheduler
+from baton.core.engine.sender import Sender
+from baton.core.protocol import outcomes
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import (
     AdapterLoaded,
     CopyDone,
     Drain,
@@ -21,10 +28,9 @@ from baton.core.events import (
     Stranded,
     Tick,
 )
-from baton.core.ledger import Ledger
-from baton.core.limits import Limits, Timeouts
-from baton.core.links import Link, Links
-from baton.core.messages import (
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.links import Link, Links
+from baton.core.protocol.messages import (
     Abort,
     Call,
     Cancel,
@@ -45,13 +51,7 @@ from baton.core.messages import (
     Status,
     Submit,
 )
-from baton.core.preparation import Preparation
-from baton.core.receiver import Receiver
-from baton.core.report import report
-from baton.core.request import Request
-from baton.core.scheduler import Scheduler
-from baton.core.sender import Sender
-from baton.core.step import History
+from baton.core.protocol.step import History
 
 _OWNER_LEFT = Outcome(Reason.CANCELLED)
 

@@ -15,10 +15,10 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from baton.core.costs import FIRST_ROWS, Terms
-from baton.core.ledger import Ledger
-from baton.core.request import Phase, Request
-from baton.core.step import Slice
+from baton.core.engine.costs import FIRST_ROWS, Terms
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.request import Phase, Request
+from baton.core.protocol.step import Slice
 
 _TIMEOUT_SHARE = 1 / 3  # The rest of the step timeout is for a machine that suddenly slows down.
 _AIM = 0.9  # Steps vary, so aiming at the whole target would have half of them miss it.

@@ -1,25 +1,15 @@
 """Seats, KV blocks and the prefix cache. Memory returns when its last hold ends."""
 
-from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
-from hashlib import blake2b
 
-from baton.core.adapters import AdapterSlots
-from baton.core.limits import Limits
+from baton.core.engine.adapters import AdapterSlots
+from baton.core.protocol.limits import Limits
 
 OWNER = "request"
 """The hold of the request itself. The others are named for a step or a copy in flight."""
 
 KV_BLOCKS = "KV blocks (--kv-cache-memory)"
-
-
-def extend_hashes(hashes: list[bytes], tokens: list[int], block_size: int, salt: str) -> None:
-    """Give `hashes` an entry for each full block of `tokens`, covering all that precedes it."""
-    for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
-        parent = hashes[-1] if hashes else blake2b(salt.encode()).digest()
-        block = array("i", tokens[start : start + block_size])
-        hashes.append(blake2b(parent + block.tobytes(), digest_size=16).digest())
 
 
 @dataclass(eq=False, slots=True)

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from baton.core.admission import LOAD_SLOT, PLACE_TO_RUN
-from baton.core.blocks import KV_BLOCKS
-from baton.core.ledger import Ledger
-from baton.core.links import Links
-from baton.core.messages import Inspect
-from baton.core.receiver import Receiver
-from baton.core.request import Phase, Request
+from baton.core.engine.admission import LOAD_SLOT, PLACE_TO_RUN
+from baton.core.engine.blocks import KV_BLOCKS
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.receiver import Receiver
+from baton.core.engine.request import Phase, Request
+from baton.core.protocol.links import Links
+from baton.core.protocol.messages import Inspect
 
 HANDOFF_ENDS = ("completed", "failed", "cancelled", "reclaimed")
 STEP_FIELDS = ("rows", "pairs", "context", "logit_rows")

@@ -4,8 +4,8 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable
 from itertools import count
 
-from baton.core.events import Effect, Log, Send
-from baton.core.messages import Message
+from baton.core.protocol.events import Effect, Log, Send
+from baton.core.protocol.messages import Message
 
 Action = Callable[[], None]
 Deadline = tuple[str, Hashable]

@@ -3,12 +3,12 @@
 import math
 from collections import OrderedDict
 
-from baton.core.events import Log
-from baton.core.ledger import Ledger
-from baton.core.messages import Started
-from baton.core.preparation import Preparation
-from baton.core.receiver import Receiver
-from baton.core.request import Phase, Request
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.preparation import Preparation
+from baton.core.engine.receiver import Receiver
+from baton.core.engine.request import Phase, Request
+from baton.core.protocol.events import Log
+from baton.core.protocol.messages import Started
 
 PLACE_TO_RUN = "a place among the running (--max-num-seqs)"
 LOAD_SLOT = "a load slot (--max-inflight-loads)"

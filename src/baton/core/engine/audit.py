@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from baton.core.blocks import OWNER, Allocation
-from baton.core.ledger import Ledger
-from baton.core.limits import Limits
-from baton.core.links import Links
-from baton.core.preparation import Preparation
-from baton.core.receiver import Receiver
-from baton.core.request import QUEUED, Phase, Request, by_rank
+from baton.core.engine.blocks import OWNER, Allocation
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.preparation import Preparation
+from baton.core.engine.receiver import Receiver
+from baton.core.engine.request import QUEUED, Phase, Request, by_rank
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.links import Links
 
 
 def audit(ledger: Ledger, receiver: Receiver, preparation: Preparation, links: Links) -> list[str]:

@@ -4,15 +4,15 @@ from collections import Counter, deque
 
 from msgspec import Struct
 
-from baton.core.blocks import Allocation, BlockPool, extend_hashes
-from baton.core.context import Context
-from baton.core.costs import StepCosts
-from baton.core.events import Exit, Launch, RestoreKV, StoreKV, Stranded
-from baton.core.limits import Limits, Timeouts
-from baton.core.messages import cache_key
-from baton.core.offload import HostTier
-from baton.core.request import Request, RequestTable
-from baton.core.step import Slice, Step
+from baton.core.engine.blocks import Allocation, BlockPool
+from baton.core.engine.costs import StepCosts
+from baton.core.engine.offload import HostTier
+from baton.core.engine.request import Request, RequestTable
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import Exit, Launch, RestoreKV, StoreKV, Stranded
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.prefixes import cache_key, extend_hashes
+from baton.core.protocol.step import Slice, Step
 
 Blocks = tuple[int, ...]
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from baton.core.context import Context
-from baton.core.events import Close, Dial, LinkDown, LinkUp, Log, Received
-from baton.core.limits import Timeouts
-from baton.core.messages import Heartbeat, Hello
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import Close, Dial, LinkDown, LinkUp, Log, Received
+from baton.core.protocol.limits import Timeouts
+from baton.core.protocol.messages import Heartbeat, Hello
 
 _BEATS_PER_TIMEOUT = 4
 _FIRST_REDIAL_S = 0.05

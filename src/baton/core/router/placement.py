@@ -3,11 +3,10 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from baton.core.events import Timing
-from baton.core.limits import Limits
-from baton.core.links import Link
-from baton.core.messages import Generation, Role, Status
-from baton.core.request import remaining_work
+from baton.core.protocol.events import Timing
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.links import Link
+from baton.core.protocol.messages import Generation, Role, Status, remaining_work
 
 PREFIX_BLOCK = 32
 _MAX_PREFIX_BLOCKS = 1 << 16

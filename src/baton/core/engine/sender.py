@@ -1,9 +1,9 @@
 """The prefill end of a handoff: sends each chunk while the next is computed."""
 
-from baton.core.events import SendKV
-from baton.core.ledger import Ledger, Work
-from baton.core.messages import Chunk, Outcome, Reason
-from baton.core.scheduler import Scheduler
+from baton.core.engine.ledger import Ledger, Work
+from baton.core.engine.scheduler import Scheduler
+from baton.core.protocol.events import SendKV
+from baton.core.protocol.messages import Chunk, Outcome, Reason
 
 CHUNK_BYTES = 4 << 20
 """Large enough to cost little, and small enough not to hold up the link's other messages."""

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from baton.core import outcomes
-from baton.core.context import Context
-from baton.core.events import (
+from baton.core.protocol import outcomes
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import (
     AddWorker,
     Answered,
     CloseStream,
@@ -22,9 +22,9 @@ from baton.core.events import (
     Unresponsive,
     WorkerRemoved,
 )
-from baton.core.limits import Timeouts
-from baton.core.links import Link, Links
-from baton.core.messages import (
+from baton.core.protocol.limits import Timeouts
+from baton.core.protocol.links import Link, Links
+from baton.core.protocol.messages import (
     Abort,
     Call,
     Continue,
@@ -41,8 +41,8 @@ from baton.core.messages import (
     Started,
     find_mismatch,
 )
-from baton.core.placement import Worker
-from baton.core.streams import Streams
+from baton.core.router.placement import Worker
+from baton.core.router.streams import Streams
 
 REPLY_TIMEOUT_S = 1.0
 ABORT_REPLY_TIMEOUT_S = 0.075

@@ -3,11 +3,11 @@
 from collections.abc import Sized
 from dataclasses import dataclass
 
-from baton.core.events import WriteKV
-from baton.core.ledger import Ledger
-from baton.core.links import Links
-from baton.core.messages import Cancel, Chunk, Fetch, Fetching, Heartbeat
-from baton.core.request import Phase, Request
+from baton.core.engine.ledger import Ledger
+from baton.core.engine.request import Phase, Request
+from baton.core.protocol.events import WriteKV
+from baton.core.protocol.links import Links
+from baton.core.protocol.messages import Cancel, Chunk, Fetch, Fetching, Heartbeat
 
 _REDIAL_FOR_S = 600.0
 

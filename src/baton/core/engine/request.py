@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from operator import attrgetter
 
-from baton.core.blocks import Allocation
-from baton.core.context import Context
-from baton.core.messages import Labels
-from baton.core.step import Adapter, History, Sampling, Token
+from baton.core.engine.blocks import Allocation
+from baton.core.protocol.context import Context
+from baton.core.protocol.messages import Labels, remaining_work
+from baton.core.protocol.step import Adapter, History, Sampling, Token
 
-_WORK_HORIZON = 256
 _HIT_WEIGHT = 0.25
 _HOPE, _HOPE_WEIGHT = 0.9, 0.01
 _MAX_ENTRIES = 32  # in a timeline; beyond that, the newest replaces the one before it
@@ -57,11 +56,6 @@ class Timeline:
 
     def enter(self, phase: Phase, age_s: float) -> None:
         self.entries[_MAX_ENTRIES - 1 :] = [(phase, age_s)]
-
-
-def remaining_work(num_to_compute: int, num_to_generate: int) -> int:
-    """In tokens. Most requests stop long before `max_tokens`, so only so many of those count."""
-    return num_to_compute + min(num_to_generate, _WORK_HORIZON)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from operator import mul
 from typing import NamedTuple
 
-from baton.core.step import Result, Slice
+from baton.core.protocol.step import Result, Slice
 
 FIRST_ROWS = 16
 """A step may have this many rows before anything is known of their cost."""

@@ -11,12 +11,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from baton.core.limits import Limits
-from baton.core.step import Adapter, Sampling, Token
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.step import Adapter, Sampling, Token
 
 Role = Literal["prefill", "decode"]
 Status = Literal["serving", "paused", "draining"]
 PauseMode = Literal["abort", "retract", "in_place"]
+
+_WORK_HORIZON = 256  # Most requests stop long before max_tokens, so only this much output counts.
 
 
 class Reason(StrEnum):
@@ -64,9 +66,9 @@ class Generation(Struct, frozen=True, kw_only=True):
     adapter: Adapter | None = None
 
 
-def cache_key(salt: str, adapter: Adapter | None) -> str:
-    """What besides their tokens two requests must have in common to share KV."""
-    return f"{adapter.digest if adapter else ''}/{salt}"
+def remaining_work(num_to_compute: int, num_to_generate: int) -> int:
+    """A request's share of a worker's load, in tokens."""
+    return num_to_compute + min(num_to_generate, _WORK_HORIZON)
 
 
 class Hello(Struct, frozen=True, kw_only=True):

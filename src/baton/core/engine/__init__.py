@@ -1,0 +1,1 @@
+"""A worker's state machine. It admits requests, plans steps, and hands off KV."""

@@ -1,0 +1,1 @@
+"""What both machines share: their messages, events, limits, deadlines and links."""
