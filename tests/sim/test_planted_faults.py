@@ -377,3 +377,8 @@ def test_suggesting_a_prefill_worker_with_other_weights_is_caught(plant):
 def test_running_a_request_before_its_adapter_is_loaded_is_caught(plant, without_audit):
     plant(Preparation, "await_adapter")(lambda *arguments: False)
     assert_caught("needs an adapter that is not loaded")
+
+
+def test_keeping_the_kv_of_a_sequence_that_outgrows_long_ropes_short_context_is_caught(plant):
+    plant(Scheduler, "_outgrew_short_context")(lambda *arguments: False)
+    assert_caught("got the wrong tokens")

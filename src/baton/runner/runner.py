@@ -37,7 +37,9 @@ class _Part:
         s, tokens = self.slice, self.tokens + self.drafts
         first = 0 if s.scored else len(self.tokens) - 1
         logit_rows = range(first, len(tokens) if s.sampling else len(s.scored))
-        return Span(s.seat, s.blocks, self.start, tokens, logit_rows, Variant(s.adapter_slot))
+        return Span(
+            s.seat, s.blocks, self.start, tokens, logit_rows, Variant(s.adapter_slot, s.is_long)
+        )
 
 
 @dataclass(frozen=True)

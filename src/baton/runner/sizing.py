@@ -82,6 +82,7 @@ def fit_limits(
         lookahead=num_stages == 1,
         num_host_blocks=_count_host_blocks(settings, whole_block_bytes),
         max_loras=settings.max_loras,
+        short_context=spec.short_context,
         max_drafts=settings.max_drafts,
         target_step_s=settings.target_itl_ms and settings.target_itl_ms / 1000,
     )

@@ -96,7 +96,9 @@ class Exchange:
         if not endings:
             return  # The router has crashed.
         if all(choice.finish_reason for choice in self.reply.choices):
-            self._metrics.count_request(self.order, [c.num_tokens for c in self.reply.choices])
+            self._metrics.count_request(
+                self.order.generations, [c.num_tokens for c in self.reply.choices]
+            )
         usage, client_id = self.reply.usage(), self.order.generations[0].labels.client_id
         t = max((ended.timing for ended in endings), key=lambda timing: timing.total_s)
         log.info(

@@ -9,7 +9,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from baton.api.order import Order
 from baton.core.engine.report import HANDOFF_ENDS
 from baton.core.protocol.events import StreamEnded
 from baton.core.protocol.messages import Generation, Inspect, Reason
@@ -96,10 +95,10 @@ class Metrics:
         name = "time_to_first_token" if is_first else "inter_token_latency"
         self._histograms[f"vllm:{name}_seconds"].observe(gap_s)
 
-    def count_request(self, order: Order, lengths: list[int]) -> None:
+    def count_request(self, generations: list[Generation], lengths: list[int]) -> None:
         self._histograms["vllm:request_max_num_generation_tokens"].observe(max(lengths))
-        self._histograms["vllm:request_params_n"].observe(order.body.n)
-        if (max_tokens := order.generations[0].max_tokens) is not None:
+        self._histograms["vllm:request_params_n"].observe(generations[-1].sampling.choice + 1)
+        if (max_tokens := generations[0].max_tokens) is not None:
             self._histograms["vllm:request_params_max_tokens"].observe(max_tokens)
 
     def count_ending(self, generation: Generation, ended: StreamEnded, num_tokens: int) -> None:

@@ -57,8 +57,8 @@ class Clients:
         self._streams = count(1)
 
     @property
-    def _weights(self) -> set[int]:
-        return {spec.weights for spec in self.booted}
+    def _models(self) -> set[tuple[int, int | None]]:
+        return {(spec.weights, spec.limits.short_context) for spec in self.booted}
 
     @property
     def unfinished(self) -> list[Client]:
@@ -88,7 +88,7 @@ class Clients:
             if isinstance(effect, PromptScored):
                 client = self.all[effect.stream]
                 client.is_scored = True
-                expected = [expected_scores(client.generation, w) for w in self._weights]
+                expected = [expected_scores(client.generation, *m) for m in self._models]
                 if client.output or effect.tokens not in expected:
                     raise Violation(f"{client.name} got wrong or late scores for its prompt")
             elif isinstance(effect, Deliver | StreamEnded):
@@ -113,7 +113,7 @@ class Clients:
             client.fed_at = self._world.now
         # All of a reply comes from one version of the weights, whichever that is.
         expected = [
-            expected_output(client.generation, len(client.output), w) for w in self._weights
+            expected_output(client.generation, len(client.output), *m) for m in self._models
         ]
         if client.output not in expected:
             yield f"got the wrong tokens: {client.output}, not one of {expected}"
@@ -134,10 +134,10 @@ class Clients:
             return 0
         return max(
             (
-                _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt), w))
+                _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt), *m))
                 for g in (other.generation for other in self.all.values())
                 if g is not ours and (g.salt, g.adapter) == (ours.salt, ours.adapter)
-                for w in self._weights
+                for m in self._models
             ),
             default=0,
         )
@@ -172,7 +172,7 @@ class Clients:
             case Reason.UNAVAILABLE:
                 is_unattended = not scenario.supervised or any(scenario.homes)
                 is_too_long = len(generation.prompt) + len(output) >= min(sizes)
-                has_no_heir = bool(output) and (len(self._weights) > 1 or is_too_long)
+                has_no_heir = bool(output) and (len(self._models) > 1 or is_too_long)
                 return bool(scenario.faults) and (is_unattended or has_no_heir)
             case Reason.ERROR if generation.adapter == BROKEN_ADAPTER:
                 return not output

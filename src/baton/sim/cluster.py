@@ -1,7 +1,10 @@
 """A scenario's gateways and workers, and whoever restarts the workers."""
 
+from dataclasses import replace
 from itertools import count
 from typing import Any
+
+from msgspec import structs
 
 from baton.core.protocol.events import AddWorker, Effect, Unresponsive
 from baton.core.protocol.messages import Hello, Role
@@ -66,6 +69,9 @@ class Cluster:
         )
 
     def _boot(self, spec: WorkerSpec, role: Role) -> None:
+        spec = replace(
+            spec, limits=structs.replace(spec.limits, short_context=self.scenario.short_context)
+        )
         world, hello = self.world, self._hello(spec.name, spec)
         world.note(spec.name, f"starts as {role} with {spec.limits}")
         worker = WorkerProcess(spec, role, hello, self.scenario.timeouts, world, self.network)

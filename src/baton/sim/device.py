@@ -41,7 +41,7 @@ class Device:
         if s.adapter_slot is not None and s.adapter_slot not in self.adapters:
             raise Violation(f"seat {s.seat} needs an adapter that is not loaded")
         adapter = None if s.adapter_slot is None else self.adapters[s.adapter_slot]
-        model, start, tokens = _identify(self._weights, adapter), s.start, s.tokens
+        model, start, tokens = _identify(self._weights, adapter, s.is_long), s.start, s.tokens
         if not tokens:
             history, start, last = self._sampled[s.seat]
             if history is not s.history:
@@ -101,31 +101,42 @@ class Device:
             self._memory[block] = [_GARBAGE] * self._block_size
 
 
-def expected_output(generation: Generation, max_tokens: int, weights: int = 0) -> list[int]:
+def expected_output(
+    generation: Generation, max_tokens: int, weights: int = 0, short_context: int | None = None
+) -> list[int]:
     """What the request gives with a machine to itself."""
-    kv, model = _prefill(generation, weights), _identify(weights, generation.adapter)
     output: list[int] = []
     while len(output) < max_tokens and not (output and output[-1] in generation.stop_ids):
+        tokens = generation.prompt + output
+        if not output or len(tokens) - 1 == short_context:
+            kv, model = _prefill(tokens, generation.adapter, weights, short_context)
+        else:
+            _extend(kv, output[-1], model)
         output.append(_draw(kv, generation.sampling))
-        _extend(kv, output[-1], model)
     return output
 
 
-def expected_scores(generation: Generation, weights: int) -> tuple[Token, ...]:
-    kv, prompt = _prefill(generation, weights), generation.prompt
+def expected_scores(
+    generation: Generation, weights: int, short_context: int | None
+) -> tuple[Token, ...]:
+    prompt = generation.prompt
+    kv, _ = _prefill(prompt, generation.adapter, weights, short_context)
     return tuple(_score(kv[:index], prompt[index]) for index in range(1, len(prompt)))
 
 
-def _prefill(generation: Generation, weights: int) -> list[int]:
+def _prefill(
+    tokens: list[int], adapter: Adapter | None, weights: int, short_context: int | None
+) -> tuple[list[int], int]:
+    """The KV of the tokens, and the model that computed it."""
     kv: list[int] = []
-    model = _identify(weights, generation.adapter)
-    for token in generation.prompt:
+    model = _identify(weights, adapter, short_context is not None and len(tokens) > short_context)
+    for token in tokens:
         _extend(kv, token, model)
-    return kv
+    return kv, model
 
 
-def _identify(weights: int, adapter: Adapter | None) -> int:
-    return 100 * weights + (int(adapter.digest) if adapter else 0)
+def _identify(weights: int, adapter: Adapter | None, is_long: bool) -> int:
+    return 1000 * is_long + 100 * weights + (int(adapter.digest) if adapter else 0)
 
 
 def _score(kv: list[int], token: int) -> Token:

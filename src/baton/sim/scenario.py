@@ -70,6 +70,7 @@ class Scenario:
     duration_s: float = 2.0  # after this, all trouble is mended
     restarts_differ: bool = False  # A worker may come back with other limits and another speed,
     num_weights: int = 1  # and with any of so many versions of the weights.
+    short_context: int | None = None  # of a model with long rope
 
     @property
     def faults(self) -> set[str]:
@@ -113,6 +114,7 @@ def draw_scenario(seed: int) -> Scenario:
         duration_s=duration_s,
         restarts_differ=rng.random() < 0.6,
         num_weights=num_weights,
+        short_context=rng.choice([None, None, None, 9, 16]),
     )
 
 

@@ -103,15 +103,21 @@ class Batcher:
         if request.num_scheduled < len(request.tokens):
             return len(request.tokens) <= room
         # A step in flight will sample its next token, and the runner can go on from there.
-        if not self._limits.lookahead or request.num_scheduled + 1 >= request.max_length:
+        if not self._limits.lookahead or request.num_scheduled + 1 >= self._horizon(request):
             return False
         return request.num_scheduled < room or self._pool.grow(request.allocation)
+
+    def _horizon(self, request: Request) -> int:
+        """The length at which the request ends, or becomes long and has to be computed again."""
+        if self._limits.short_context is None or request.is_long:
+            return request.max_length
+        return min(request.max_length, self._limits.short_context + 1)
 
     def _reserve(self, request: Request, num_drafts: int) -> int:
         """How many of so many drafts fit after the next row. None is worth a preemption."""
         allocation, block_size = request.allocation, self._limits.block_size
         assert allocation is not None
-        end = min(request.num_scheduled + 1 + num_drafts, request.max_length - 1)
+        end = min(request.num_scheduled + 1 + num_drafts, self._horizon(request) - 1)
         while end > len(allocation.blocks) * block_size:
             is_scarce = self._pool.num_available <= len(self._holders)  # Each may need one next.
             if is_scarce or not self._pool.grow(allocation):
@@ -217,6 +223,7 @@ def _schedule(request: Request, num_rows: int, num_drafts: int) -> Slice:
         request.history,
         num_drafts,
         adapter_slot=allocation.adapter_slot,
+        is_long=request.is_long,
     )
     if request.scores is not None and request.sampling is not None:
         scored, num_top = tuple(tokens[start + 1 : end + 1]), request.sampling.logprobs or 0

@@ -183,6 +183,7 @@ class Engine:
             room=generation.room,
             scores=[] if is_scored else None,
             peers=submit.peers,
+            is_long=limits.is_long(len(tokens)),
         )
         refusal = self._refuse(len(generation.prompt), generation.max_tokens, submit.queue_s)
         self._enter(request, refusal, submit.queue_s)
@@ -199,6 +200,7 @@ class Engine:
             may_hand_off=True,
             adapter=fetch.adapter,
             room=fetch.room,
+            is_long=fetch.is_long,
             num_sent=fetch.start,
         )
         self._newest_ids[link] = fetch.id

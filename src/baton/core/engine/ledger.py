@@ -130,6 +130,7 @@ class Ledger:
 
     def hashes_of(self, request: Request) -> list[bytes]:
         key = cache_key(request.salt, request.adapter)
+        key = f"long {key}" if request.is_long else key
         extend_hashes(request.hashes, request.tokens, self.limits.block_size, key)
         return request.hashes
 

@@ -45,6 +45,7 @@ class Receiver:
             labels=request.labels,
             tokens=request.tokens[: _end(request)],
             start=request.num_scheduled,
+            is_long=request.is_long,
             priority=request.priority,
             salt=request.salt,
             adapter=request.adapter,

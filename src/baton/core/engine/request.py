@@ -80,6 +80,9 @@ class Request:
     adapter: Adapter | None = None
     room: str | None = None
     peers: tuple[str, ...] = ()
+    # A model with long rope rotates all positions differently in a sequence that is longer than
+    # its `short_context`. Such a sequence shares no KV with a short one, even its own past.
+    is_long: bool = False
 
     phase: Phase = Phase.WAITING
     timeline: Timeline = field(init=False)

@@ -69,11 +69,19 @@ class Scheduler:
 
     def preempt(self, request: Request) -> None:
         """Take a request's memory and queue it again, at its old rank."""
+        self._requeue(request)
+        self._ledger.counts["preemptions"] += 1
+
+    def _requeue(self, request: Request) -> None:
         self._ledger.store(request)
         self._vacate(request)
         self._table.move(request, Phase.WAITING)
+        if self._outgrew_short_context(request):
+            request.is_long, request.hashes = True, []
         self.admission.note_queued(request)
-        self._ledger.counts["preemptions"] += 1
+
+    def _outgrew_short_context(self, request: Request) -> bool:
+        return not request.is_long and self._limits.is_long(len(request.tokens))
 
     def _vacate(self, request: Request) -> None:
         if request.allocation is not None:
@@ -150,3 +158,5 @@ class Scheduler:
             self.finish(request, Outcome(Reason.LENGTH), tokens)
         else:
             self._context.send(request.link, Output(request.id, tokens))
+            if self._outgrew_short_context(request):
+                self._requeue(request)

@@ -22,6 +22,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     target_step_s: float | None = None
     num_host_blocks: int = 0
     max_loras: int = 1
+    short_context: int | None = None  # See `Request.is_long`.
 
     @property
     def num_seats(self) -> int:
@@ -45,6 +46,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     @property
     def max_blocks_per_seat(self) -> int:
         return min(self.blocks_for(self.max_model_len), self.num_blocks)
+
+    def is_long(self, num_tokens: int) -> bool:
+        return self.short_context is not None and num_tokens > self.short_context
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

@@ -116,6 +116,7 @@ class Fetch(_Message, frozen=True, kw_only=True):
     labels: Labels
     tokens: list[int]
     start: int
+    is_long: bool = False
     priority: int
     salt: str
     adapter: Adapter | None

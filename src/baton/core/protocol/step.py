@@ -57,6 +57,7 @@ class Slice(Struct, frozen=True):
     scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted, from start + 1 on
     num_top: int = 0  # and how many alternatives to each
     adapter_slot: int | None = None
+    is_long: bool = False  # The sequence uses long rope's second set of frequencies.
 
     @property
     def end(self) -> int:
