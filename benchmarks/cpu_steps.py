@@ -9,11 +9,12 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from baton.core.protocol.step import Sampling, Slice, Step
+from baton.core.protocol.step import Sampling, Step
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.runner.runner import Runner
 from baton.settings import Settings
+from tests.steps import begin_at, step_of
 
 BLOCK_SIZE = 16
 GREEDY = Sampling()
@@ -51,17 +52,18 @@ def build_step(runner: Runner, case: Case) -> Step:
     size = case.blocks_per_sequence
     # Scattered, as in a pool that has been in use for a while.
     blocks = draw.sample(range(runner.limits.num_blocks), case.num_sequences * size)
-    slices = [
-        Slice(
-            seat=seat,
-            blocks=tuple(blocks[seat * size : (seat + 1) * size]),
-            start=case.context,
-            tokens=draw.choices(range(runner.decoder.spec.vocab_size), k=case.num_tokens),
-            sampling=case.sampling,
+    vocabulary, length = range(runner.decoder.spec.vocab_size), case.context + case.num_tokens
+    sequences = [
+        begin_at(
+            seat,
+            tuple(blocks[seat * size : (seat + 1) * size]),
+            draw.choices(vocabulary, k=length),
+            case.context,
+            case.sampling,
         )
         for seat in range(case.num_sequences)
     ]
-    return Step(0, slices)
+    return step_of(sequences)
 
 
 def time_step(runner: Runner, step: Step, seconds: float) -> list[float]:

@@ -57,8 +57,8 @@ class Script(Simulation):
     def __getitem__(self, name):
         return self.cluster.workers[name]
 
-    def ledger(self, name):
-        return self[name].engine.ledger
+    def engine(self, name):
+        return self[name].engine
 
     def send(self, tokens, max_tokens=4, client_id=None, **fields):
         name = f"req-{next(self._names)}"
@@ -70,7 +70,7 @@ class Script(Simulation):
         self.troubles.operate(command, self.cluster.gateways[gateway], url)
 
     def request(self, name, client):
-        table = self.ledger(name).table
+        table = self.engine(name).table
         return next((r for r in table if r.labels.response_id == client.name), None)
 
     def phase(self, name, client):

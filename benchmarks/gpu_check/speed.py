@@ -9,7 +9,7 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
-from baton.core.protocol.step import History, Sampling, Slice, Step
+from baton.core.protocol.step import Sampling, Step
 from baton.runner.gpu_memory import DRIVER_BYTES
 from baton.runner.load import start_runner
 from baton.runner.runner import Runner
@@ -27,6 +27,7 @@ from benchmarks.gpu_check.workload import (
     decode_bytes,
     prefill_flops,
 )
+from tests.steps import begin_at, next_step, step_of
 
 _GREEDY = Sampling()
 _NUM_COMPARED = 4
@@ -86,31 +87,32 @@ def _time(runner: Runner, work: Workload) -> Timings:
     prefill = {}
     for length in work.prompt_lengths:
         prompt = work.prompts(1, length)[0].tolist()
-        step = Step(0, [Slice(0, shuffled[: limits.blocks_for(length)], 0, prompt, _GREEDY)])
+        step = step_of([begin_at(0, shuffled[: limits.blocks_for(length)], prompt, 0, _GREEDY)])
         prefill[length] = median_seconds(partial(runner.run, step), work.num_prefills)
 
     decode = {}
     for context in work.contexts:
         count = limits.blocks_for(context + 1 + work.num_decodes)
-        slices = []
-        for seat, prompt in enumerate(work.prompts(max(work.batch_sizes), context).tolist()):
-            blocks = shuffled[seat * count : (seat + 1) * count]
-            slices += _advance(runner, [Slice(seat, blocks, 0, prompt, _GREEDY)])
+        prompts = work.prompts(max(work.batch_sizes), context).tolist()
+        tables = [shuffled[seat * count : (seat + 1) * count] for seat in range(len(prompts))]
+        for seat, prompt in enumerate(prompts):
+            runner.run(step_of([begin_at(seat, tables[seat], prompt)]))
         for size in work.batch_sizes:
-            decode[context, size] = _time_decode(runner, slices[:size], work)
+            step = step_of(
+                [begin_at(i, tables[i], prompts[i], context - 1, _GREEDY) for i in range(size)]
+            )
+            runner.run(step)
+            decode[context, size] = _time_decode(runner, step, work)
     return Timings(prefill, decode)
 
 
-def _time_decode(runner: Runner, slices: list[Slice], work: Workload) -> float:
+def _time_decode(runner: Runner, step: Step, work: Workload) -> float:
     def decode() -> None:
-        slices[:] = _advance(runner, slices)
+        nonlocal step
+        step = next_step(step)
+        runner.run(step)
 
     return median_seconds(decode, work.num_decodes)
-
-
-def _advance(runner: Runner, slices: list[Slice]) -> list[Slice]:
-    pairs = zip(slices, runner.run(Step(0, slices)), strict=True)
-    return [Slice(s.seat, s.blocks, s.end, [r.tokens[0].id], s.sampling) for s, r in pairs]
 
 
 def _print_tables(work: Workload, ours: Timings, theirs: Timings, ceilings: Ceilings) -> None:
@@ -146,20 +148,28 @@ def _print_options(runner: Runner, work: Workload) -> None:
     texts = work.prompts(max(sizes), context + 1).tolist()
     tables = [tuple(range(seat * count, (seat + 1) * count)) for seat in range(len(texts))]
     for seat, text in enumerate(texts):
-        runner.run(Step(0, [Slice(seat, tables[seat], 0, text, None)]))
+        runner.run(step_of([begin_at(seat, tables[seat], text)]))
 
     def row(name: str, sampling: Sampling, drafts: list[int]) -> None:
-        slices = []
         if sampling.grammar:
             traffic.allow_grammars(runner, sampling.grammar)
-        for seat, text in enumerate(texts):
-            history = History(text, len(text) if sampling.grammar else context // 2, frozenset())
-            tokens = text[-1:] + drafts
-            slices.append(
-                Slice(seat, tables[seat], context, tokens, sampling, history, 0, tuple(drafts))
+        sequences = [
+            begin_at(
+                seat,
+                tables[seat],
+                text + drafts,
+                context,
+                sampling,
+                num_prompt_tokens=None if sampling.grammar else context // 2,
+                is_scored=bool(drafts),
             )
-        steps = [Step(0, slices[:size]) for size in sizes]
-        times = [median_seconds(partial(runner.run, step), work.num_prefills) for step in steps]
+            for seat, text in enumerate(texts)
+        ]
+        times = []
+        for step in (step_of(sequences[:size]) for size in sizes):
+            runner.run(step)  # Only the first step of a sequence pays for taking its seat.
+            again = partial(runner.run, Step(slices=step.slices))
+            times.append(median_seconds(again, work.num_prefills))
         print(f"| {name} |" + "".join(f" {seconds * 1e3:.2f} |" for seconds in times))
 
     print(f"| Decode after {context:,} tokens, ms |" + "".join(f" Batch {n} |" for n in sizes))
@@ -176,7 +186,7 @@ def _check_logprobs(runner: Runner, text: list[int], expected: Tensor) -> str:
     start, errors = 0, []
     for end, row in enumerate(expected, len(text) - len(expected) + 1):
         (result,) = runner.run(
-            Step(0, [Slice(0, blocks, start, text[start:end], Sampling(logprobs=5))])
+            step_of([begin_at(0, blocks, text[:end], start, Sampling(logprobs=5))])
         )
         errors += [abs(logprob - row[id_].item()) for id_, logprob in result.tokens[0].top_logprobs]
         start = end

@@ -7,14 +7,15 @@ from unittest import mock
 
 import torch
 
-from baton.core.protocol.step import History, Sampling, Slice, Step, Token
+from baton.core.protocol.step import Sampling, Step, Token
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.runner.runner import Runner
 from baton.settings import Settings
 from benchmarks.gpu_check import traffic
 from benchmarks.gpu_check.report import Report
-from tests.tiny import EOS, VOCAB_SIZE, write_checkpoint
+from tests.steps import begin_at, next_step, step_of
+from tests.tiny import VOCAB_SIZE, write_checkpoint
 
 _TOLERANCE = 2e-4
 _DRAWN = Sampling(temperature=1.0, top_k=50, top_p=0.9, seed=3, logprobs=2)
@@ -30,7 +31,7 @@ def run(device: torch.device, report: Report) -> None:
         twins = Twins(model, device, num_seats=32 if device.type == "cuda" else 8)
     report.check("chunks and decodes in padded graphs", twins.check_mixed)
     report.check("more rows of logits than sequences", twins.check_scored)
-    report.check("grammars, biases and penalties", twins.check_steered)
+    report.check("grammars, biases and penalties", twins.check_edited_logits)
     if device.type == "cuda":
         report.check("the same in large steps", twins.check_large)
 
@@ -71,21 +72,16 @@ class Twins:
         ]
         return "; ".join(remarks)
 
-    def check_steered(self) -> str:
+    def check_edited_logits(self) -> str:
         """Each sequence continues with the token that it sampled, beside one that is not edited."""
-        samplings = [*traffic.STEERED, _DRAWN]
-        histories = [History([7, 8 + seat], 2, frozenset({EOS})) for seat in range(len(samplings))]
-        start, errors = 0, list[float]()
-        for end in range(2, 5):
-            slices = [
-                Slice(seat, self._blocks[seat], start, history.tokens[start:], sampling, history)
-                for seat, (sampling, history) in enumerate(zip(samplings, histories, strict=True))
-            ]
-            tokens, error = self._compare(slices)
-            for history, token in zip(histories, tokens, strict=True):
-                assert token.id >= 0, tokens
-                history.tokens.append(token.id)
-            start, errors = end, [*errors, error]
+        samplings = [*traffic.EDITED, _DRAWN]
+        step = step_of(
+            [begin_at(i, self._blocks[i], [7, 8 + i], 0, one) for i, one in enumerate(samplings)]
+        )
+        errors = []
+        for _ in range(3):
+            errors.append(self._compare(step))
+            step = next_step(step)
         return f"within {max(errors):.0e}"
 
     def _play(self, *steps: Shapes, in_graphs: bool = True) -> str:
@@ -93,37 +89,31 @@ class Twins:
         starts, errors = [0] * len(self._blocks), []
         kernels = self._ours.decoder.kernels
         for shapes in steps:
-            slices = []
+            sequences = []
             for seat, (num_rows, samples, is_scored) in enumerate(shapes):
-                tokens = self._rng.choices(range(VOCAB_SIZE), k=num_rows)
-                sampling, scored = _DRAWN if samples else None, tuple(tokens[1:] * is_scored)
-                slices.append(
-                    Slice(
-                        seat,
-                        self._blocks[seat],
-                        starts[seat],
-                        tokens,
-                        sampling,
-                        scored=scored,
-                        num_top=3,
-                    )
+                start, blocks = starts[seat], self._blocks[seat]
+                tokens = [0] * start + self._rng.choices(range(VOCAB_SIZE), k=num_rows)
+                sampling = _DRAWN if samples else None
+                sequences.append(
+                    begin_at(seat, blocks, tokens, start, sampling, is_scored=is_scored)
                 )
                 starts[seat] += num_rows
             with mock.patch.object(kernels, "plan", wraps=kernels.plan) as plan_without_graph:
-                errors.append(self._compare(slices)[1])
+                errors.append(self._compare(step_of(sequences)))
         assert plan_without_graph.called != in_graphs, "the last step took the other path"
         return f"within {max(errors):.0e}"
 
-    def _compare(self, slices: list[Slice]) -> tuple[list[Token], float]:
+    def _compare(self, step: Step) -> float:
         runners = (self._ours, self._reference)
-        results = (runner.run(Step(0, slices)) for runner in runners)
-        tokens, expected = ([t for r in each for t in r.scores + r.tokens] for each in results)
+        results = [runner.run(step) for runner in runners]
+        assert not any(result.error for each in results for result in each), results
+        tokens, expected = ([t for r in rs for t in r.prompt_logprobs + r.tokens] for rs in results)
         assert [token.id for token in tokens] == [token.id for token in expected]
         errors = [abs(a - b) for a, b in zip(_logprobs(tokens), _logprobs(expected), strict=True)]
         assert all(error < _TOLERANCE for error in errors), f"errors of up to {max(errors)}"
         pools = ([half.cpu() for half in runner.planes] for runner in runners)
         torch.testing.assert_close(*pools, rtol=0, atol=_TOLERANCE, equal_nan=True)
-        return tokens, max(errors, default=0)
+        return max(errors, default=0)
 
 
 def _load(model: Path, kernels: str, device: torch.device, num_seats: int) -> Runner:

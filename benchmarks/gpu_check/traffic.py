@@ -8,14 +8,16 @@ from contextlib import contextmanager
 import torch
 import triton  # type: ignore[import-untyped]  # It has no type information.
 from llguidance import LLMatcher, LLTokenizer
+from msgspec.structs import replace
 
-from baton.core.protocol.step import History, Sampling, Slice, Step
+from baton.core.protocol.step import Sampling, Step
+from baton.runner.grammars import compile_grammar
 from baton.runner.runner import Runner
-from baton.runner.steering import compile_grammar
+from tests.steps import begin_at, step_of
 from tests.tiny import EOS, build_tokenizer
 
 DIGITS = LLMatcher.grammar_from_regex("[0-9]+x")
-STEERED = [
+EDITED = [
     Sampling(temperature=1.0, grammar=DIGITS, min_tokens=9, logprobs=2, logit_bias=((20, 1.0),)),
     Sampling(logit_bias=((EOS, 100.0), (40, 50.0)), min_tokens=2),
     # The bias would repeat one token for ever, and each penalty takes it back.
@@ -30,7 +32,7 @@ _SAMPLINGS = [
     Sampling(temperature=1.0, seed=-1),
     Sampling(temperature=0.6, top_p=0.9, logprobs=5),
     Sampling(temperature=0.7, top_k=20, top_p=0.8),
-    *STEERED,
+    *EDITED,
 ]
 
 
@@ -39,7 +41,7 @@ def allow_grammars(runner: Runner, *grammars: str) -> None:
     tokenizer = build_tokenizer().backend_tokenizer.to_str()
     vocabulary = LLTokenizer(tokenizer, runner.decoder.spec.vocab_size, EOS)
     for grammar in (DIGITS, *grammars):
-        runner.steering.grammars[grammar] = compile_grammar(vocabulary, grammar)
+        runner.grammars.compiled[grammar] = compile_grammar(vocabulary, grammar)
 
 
 def random_steps(runner: Runner, count: int) -> Iterator[Step]:
@@ -58,25 +60,32 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
         num_sequences = size(limits.max_running)
         spare = (limits.max_num_batched_tokens - num_sequences) * (index % 2)
         num_to_score = (limits.max_logit_rows - num_sequences) * (index % 3 == 0)
-        slices = []
+        sequences = []
         for seat in range(num_sequences):
             num_tokens = size(min(spare + 1, limits.max_model_len))
             spare -= num_tokens - 1
             start = size(limits.max_model_len - num_tokens + 1) - 1
             tokens = rng.choices(range(runner.decoder.spec.vocab_size), k=num_tokens)
             sampling = None if index % 5 == 4 else rng.choice(_SAMPLINGS)
-            text = [5, 6] * 4  # It repeats, so that n-grams give drafts.
-            num_prompt_tokens = len(text) if sampling and sampling.grammar else 1
-            history = History(text, num_prompt_tokens, frozenset({EOS}))
-            scored = tuple(tokens[1:]) if num_tokens <= num_to_score else ()
-            num_to_score -= len(scored)
-            room = min(spare, num_to_score, limits.max_model_len - start - num_tokens)
-            num_drafts = min(room, 3) if sampling and not scored else 0
+            is_scored = 1 < num_tokens <= num_to_score
+            num_to_score -= (num_tokens - 1) * is_scored
+            most_drafts = min(spare, num_to_score, limits.max_model_len - start - num_tokens)
+            num_drafts = min(most_drafts, 3) if sampling and not is_scored else 0
             spare, num_to_score = spare - num_drafts, num_to_score - num_drafts
-            slices.append(
-                Slice(seat, blocks, start, tokens, sampling, history, num_drafts, scored, num_top=5)
+            # A text that repeats makes n-grams give drafts.
+            text = [5] * (start + num_tokens) if num_drafts else [5] * start + tokens
+            sequence = begin_at(
+                seat,
+                blocks,
+                text,
+                start,
+                sampling,
+                num_prompt_tokens=None if sampling and sampling.grammar else 1,
+                num_drafts=num_drafts,
+                is_scored=is_scored,
             )
-        yield Step(index, slices)
+            sequences.append(sequence)
+        yield replace(step_of(sequences), id=index)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def record_steps(script, name):
 
 def test_a_burst_never_exceeds_the_caps_on_running_requests_or_loads():
     script = Script(worker("decode-0", max_num_seqs=2, max_inflight_loads=3), worker("prefill-0"))
-    table, peaks = script.ledger("decode-0").table, set()
+    table, peaks = script.engine("decode-0").table, set()
     script["decode-0"].observers.append(
         lambda *_: peaks.add((len(table.in_phase["running"]), len(table.loads)))
     )
@@ -28,7 +28,7 @@ def test_a_burst_never_exceeds_the_caps_on_running_requests_or_loads():
     assert set(script.finish(*clients)) == {"length"}
     assert max(running for running, _ in peaks) == 2
     assert max(loads for _, loads in peaks) == 3
-    assert script.ledger("decode-0").counts["handoffs completed"] == 20
+    assert script.engine("decode-0").counters.handoffs["completed"] == 20
 
 
 def test_backpressure_is_logged_at_most_every_two_seconds():
@@ -112,7 +112,7 @@ def test_opposite_arrival_orders_on_the_two_sides_cannot_deadlock():
     script.until(lambda: script.phase("prefill-0", first))
     urgent = script.send(prompt(20, 2), priority=-1)
     assert script.finish(blocker, first, urgent) == ["length"] * 3
-    assert script.ledger("decode-0").counts["handoffs completed"] == 3
+    assert script.engine("decode-0").counters.handoffs["completed"] == 3
 
 
 def test_a_short_prompt_passes_long_ones_that_wait_for_a_load_slot():
@@ -152,7 +152,7 @@ def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_computed():
     stream = script.send(prompt(2), 40)
     script.until(lambda: stream.output)
     script.finish(script.send(prompt(100, 1), 1, priority=-1))
-    chunked = [step for step in steps if any(len(s.tokens) > 2 for s in step.slices)]
+    chunked = [step for step in steps if any(s.num_tokens > 2 for s in step.slices)]
     assert len(chunked) >= 14
     assert all(len(step.slices) == 2 for step in chunked)
 
@@ -163,8 +163,8 @@ def test_one_shortage_preempts_one_victim(steps_in_flight):
         "decode-0", num_blocks=12, max_num_batched_tokens=64, steps_in_flight=steps_in_flight
     )
     script = Script(decode)
-    ledger, jumps = script.ledger("decode-0"), [0]
-    script["decode-0"].observers.append(lambda *_: jumps.append(ledger.counts["preemptions"]))
+    engine, jumps = script.engine("decode-0"), [0]
+    script["decode-0"].observers.append(lambda *_: jumps.append(engine.counters.preemptions))
     clients = [script.send(prompt(5 + stem, stem), 30) for stem in range(3)]
     assert set(script.finish(*clients)) == {"length"}
     assert max(b - a for a, b in pairwise(jumps)) == 1
@@ -174,7 +174,7 @@ def test_the_oldest_request_finishes_by_preempting_the_rest():
     script = Script(worker("decode-0", num_blocks=8))
     clients = [script.send(prompt(2, stem), 30) for stem in range(4)]
     assert set(script.finish(*clients)) == {"length"}
-    assert script.ledger("decode-0").counts["preemptions"] >= 3
+    assert script.engine("decode-0").counters.preemptions >= 3
     assert clients[0].ended_at == min(client.ended_at for client in clients)
 
 

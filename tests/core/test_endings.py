@@ -54,7 +54,7 @@ def test_pause_in_each_phase_loses_no_request(name, phase, mode):
     script.world.run(0.5)
     lengths = [len(client.output) for client in clients]
     if mode == "retract":
-        assert not any(script.ledger(w).pool.held for w in script.cluster.workers)
+        assert not any(script.engine(w).cache.pool.held for w in script.cluster.workers)
     script.world.run(5)
     assert [len(client.output) for client in clients] == lengths
     script.operate(Continue())
@@ -84,7 +84,7 @@ def test_flush_right_after_an_abort_leaves_no_stale_entry():
     script.clients.leave(client)
     script.operate(Flush())  # A step still holds the blocks.
     script.drain()
-    assert not script.ledger("decode-0").pool.block_of
+    assert not script.engine("decode-0").cache.pool.block_of
 
 
 def test_a_worker_that_restarts_during_a_pause_stays_paused():
@@ -101,7 +101,7 @@ def test_a_worker_that_restarts_during_a_pause_stays_paused():
 def test_blocks_under_a_late_write_are_not_given_to_another_request():
     script = Script(worker("decode-0", num_blocks=6, copy_s=1), worker("prefill-0"))
     doomed = script.send(prompt(20, 1))
-    script.until(lambda: script.ledger("decode-0").writes)
+    script.until(lambda: script.engine("decode-0").in_flight.copies)
     script.clients.leave(doomed)
     heir = script.send(prompt(4, 2), 20)
     script.world.run(0.01)
@@ -113,7 +113,7 @@ def test_an_abort_crossed_by_a_step_that_returns_eos_ends_once():
     script = Script(worker("decode-0", step_s=1))
     (eos,) = expected_output(make_generation("", prompt(3), 1), 1)
     client = script.send(prompt(3), 5, stop_ids=frozenset([eos]))
-    script.until(lambda: script.ledger("decode-0").steps)
+    script.until(lambda: script.engine("decode-0").in_flight.steps)
     script.operate(Abort(rid=client.name))
     assert script.finish(client) == ["abort"]
     assert client.output == []
@@ -122,7 +122,7 @@ def test_an_abort_crossed_by_a_step_that_returns_eos_ends_once():
 def test_an_abort_that_crosses_the_completion_changes_nothing():
     script = Script(worker("decode-0"))
     client = script.send(prompt(3), 1)
-    script.until(lambda: script.ledger("decode-0").num_steps)
+    script.until(lambda: script.engine("decode-0").counters.steps)
     script.operate(Abort(rid=client.name))  # The worker has finished, and the gateway not heard.
     assert script.finish(client) == ["abort"]
     done = script.send(prompt(3), 1)
@@ -134,7 +134,7 @@ def test_an_abort_that_crosses_the_completion_changes_nothing():
 def test_a_prefix_aborted_before_its_first_step_is_not_cached():
     script = Script(worker("decode-0", step_s=1, max_num_batched_tokens=64))
     doomed = script.send(prompt(20))
-    script.until(lambda: script.ledger("decode-0").steps)
+    script.until(lambda: script.engine("decode-0").in_flight.steps)
     script.clients.leave(doomed)
     heir = script.send(prompt(20))
     assert script.finish(heir) == ["length"]
@@ -183,7 +183,7 @@ def test_deadlines_fire_on_a_worker_that_runs_no_steps():
     script.until(lambda: client.output)
     script.operate(Pause("in_place"))
     script.gateway.freeze()
-    script.until(lambda: not script.ledger("decode-0").pool.held, 3)
+    script.until(lambda: not script.engine("decode-0").cache.pool.held, 3)
     script.gateway.thaw()
     script.operate(Continue())
     assert script.finish(client) == ["deadline"]

@@ -12,8 +12,8 @@ B = 4
 
 
 def handoffs(script, name="decode-0"):
-    counts = script.ledger(name).counts
-    return counts["handoffs completed"], counts["handoffs failed"]
+    counts = script.engine(name).counters.handoffs
+    return counts["completed"], counts["failed"]
 
 
 def start_receiving(script, length=80):
@@ -102,7 +102,7 @@ def test_preemption_after_a_handoff_keeps_the_output():
     script = Script(worker("decode-0", num_blocks=12), worker("prefill-0"))
     clients = [script.send(prompt(14, stem), 30) for stem in range(2)]
     assert script.finish(*clients) == ["length", "length"]
-    assert script.ledger("decode-0").counts["preemptions"] >= 1
+    assert script.engine("decode-0").counters.preemptions >= 1
 
 
 def test_a_refusal_reaches_decode_at_once():
@@ -160,7 +160,7 @@ def test_a_worker_with_a_longer_step_timeout_is_judged_by_its_own():
     slow = dataclasses.replace(worker("prefill-0", row_s=1), step_timeout_s=20)
     script = Script(worker("decode-0"), slow, step_s=2)
     assert script.finish(script.send(prompt(9))) == ["length"]
-    assert script.ledger("decode-0").counts["handoffs completed"] == 1
+    assert script.engine("decode-0").counters.handoffs["completed"] == 1
 
 
 def test_decode_falls_back_when_no_kv_comes_within_the_queue_timeout():
@@ -199,7 +199,7 @@ def test_prefill_lets_go_when_decode_dies(silently):
     script = Script(faulty=True)
     client = start_receiving(script, 190)
     script["decode-0"].kill(silently=silently)
-    pool = script.ledger("prefill-0").pool
+    pool = script.engine("prefill-0").cache.pool
     script.until(lambda: not pool.held, 4.1 if silently else 0.05)
     assert script.finish(client) == ["length"]
 

@@ -70,3 +70,24 @@ def test_an_adapter_that_cannot_be_loaded_fails_its_requests_and_frees_its_slot(
     clients = [script.send(prompt(6), adapter=a) for a in (BROKEN_ADAPTER, BROKEN_ADAPTER, ADAPTER)]
     assert script.finish(*clients) == ["error", "error", "length"]
     assert "cannot load the adapter" in clients[0].outcome.message
+
+
+def test_a_new_grammar_is_compiled_while_requests_for_as_many_as_there_are_seats_keep_coming():
+    script = Script(worker("decode-0", max_num_seqs=1, max_inflight_loads=1))
+    regulars = [constrained(script, str(index % 2)) for index in range(8)]
+    script.world.run(0.1)
+    new = constrained(script, "new")
+    for index in range(100):
+        regulars.append(constrained(script, str(index % 2)))
+        script.world.run(0.08)
+    assert new.outcome and new.ended_at < regulars[12].ended_at
+    script.finish()
+
+
+def test_a_request_without_an_adapter_passes_one_that_lacks_an_adapter_slot():
+    script = Script(worker("decode-0", prepare_s=10, max_loras=1))
+    adapted = [script.send(prompt(6), adapter=Adapter("", "", digest)) for digest in "121"]
+    plain = script.send(prompt(6, 1))
+    script.until(lambda: plain.outcome, 1)
+    assert script.finish(*adapted) == ["length"] * 3
+    assert adapted[1].ended_at < adapted[2].ended_at, "a loaded adapter cannot keep its slot"

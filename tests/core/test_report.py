@@ -3,16 +3,15 @@
 import pytest
 
 from baton.core.engine.report import report
-from baton.core.engine.request import Phase
 from baton.core.protocol.messages import Inspect, Pause
+from baton.core.protocol.state import Phase, Wait
 from baton.core.protocol.step import Adapter
+from baton.server.state_json import WAITS, render_waiter, render_worker
 from tests.scripted import Script, prompt, worker
 
 
 def inspect(script, name, **fields):
-    engine = script[name].engine
-    paused = engine.status == "paused"
-    return report(engine.ledger, engine.receiver, engine.links, Inspect(**fields), paused)
+    return render_worker(report(script.engine(name), Inspect(**fields)))
 
 
 def waits(script, name="decode-0"):
@@ -32,8 +31,8 @@ def test_the_head_of_the_queue_names_the_limit_that_holds_it(limits, length, cau
     script = Script(worker("decode-0", **limits))
     adapters = [Adapter("a", "", str(n)) if "max_loras" in limits else None for n in (1, 2, 3)]
     clients = [script.send(prompt(length, n), 20, adapter=a) for n, a in enumerate(adapters)]
-    script.until(lambda: len(script.ledger("decode-0").table) == 3)
-    script.until(lambda: script.ledger("decode-0").steps)
+    script.until(lambda: len(script.engine("decode-0").table) == 3)
+    script.until(lambda: script.engine("decode-0").in_flight.steps)
     assert list(waits(script).values()) == ["its step to end", cause, "its turn"]
     script.finish(*clients)
 
@@ -41,7 +40,7 @@ def test_the_head_of_the_queue_names_the_limit_that_holds_it(limits, length, cau
 def test_handoffs_name_their_peer_their_load_slot_and_their_leader():
     script = Script(worker("decode-0", max_inflight_loads=2), worker("prefill-0"))
     clients = [script.send(prompt(100, stem)) for stem in (0, 0, 1, 2)]
-    script.until(lambda: len(script.ledger("decode-0").table) == 4)
+    script.until(lambda: len(script.engine("decode-0").table) == 4)
     assert list(waits(script).values()) == [
         "KV from prefill-0",
         "the prefix of req-0",
@@ -58,11 +57,11 @@ def test_the_gateway_speaks_for_streams_whose_worker_is_silent_or_gone():
     script.send(prompt(4), 100)
     streams = script.gateway.machine.streams
     assert not list(streams.describe_unseen({"decode-0"}))
-    (silent,) = streams.describe_unseen(set())
+    (silent,) = map(render_waiter, streams.describe_unseen(set()))
     assert silent["waits_for"] == "decode-0 to answer" and silent["next_deadline"]["in_s"] <= 4
     script["decode-0"].kill()
     script.until(lambda: streams.unplaced)
-    assert [s["waits_for"] for s in streams.describe_unseen(set())] == ["a decode worker"]
+    assert [s.waits_for for s in streams.describe_unseen(set())] == [Wait.ANY_WORKER]
 
 
 def test_a_timeline_stays_short_however_often_its_request_is_preempted():
@@ -76,3 +75,7 @@ def test_a_timeline_stays_short_however_often_its_request_is_preempted():
     (timeline,) = inspect(script, "decode-0", timelines_of=client.name)["timelines"]
     assert len(timeline["spans"]) == 32 and timeline["spans"][-1]["phase"] == "waiting"
     assert waits(script) == {client.name: "the pause to end"}
+
+
+def test_every_wait_has_words():
+    assert WAITS.keys() == set(Wait)

@@ -61,7 +61,7 @@ def test_a_resume_prefers_a_worker_with_room_for_the_whole_reply():
     script.until(script.cluster.is_settled)
     script["decode-0"].kill()
     assert script.finish(client) == ["length"]
-    assert script.ledger("decode-1").num_steps == 0
+    assert script.engine("decode-1").counters.steps == 0
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,8 @@ def test_only_prefill_workers_that_can_pair_with_the_decode_worker_are_suggested
     others = [worker(f"prefill-{index}", weights=1) for index in range(2)]
     script = Script(worker("decode-0"), *others, worker("prefill-2"), faulty=True)
     assert script.finish(script.send(prompt(40))) == ["length"]
-    assert script.ledger("prefill-2").counts["handoffs completed"] == 1
-    assert script.ledger("decode-0").counts["handoffs failed"] == 0
+    assert script.engine("prefill-2").counters.handoffs["completed"] == 1
+    assert script.engine("decode-0").counters.handoffs["failed"] == 0
 
 
 def test_a_worker_that_starts_at_a_new_address_leaves_the_gateway_healthy():

@@ -19,7 +19,7 @@ def test_work_spreads_over_the_workers_of_each_role():
     script = Script(*TWO_AND_TWO)
     script.finish(*[script.send(prompt(40, stem)) for stem in range(8)])
     for name in script.cluster.workers:
-        assert script.ledger(name).counts["handoffs completed"] == 4
+        assert script.engine(name).counters.handoffs["completed"] == 4
 
 
 def test_a_request_follows_its_cached_prefix():
@@ -58,7 +58,7 @@ def test_load_is_the_work_that_remains():
 def test_streams_outlive_their_decode_worker(harm, others, phase):
     script = Script(worker("decode-0", max_num_seqs=1), *others, worker("prefill-0"), faulty=True)
     clients = [script.send(prompt(30, stem), 20) for stem in range(8)]
-    script.until(lambda: script.ledger("decode-0").table.in_phase[phase])
+    script.until(lambda: script.engine("decode-0").table.in_phase[phase])
     harm(script["decode-0"])
     assert script.finish(*clients) == ["length"] * 8
     assert script.gateway.machine.streams.num_resumes >= 1
@@ -88,7 +88,7 @@ def test_a_stream_resumes_only_on_a_worker_with_the_same_fingerprint():
     script.until(lambda: client.output)
     script["decode-0"].kill()
     assert script.finish(client) == ["length"]
-    assert script.ledger("decode-1").num_steps == 0
+    assert script.engine("decode-1").counters.steps == 0
 
 
 def test_without_a_decode_worker_requests_wait_for_a_restart_or_else_are_refused():

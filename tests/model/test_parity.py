@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from baton.core.protocol.step import Sampling, Slice, Step
+from baton.core.protocol.step import NewSeat, Sampling, Slice, Step
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings
@@ -22,14 +22,16 @@ def generate(model, kernels, prompt, num_tokens, chunk):
     )
     runner, _ = load_runner(settings, Checkpoint.find(str(model)))
     blocks = tuple(random.Random(0).sample(range(32), 32))
-    tokens, done, sampled = list(prompt), 0, []
+    new = NewSeat(
+        seat=0, tokens=prompt, num_prompt_tokens=len(prompt), sampling=Sampling(logprobs=5)
+    )
+    runner.run(Step(admitted=(new,)))
+    done, sampled = 0, []
     while len(sampled) < num_tokens:
-        end = min(done + chunk, len(tokens))
-        sampling = Sampling(logprobs=5) if end == len(tokens) else None
-        (result,) = runner.run(Step(0, [Slice(0, blocks, done, tokens[done:end], sampling)]))
-        for token in result.tokens:
-            sampled.append(token)
-            tokens.append(token.id)
+        length = len(prompt) + len(sampled)
+        end = min(done + chunk, length)
+        (result,) = runner.run(Step(slices=(Slice(0, blocks, done, end - done, end == length),)))
+        sampled += result.tokens
         done = end
     return sampled
 

@@ -70,9 +70,9 @@ def test_playing_foregone_steps_as_repeats_changes_no_time(profile, monkeypatch,
         played = Trial(ask(profile, requests, setting), split)
         samples = sorted(played.play().requests, key=lambda sample: sample.sent_s)
         assert [each.engine.audit() for each in played.workers] == [[]] * sum(split)
-        ledger = played.workers[-1].engine.ledger
-        assert bool(ledger.counts["preemptions"]) == (setting == "num_kv_blocks=60")
-        return [ms for sample in samples for ms in sample.chunks_ms], ledger.num_steps
+        engine = played.workers[-1].engine
+        assert bool(engine.counters.preemptions) == (setting == "num_kv_blocks=60")
+        return [ms for sample in samples for ms in sample.chunks_ms], engine.counters.steps
 
     quick, num_played = play()
     monkeypatch.setattr(worker, "MAX_REPEATS", 0)

@@ -8,7 +8,7 @@ import re
 import pytest
 from llguidance import LLMatcher
 
-from baton.runner import steering
+from baton.runner import grammars
 from tests.client import completion, eventually, token_prompt
 from tests.tiny import EOS, VOCAB_SIZE
 
@@ -149,7 +149,7 @@ async def test_each_kind_of_constraint_is_enforced(gateway):
 async def test_a_worker_compiles_a_grammar_once_for_all_choices(gateway, monkeypatch):
     compiled = []
     monkeypatch.setattr(
-        steering, "LLMatcher", lambda *args, **kw: compiled.append(args) or LLMatcher(*args, **kw)
+        grammars, "LLMatcher", lambda *args, **kw: compiled.append(args) or LLMatcher(*args, **kw)
     )
     for regex in ("[a-z]{4}", ""):
         body = completion(PROMPT, 9, n=8, structured_outputs={"regex": regex})

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from baton.model.adapters import AdapterFiles
-from baton.runner import steering
+from baton.runner import grammars
 from tests.client import completion, token_prompt
 from tests.tiny import VOCAB_SIZE, write_adapter
 
@@ -31,8 +31,8 @@ async def assert_others_are_served_meanwhile(gateway, slow_bodies, gate):
 
 
 async def test_grammars_compile_beside_the_steps(servers, monkeypatch, gate):
-    gateway, matcher = await servers.cluster(step_timeout=1), steering.LLMatcher
-    monkeypatch.setattr(steering, "LLMatcher", lambda *a, **k: gate.wait() and matcher(*a, **k))
+    gateway, matcher = await servers.cluster(step_timeout=1), grammars.LLMatcher
+    monkeypatch.setattr(grammars, "LLMatcher", lambda *a, **k: gate.wait() and matcher(*a, **k))
     bodies = [completion("A", structured_outputs={"regex": f"a{{{n}}}"}) for n in range(1, 12)]
     await assert_others_are_served_meanwhile(gateway, bodies, gate)
 
@@ -43,6 +43,28 @@ async def test_adapters_load_beside_the_steps(servers, tiny_model, tmp_path, mon
     read = AdapterFiles.read
     monkeypatch.setattr(AdapterFiles, "read", lambda path: gate.wait() and read(path))
     await assert_others_are_served_meanwhile(gateway, [completion("A", model="mine")] * 2, gate)
+
+
+async def test_slow_masks_are_computed_beside_the_steps(servers, monkeypatch, gate):
+    gateway, compute_mask = await servers.cluster(step_timeout=1), grammars._compute_mask
+    body = completion("A", 30, n=64, temperature=1, seed=1, structured_outputs={"regex": "[ab]{6}"})
+    expected = [
+        choice["text"] for choice in (await gateway.post("/v1/completions", body))["choices"]
+    ]
+    threads = []
+
+    def slow_mask(matcher):
+        threads.append(threading.current_thread().name)
+        gate.wait(None if threads[-1].startswith("mask") else 2 * grammars.SLOW_MASK_S)
+        return compute_mask(matcher)
+
+    monkeypatch.setattr(grammars, "_compute_mask", slow_mask)
+    slow = asyncio.create_task(gateway.post("/v1/completions", body | {"n": 32}))
+    await gateway.until(lambda _: len(threads) > 1)
+    assert len((await gateway.generate(token_prompt(40), 20))["token_ids"]) == 20
+    assert [name.partition("_")[0] for name in threads] == ["step", "mask"]
+    gate.set()
+    assert [choice["text"] for choice in (await slow)["choices"]] == expected[:32]
 
 
 async def test_a_grammar_that_was_dropped_is_compiled_again(servers):

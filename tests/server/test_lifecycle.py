@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import safetensors.torch
 
-from baton.core.engine.ledger import Ledger
+from baton.core.engine.in_flight import InFlight
 from baton.runner.runner import Runner
 from baton.server import router_shell
 from tests.client import completion, eventually, token_prompt
@@ -201,7 +201,7 @@ async def test_sampling_state_survives_a_handoff_and_a_resume(servers, fields):
 
 
 async def test_a_stuck_step_behind_a_live_http_server_is_unhealthy(servers, monkeypatch):
-    monkeypatch.setattr(Ledger, "_watch", lambda *arguments: None)  # It fails to notice itself.
+    monkeypatch.setattr(InFlight, "_watch", lambda *arguments: None)  # It fails to notice itself.
     worker = await servers.worker("decode", step_timeout=0.2)
     gateway = await servers.gateway(worker, peer_timeout=2)
     run, unstuck = Runner.begin, threading.Event()
@@ -214,7 +214,7 @@ async def test_a_stuck_step_behind_a_live_http_server_is_unhealthy(servers, monk
         stream = gateway.stream(completion([5]))
         await eventually(names_the_step)
         assert not await gateway.is_healthy()
-        assert len(servers.drivers[0]._machine.ledger.pool.held) == 1  # by the step
+        assert len(servers.drivers[0]._machine.cache.pool.held) == 1  # by the step
         assert (await stream.finished()).status == 503
     finally:
         unstuck.set()

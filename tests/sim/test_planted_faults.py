@@ -5,23 +5,24 @@ import re
 
 import pytest
 
-from baton.core.engine import engine, ledger
+from baton.core.engine import engine, kv_cache
 from baton.core.engine.adapters import AdapterSlots
 from baton.core.engine.admission import Admission
 from baton.core.engine.batching import Batcher
 from baton.core.engine.blocks import OWNER, BlockPool
 from baton.core.engine.costs import StepCosts, Terms
 from baton.core.engine.engine import Engine
-from baton.core.engine.ledger import Ledger
+from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.offload import HostTier
 from baton.core.engine.preparation import Preparation
 from baton.core.engine.receiver import Receiver
-from baton.core.engine.request import Phase, Request
+from baton.core.engine.request import Request
 from baton.core.engine.scheduler import Scheduler
 from baton.core.protocol import limits
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import WriteKV
 from baton.core.protocol.messages import Cancel, Finished, Reason
+from baton.core.protocol.state import Phase
 from baton.core.router import streams
 from baton.core.router.placement import Worker
 from baton.core.router.streams import Streams
@@ -87,10 +88,10 @@ def test_counting_transferred_kv_as_cached_is_caught(plant):
 
 def test_leaking_a_half_prefilled_request_on_abort_is_caught(plant, without_audit):
     @plant(Scheduler, "_vacate")
-    def _(vacate, scheduler, request):
+    def _(vacate, scheduler, request, offload):
         if request.phase is Phase.RUNNING and 0 < request.num_scheduled < len(request.tokens):
             request.allocation = None
-        vacate(scheduler, request)
+        vacate(scheduler, request, offload=offload)
 
     assert_caught(r"idle, .* still has \d+ blocks")
 
@@ -214,10 +215,10 @@ def test_a_free_before_the_last_hold_ends_shows_as_wrong_tokens(plant, without_a
 def test_caching_blocks_before_they_are_written_shows_as_wrong_tokens(plant, without_audit):
     @plant(Admission, "_try_admit")
     def _(try_admit, admission, request):
-        admitted = try_admit(admission, request)
+        shortage = try_admit(admission, request)
         if request.allocation:
-            admission._pool.publish(request.allocation, request.hashes, len(request.hashes))
-        return admitted
+            admission._cache.pool.publish(request.allocation, request.hashes, len(request.hashes))
+        return shortage
 
     assert_caught("got the wrong tokens")
 
@@ -234,10 +235,10 @@ def test_a_resume_that_repeats_a_token_is_caught(plant):
 def test_a_lost_wake_up_is_caught(plant):
     @plant(Engine, "_end_copy")
     def _(end_copy, engine, id):
-        work = engine.ledger.writes.get(id)
+        work = engine.in_flight.copies[id]
         end_copy(engine, id)
-        if work and work.request.phase is Phase.READY:
-            engine._paused = True
+        if work.request.phase is Phase.READY:
+            engine.is_paused = True
 
     assert_caught("hangs|in vain")
 
@@ -251,7 +252,14 @@ def test_a_preempted_request_that_takes_its_own_blocks_for_cache_hits_is_caught(
 
 
 def test_keeping_the_rows_of_missed_drafts_is_caught(plant):
-    plant(Scheduler, "_count_drafts")(lambda *arguments: None)
+    @plant(InFlight, "end_step")
+    def _(end_step, in_flight, results):
+        scheduled = {work.request: work.request.num_scheduled for work in in_flight.steps[0][1]}
+        ended = end_step(in_flight, results)
+        for request, num_scheduled in scheduled.items():
+            request.num_scheduled = num_scheduled
+        return ended
+
     assert_caught("rows, but . are in steps")
 
 
@@ -259,14 +267,14 @@ def test_caching_the_kv_of_a_missed_draft_shows_as_wrong_tokens(plant, without_a
     @plant(Scheduler, "finish")
     def _(finish, scheduler, request, outcome, tokens=()):
         if tokens and scheduler._limits.max_drafts:  # The last token's slot never had its KV.
-            scheduler._ledger.mark_computed(request, len(request.tokens))
+            scheduler._cache.commit(request, len(request.tokens))
         finish(scheduler, request, outcome, tokens)
 
     assert_caught("got the wrong tokens")
 
 
 def test_a_draft_without_a_block_is_caught(plant, without_audit):
-    @plant(Batcher, "_reserve")
+    @plant(Batcher, "_reserve_drafts")
     def _(reserve, batcher, request, num_drafts):
         return max(0, min(num_drafts, request.max_length - 2 - request.num_scheduled))
 
@@ -285,7 +293,7 @@ def test_reclaiming_a_handoff_without_telling_prefill_is_caught(plant):
 
 
 def test_a_prefix_hash_without_the_adapter_shows_as_wrong_tokens(plant):
-    plant(ledger, "cache_key")(lambda cache_key, salt, adapter: cache_key(salt, None))
+    plant(kv_cache, "cache_key")(lambda cache_key, salt, adapter: cache_key(salt, None))
     assert_caught("got the wrong tokens")
 
 
@@ -314,10 +322,10 @@ def test_an_adapter_slot_that_is_never_given_back_shows_as_a_hang(plant, without
 
 
 def test_freeing_a_block_before_its_store_ends_is_caught_at_the_device(plant, without_audit):
-    @plant(Ledger, "begin_copy")
-    def _(begin_copy, ledger, request, end, kind):
-        id, blocks = begin_copy(ledger, request, end, kind)
-        if kind is ledger.stores:
+    @plant(InFlight, "begin_copy")
+    def _(begin_copy, in_flight, kind, request, end):
+        id, blocks = begin_copy(in_flight, kind, request, end)
+        if kind is CopyKind.STORE:
             request.allocation.holds.remove(f"copy {id}")
         return id, blocks
 
@@ -381,4 +389,44 @@ def test_running_a_request_before_its_adapter_is_loaded_is_caught(plant, without
 
 def test_keeping_the_kv_of_a_sequence_that_outgrows_long_ropes_short_context_is_caught(plant):
     plant(Scheduler, "_outgrew_short_context")(lambda *arguments: False)
+    assert_caught("got the wrong tokens")
+
+
+def test_preempting_one_request_after_another_for_one_block_is_caught(monkeypatch):
+    monkeypatch.setattr(BlockPool, "has_returning", False)
+    assert_caught("preempted while other memory was about to return")
+
+
+def test_preempting_the_most_urgent_request_is_caught(plant):
+    plant(Scheduler, "_choose_victim")(lambda choose, scheduler: scheduler._table.holders[0])
+    assert_caught("was preempted before")
+
+
+def test_a_paused_prefill_worker_that_takes_fetches_is_caught(plant):
+    @plant(Engine, "_refuse_fetches")
+    def _(refuse_fetches, engine):
+        is_paused_prefill = (engine.role, engine.status) == ("prefill", "paused")
+        return None if is_paused_prefill else refuse_fetches(engine)
+
+    assert_caught("is paused, and has a fetch")
+
+
+def test_admitting_small_requests_past_one_that_does_not_fit_is_caught(plant):
+    @plant(Admission, "_admit_waiting")
+    def _(admit_waiting, admission):
+        admit_waiting(admission)
+        for request in [r for r in admission._waiting if not r.may_hand_off]:
+            request.shortage = admission._try_admit(request)
+
+    assert_caught("was admitted before")
+
+
+def test_a_runner_that_is_not_told_of_a_seats_new_occupant_shows_as_wrong_tokens(plant):
+    @plant(InFlight, "launch_step")
+    def _(launch_step, in_flight, slices):
+        for request, s in slices.items():
+            if s.seat in in_flight._occupants:
+                in_flight._occupants[s.seat] = request.allocation
+        launch_step(in_flight, slices)
+
     assert_caught("got the wrong tokens")

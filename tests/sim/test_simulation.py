@@ -55,7 +55,12 @@ SHORT_SCENARIOS = {
     "local": [worker("decode-0", num_blocks=7, steps_in_flight=2)],
     "speculating": [
         worker(
-            "decode-0", num_blocks=7, steps_in_flight=3, lookahead=True, max_drafts=2, hit_rate=0.4
+            "decode-0",
+            num_blocks=7,
+            steps_in_flight=3,
+            lookahead=True,
+            max_drafts=2,
+            acceptance_rate=0.4,
         )
     ],
     "offloading": [

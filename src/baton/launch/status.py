@@ -1,37 +1,71 @@
 """`baton status`: a table of a running server's workers."""
 
 import asyncio
-import json
-from typing import Any
+from collections import Counter
 
+from msgspec import DecodeError, Struct, json
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from baton.bench.client import connect, parse_base_url
-from baton.core.engine.request import QUEUED
+from baton.core.protocol.state import QUEUED, Phase
 from baton.errors import SetupError
 
 _COLUMNS = ("worker", "role", "status", "queued", "in transit", "running", "KV held", "handoffs")
 
 
+class _Blocks(Struct):
+    total: int
+    held: int
+
+
+class _Handoffs(Struct):
+    completed: int
+    failed: int
+
+
+class _Worker(Struct):
+    """The fields of /state that the table shows. Only a healthy worker has the later ones."""
+
+    id: str
+    role: str
+    status: str
+    healthy: bool
+    problem: str | None
+    violations: list[str] = []
+    requests: dict[str, int] = {}
+    blocks: _Blocks | None = None
+    handoffs: _Handoffs | None = None
+
+
+class _Gateway(Struct):
+    violations: list[str]
+
+
+class _State(Struct):
+    workers: list[_Worker]
+    gateway: _Gateway
+
+
 def print_status(url: str, key: str | None) -> bool:
-    """True if there are workers, every one is healthy, and all books add up."""
-    workers, violations = asyncio.run(_fetch_state(url, key))
+    """True if there are workers, every one is healthy, and no audit finds a violation."""
+    state = asyncio.run(_fetch_state(url, key))
+    workers, violations = state.workers, state.gateway.violations
     columns = [Column(name, overflow="fold") for name in _COLUMNS]  # An id must stay whole.
     table = Table(
         *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
     )
     for worker in workers:
-        cells = [worker["id"], worker["role"], worker["status"], *_figures(worker)]
+        cells = [worker.id, worker.role, worker.status, *_figures(worker)]
         table.add_row(*map(Text, cells))
     console = Console()
     console.print(table)
     problems = [
-        f"{worker['id']}: {problem}"
+        f"{worker.id}: {problem}"
         for worker in workers
-        for problem in (worker["violations"] if worker["healthy"] else [worker["problem"]])
+        for problem in (worker.violations if worker.healthy else [worker.problem])
     ]
     problems += [f"gateway: {violation}" for violation in violations]
     if not workers:
@@ -41,26 +75,24 @@ def print_status(url: str, key: str | None) -> bool:
     return not problems
 
 
-def _figures(worker: dict[str, Any]) -> list[str]:
-    if not worker["healthy"]:
+def _figures(worker: _Worker) -> list[str]:
+    requests, blocks, handoffs = Counter(worker.requests), worker.blocks, worker.handoffs
+    if not (blocks and handoffs):
         return []
-    requests, blocks, handoffs = worker["requests"], worker["blocks"], worker["handoffs"]
-    failed = f" ({handoffs['failed']} failed)" if handoffs["failed"] else ""
+    failed = f" ({handoffs.failed} failed)" if handoffs.failed else ""
     return [
-        str(sum(requests.get(phase, 0) for phase in QUEUED)),
-        str(requests["receiving"] + requests["ready"] + requests["sending"]),
-        str(requests["running"]),
-        f"{blocks['held'] / blocks['total']:.0%}",
-        f"{handoffs['completed']}{failed}",
+        str(sum(requests[phase] for phase in QUEUED)),
+        str(sum(requests[phase] for phase in (Phase.RECEIVING, Phase.READY, Phase.SENDING))),
+        str(requests[Phase.RUNNING]),
+        f"{blocks.held / blocks.total:.0%}",
+        f"{handoffs.completed}{failed}",
     ]
 
 
-async def _fetch_state(url: str, key: str | None) -> tuple[list[dict[str, Any]], list[str]]:
-    """The workers, and the gateway's own violations."""
+async def _fetch_state(url: str, key: str | None) -> _State:
     async with connect(parse_base_url(url), key, None) as client:
         body = await client.get("/state")
     try:
-        state = json.loads(body)
-        return list(state["workers"]), list(state["gateway"]["violations"])
-    except (ValueError, KeyError, TypeError) as error:
+        return json.decode(body, type=_State)
+    except DecodeError as error:
         raise SetupError(f"{url} is not a Baton server.") from error

@@ -23,7 +23,7 @@ def fit_costs(steps: list[tuple[Terms, float]]) -> Costs:
     expected = seconds
     for _ in range(_NUM_PASSES):
         scaled = features / expected[:, None]
-        rates = fit_rates((scaled.T @ scaled).tolist(), (scaled.T @ (seconds / expected)).tolist())
+        rates = fit_rates(scaled.T @ scaled, scaled.T @ (seconds / expected))
         expected = np.maximum(features @ rates, _LEAST_STEP_S)
     step_s, pair_s, context_s, logit_row_s, *row_s = (float(f"{rate:.4g}") for rate in rates)
     return Costs(

@@ -15,7 +15,7 @@ from baton.bench.progress import show_progress
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request, Workload
 from baton.core.engine.costs import Terms
-from baton.core.engine.report import STEP_FIELDS
+from baton.core.protocol.state import StepRecord
 from baton.errors import SetupError
 from baton.plan.fit import fit_costs
 from baton.plan.profile import FORMAT, VERSION, Capacity, Profile
@@ -39,7 +39,7 @@ class _Worker(Struct):
     steps: int = 0
     limits: _Limits | None = None
     kv_bytes_per_token: int = 0
-    recent_steps: list[dict[str, float]] = []
+    recent_steps: list[StepRecord] = []
 
 
 class _State(Struct):
@@ -59,7 +59,7 @@ async def measure(url: str, api_key: str | None) -> Profile:
         after = await _read_workers(client)
     counts = {worker.id: worker.steps for worker in before}
     steps = [
-        (Terms(*(step[name] for name in STEP_FIELDS)), step["duration_s"])
+        (Terms(step.rows, step.pairs, step.context, step.logit_rows), step.duration_s)
         for worker in after
         if (num_new := worker.steps - counts.get(worker.id, 0)) > 0
         for step in worker.recent_steps[-num_new:]

@@ -3,16 +3,16 @@
 import math
 import sys
 from bisect import bisect_left
+from collections import deque
 from itertools import accumulate
 from typing import Any
 
 from baton.core.engine.costs import StepCosts, Terms, terms_of
 from baton.core.engine.engine import Engine
-from baton.core.engine.request import Phase
 from baton.core.protocol.events import CopyDone, Effect, Launch, SendKV, StepDone, WriteKV
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import Hello, Role
-from baton.core.protocol.step import Result, Token
+from baton.core.protocol.step import Result, Step, Token
 from baton.plan.profile import Costs
 from baton.sim.network import Network
 from baton.sim.process import Process
@@ -53,8 +53,8 @@ class _KnownCosts(StepCosts):
 
 
 class TimedWorker(Process):
-    """Most steps are foregone: the same streams get a token each, until one ends or a message
-    comes. Those are played as repeats of one step, and the engine gets their tokens together.
+    """Most steps hold no decision: the same streams get a token each, until one ends or a
+    message comes. Those are played as repeats of one step, whose tokens the engine gets together.
     """
 
     def __init__(
@@ -71,8 +71,7 @@ class TimedWorker(Process):
         # At a byte for each token, the KV of a step goes as one chunk.
         self.engine = Engine(role, hello.limits, timeouts, 1, _KnownCosts(costs))
         super().__init__(self.engine, hello, world, network)
-        self._ledger = self.engine.ledger
-        self._running = self._ledger.table.in_phase[Phase.RUNNING]
+        self._steps: deque[Step] = deque()
         self._costs = costs
         self._send_s = send_s
         self._sends_end_at = 0.0
@@ -85,14 +84,14 @@ class TimedWorker(Process):
         if self._is_repeating:
             self._stop_repeating()
         super().feed(event, not_before)
-        if self._ledger.steps and not self._ends:
+        if self._steps and not self._ends:
             self._begin_step()
 
     def _carry_out(self, effect: Effect) -> None:
         world = self._world
         match effect:
             case Launch():
-                pass  # It begins when those before it have ended.
+                self._steps.append(effect.step)  # It begins when those before it have ended.
             case SendKV(chunk=chunk):
                 start = max(self._sends_end_at, world.now)
                 self._sends_end_at = start + (chunk.end - chunk.start) * self._send_s
@@ -109,38 +108,16 @@ class TimedWorker(Process):
         self.feed(CopyDone(effect.id))
 
     def _begin_step(self) -> None:
-        slices, costs = self._ledger.steps[0][0].slices, self._costs
-        terms = terms_of(slices, [_SAMPLED if s.sampling else _UNSAMPLED for s in slices])
+        slices, costs = self._steps[0].slices, self._costs
+        terms = terms_of(slices, [_SAMPLED if s.samples else _UNSAMPLED for s in slices])
         position_s = costs.pair_s + costs.context_s
         self._step_s = costs.predict(terms) + self._num_moved * position_s
-        num_repeats = self._count_repeats()
+        num_repeats = self.engine.scheduler.count_repeats(MAX_REPEATS)
         self._is_repeating = num_repeats > 0
         growth_s = len(slices) * position_s
         durations = (self._step_s + i * growth_s for i in range(num_repeats + 1))
         self._ends = list(accumulate(durations, initial=self._world.now))[1:]
         self._await_end()
-
-    def _count_repeats(self) -> int:
-        running, steps, limits = self._running, self._ledger.steps, self._ledger.limits
-        count = min((r.max_length - 1 - r.num_scheduled for r in running), default=0)
-        if count <= 0 or len(steps) < limits.steps_in_flight:
-            return 0
-        for step, parts in steps:
-            is_all = [work.request for work in parts if work.is_current] == running
-            if not is_all or len(parts) > len(running) or any(s.tokens for s in step.slices):
-                return 0
-        count, num_available = min(count, MAX_REPEATS), self._ledger.pool.num_available
-        while count and self._count_new_blocks(count) > num_available:
-            count //= 2
-        return count
-
-    def _count_new_blocks(self, num_repeats: int) -> int:
-        blocks_for = self._ledger.limits.blocks_for
-        return sum(
-            max(0, blocks_for(r.num_scheduled + num_repeats) - len(r.allocation.blocks))
-            for r in self._running
-            if r.allocation
-        )
 
     def _stop_repeating(self) -> None:
         """Keep the repeats that have begun, and book them as the engine would have."""
@@ -148,12 +125,7 @@ class TimedWorker(Process):
         if num_begun < len(self._ends):
             self._ends = self._ends[:num_begun]
             self._await_end()
-        for request in self._running:
-            assert request.allocation is not None
-            request.num_scheduled += len(self._ends) - 1
-            num_blocks = self._ledger.limits.blocks_for(request.num_scheduled)
-            for _ in range(num_blocks - len(request.allocation.blocks)):
-                self._ledger.pool.grow(request.allocation)
+        self.engine.scheduler.fast_forward(len(self._ends) - 1)
         self._is_repeating = False
 
     def _await_end(self) -> None:
@@ -163,7 +135,7 @@ class TimedWorker(Process):
     def _end_step(self) -> None:
         if self._is_repeating:
             self._stop_repeating()
-        slices, ends, self._ends = self._ledger.steps[0][0].slices, self._ends, []
+        slices, ends, self._ends = self._steps.popleft().slices, self._ends, []
         self._num_moved = (len(ends) - 1) * len(slices)
         sampled = Result(tuple([TimedToken(0, None, (), at_s) for at_s in ends]))
-        self.feed(StepDone([sampled if s.sampling else _UNSAMPLED for s in slices], self._step_s))
+        self.feed(StepDone([sampled if s.samples else _UNSAMPLED for s in slices], self._step_s))

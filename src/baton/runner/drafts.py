@@ -3,25 +3,27 @@
 from dataclasses import dataclass, field
 from itertools import count, cycle, islice
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.step import Slice
 from baton.runner.paged import PagedModel, Span
 from baton.runner.sampler import sample
-from baton.runner.sequence import Sequence
+from baton.runner.seats import SeatState
 
 _NGRAM_SIZES = (8, 3)  # The longest that matches wins. Shorter ones miss too often to pay.
 _CATCH_UP_SHARE = 8  # A draft model reads at most this fraction of a full step's rows in one.
 
-Wants = list[tuple[Slice, Sequence]]
+Wants = list[tuple[SeatState, int]]
+"""Sequences, each with the number of drafts that it may get."""
 
 
 class Drafter(Protocol):
     def propose(self, wants: Wants) -> list[list[int]]:
-        """For each sequence, up to its slice's `num_drafts` tokens."""
+        """The drafts for each sequence."""
+
+    def release(self, seat: int) -> None:
+        """Forget the sequence that was in this seat."""
 
 
 @dataclass
@@ -35,13 +37,16 @@ class NgramDrafter:
     """Guesses that the last few tokens go on as they did the last time."""
 
     def __init__(self) -> None:
-        self._indexes: WeakKeyDictionary[Sequence, _Index] = WeakKeyDictionary()
+        self._indexes: dict[int, _Index] = {}  # by seat
 
     def propose(self, wants: Wants) -> list[list[int]]:
-        return [self._look_up(sequence, s.num_drafts) for s, sequence in wants]
+        return [self._look_up(state, num_drafts) for state, num_drafts in wants]
 
-    def _look_up(self, sequence: Sequence, num_drafts: int) -> list[int]:
-        index, tokens = self._indexes.setdefault(sequence, _Index()), sequence.tokens
+    def release(self, seat: int) -> None:
+        self._indexes.pop(seat, None)
+
+    def _look_up(self, state: SeatState, num_drafts: int) -> list[int]:
+        index, tokens = self._indexes.setdefault(state.seat, _Index()), state.tokens
         for size in _NGRAM_SIZES:
             first = max(0, index.num_read - size + 1)
             new = tokens[first:-1]
@@ -58,52 +63,56 @@ class NgramDrafter:
 class ModelDrafter:
     """Samples from a smaller model, with the random numbers that the real one will use.
 
-    Its cache has the real one's blocks, so the engine's holds cover both. Nothing else fills it,
-    neither a cache hit nor a handoff: it reads each sequence from the start, a part in each step.
+    Its KV cache uses the same block numbers as the real model's, so the engine's holds cover both.
+    Neither a cache hit nor a handoff fills it, so the draft model reads each sequence from its
+    start, a part in each step.
     """
 
     def __init__(self, model: PagedModel, limits: Limits) -> None:
         self.model = model
         self._max_rows = limits.max_num_batched_tokens
-        # How many true tokens have KV here, and the guesses that have it after those.
-        self._read: WeakKeyDictionary[Sequence, tuple[int, list[int]]] = WeakKeyDictionary()
+        # By seat: how many true tokens have KV here, and the drafts that have KV after those.
+        self._read: dict[int, tuple[int, list[int]]] = {}
 
     def propose(self, wants: Wants) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in wants]
         spans = self._catch_up(wants)
         while spans:
-            logits = self.model.begin(list(spans.values())).logits()
+            logits = self.model.begin(list(spans.values())).finish()
             ends = {i: s.start + len(s.tokens) for i, s in spans.items() if s.logit_rows}
             if not ends:
                 self.model.decoder.kernels.download([])
                 break
-            rows = [(replace(wants[i][1].sampling, logprobs=None), ends[i]) for i in ends]
+            rows = [(replace(wants[i][0].sampling, logprobs=None), ends[i]) for i in ends]
             spans = {}
             for i, token in zip(
                 ends, sample(self.model.decoder.kernels, logits, rows), strict=True
             ):
-                s, sequence = wants[i]
-                self._read[sequence] = (len(sequence.tokens), drafts[i].copy())
+                state, num_drafts = wants[i]
+                self._read[state.seat] = (len(state.tokens), drafts[i].copy())
                 drafts[i].append(token.id)
-                if token.id >= 0 and len(drafts[i]) < s.num_drafts:
-                    spans[i] = Span(s.seat, s.blocks, ends[i], [token.id], range(1))
+                if token.id >= 0 and len(drafts[i]) < num_drafts:
+                    spans[i] = Span(state.seat, ends[i], [token.id], range(1))
         return drafts
+
+    def release(self, seat: int) -> None:
+        self._read.pop(seat, None)
 
     def _catch_up(self, wants: Wants) -> dict[int, Span]:
         """A sequence that keeps up lacks one token, or two if all its drafts hit."""
         spare = min(self._max_rows // _CATCH_UP_SHARE, self._max_rows - 2 * len(wants))
         last_id = self.model.decoder.spec.vocab_size - 1  # Models pad vocabularies differently.
         spans = {}
-        for i, (s, sequence) in enumerate(wants):
-            start, guesses = self._read.get(sequence, (0, []))
-            for guess, token in zip(guesses, sequence.tokens[start:-1], strict=False):
+        for i, (state, _) in enumerate(wants):
+            start, guesses = self._read.get(state.seat, (0, []))
+            for guess, token in zip(guesses, state.tokens[start:-1], strict=False):
                 if guess != token:
                     break
                 start += 1
-            tokens = [min(token, last_id) for token in sequence.tokens[start : start + 2 + spare]]
+            tokens = [min(token, last_id) for token in state.tokens[start : start + 2 + spare]]
             spare -= max(0, len(tokens) - 2)
-            self._read[sequence] = (start + len(tokens), [])
-            is_level = start + len(tokens) == len(sequence.tokens)
+            self._read[state.seat] = (start + len(tokens), [])
+            is_level = start + len(tokens) == len(state.tokens)
             logit_rows = range(len(tokens) - is_level, len(tokens))
-            spans[i] = Span(s.seat, s.blocks, start, tokens, logit_rows)
+            spans[i] = Span(state.seat, start, tokens, logit_rows)
         return spans

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from msgspec import Struct
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.core.protocol.limits import Limits
@@ -22,12 +24,13 @@ from baton.runner.ranks.messages import Allocate, PutAdapter, Run
 from baton.runner.ranks.pool import ShardedPool
 from baton.runner.stage import BASE, Stage, Variant
 
+_T = TypeVar("_T")
+
 
 class Span(Struct, frozen=True):
-    """One sequence's rows in a pass."""
+    """One sequence's rows in a forward pass."""
 
     seat: int
-    blocks: tuple[int, ...]
     start: int
     tokens: list[int]
     logit_rows: range  # counted from its first
@@ -35,23 +38,48 @@ class Span(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Pass:
-    logits: Callable[[], Tensor]  # They last until the kernels' next pass.
-    wait: Callable[[], None] = lambda: None  # for the later stages, before `logits`; on any thread
+class PendingStep(Generic[_T]):
+    """Work that has left this rank. More may begin while it is in a pipeline's later stages."""
+
+    finish: Callable[[], _T]  # on the step thread, after `wait`
+    wait: Callable[[], None] = lambda: None  # on any one thread, in the order of the steps
+
+
+class BlockTables:
+    """Each seat's blocks, as the array that the kernels read. A draft model shares them."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._blocks = np.zeros((limits.num_seats, limits.max_blocks_per_seat), np.int32)
+        self._lengths = [0] * limits.num_seats
+
+    @property
+    def seat_buffers(self) -> dict[str, int]:
+        return {"block tables": len(self._blocks), "block counts": len(self._lengths)}
+
+    def update(self, seat: int, blocks: tuple[int, ...]) -> None:
+        if (known := self._lengths[seat]) < len(blocks):
+            self._blocks[seat, known : len(blocks)] = blocks[known:]
+            self._lengths[seat] = len(blocks)
+
+    def clear(self, seat: int) -> None:
+        self._lengths[seat] = 0
+
+    def gather(self, seats: list[int], width: int) -> NDArray[np.int32]:
+        return np.ascontiguousarray(self._blocks[seats, :width])
 
 
 class PagedModel:
     def __init__(
         self,
         decoder: Decoder,
+        tables: BlockTables,
         limits: Limits,
         kv_dtype: str,
         num_blocks: int,
         group: Group | None = None,
     ) -> None:
         self.decoder = decoder
-        self.tables = np.zeros((limits.num_seats, limits.max_blocks_per_seat), np.int32)
-        self._table_sources: list[tuple[int, ...]] = [()] * limits.num_seats
+        self._tables = tables
         self._limits = limits
         self._group = group
         self._stage = Stage(decoder, limits, kv_dtype, num_blocks)
@@ -61,18 +89,18 @@ class PagedModel:
             group.call_all(Allocate(limits, kv_dtype, num_blocks))
             self.pool = ShardedPool(self._stage.pool, group, decoder.spec, kv_dtype)
 
-    def begin(self, spans: list[Span]) -> Pass:
-        """Run this rank's share. The spans' KV is written once the pass has been waited for."""
+    def begin(self, spans: list[Span]) -> PendingStep[Tensor]:
+        """Run this rank's share of a forward pass. Its logits are valid until the next pass."""
         batch, variants = self._batch(spans), [span.variant for span in spans]
         if self._group is None:
             logits = self._stage.run_whole(batch, variants)
-            return Pass(lambda: logits)
+            return PendingStep(lambda: logits)
         self._group.tell_all(Run.of(batch, variants))
         x, forward = self._stage.run_share(batch, variants, self._group.peers)
         if self.decoder.shard.num_stages == 1:
-            return Pass(partial(self.decoder.logits, x, forward))
+            return PendingStep(partial(self.decoder.logits, x, forward))
         x = torch.empty_like(x)
-        return Pass(
+        return PendingStep(
             partial(self.decoder.logits, x, forward), partial(self._group.peers.take_back, x)
         )
 
@@ -86,10 +114,6 @@ class PagedModel:
             self._group.call_all(PutAdapter(slot, files))
 
     def _batch(self, spans: list[Span]) -> Batch:
-        for s in spans:
-            if self._table_sources[s.seat] is not s.blocks:  # Most steps add no block.
-                self._table_sources[s.seat] = s.blocks
-                self.tables[s.seat, : len(s.blocks)] = s.blocks
         lengths = [s.start + len(s.tokens) for s in spans]
         starts = [0, *accumulate(len(s.tokens) for s in spans)]
         rows = [at + row for s, at in zip(spans, starts, strict=False) for row in s.logit_rows]
@@ -98,6 +122,6 @@ class PagedModel:
             tokens=np.fromiter(chain.from_iterable(s.tokens for s in spans), np.int32),
             row_starts=np.array(starts, np.int32),
             lengths=np.array(lengths, np.int32),
-            block_tables=np.ascontiguousarray(self.tables[[s.seat for s in spans], :width]),
+            block_tables=self._tables.gather([s.seat for s in spans], width),
             logit_rows=np.array(rows, np.int32),
         )

@@ -1,6 +1,5 @@
 """Runs the engine's steps on the model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -9,45 +8,42 @@ import torch
 from torch import Tensor
 
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.step import GRAMMAR_FAILED, Result, Sampling, Slice, Step, Token
+from baton.core.protocol.step import Failure, NewSeat, Result, Sampling, Slice, Step, Token
 from baton.model.decoder import Decoder
 from baton.runner.drafts import Drafter, ModelDrafter, NgramDrafter
-from baton.runner.paged import PagedModel, Pass, Span
+from baton.runner.grammars import Grammars, Mask
+from baton.runner.paged import BlockTables, PagedModel, PendingStep, Span
 from baton.runner.ranks.group import Group
-from baton.runner.sampler import sample
-from baton.runner.sequence import Sequence
-from baton.runner.stage import Variant
-from baton.runner.steering import Steering, is_steered
+from baton.runner.sampler import NO_TOKEN, sample
+from baton.runner.seats import SeatState
 
 
 @dataclass(slots=True)
-class _Part:
-    """A slice, with what only the runner could know: a follow-on's token, and the drafts."""
+class _Rows:
+    """A slice, with what only the runner knows: its true start, its tokens, and its drafts."""
 
     slice: Slice
-    sequence: Sequence | None
+    state: SeatState
     start: int
-    tokens: list[int]  # none if the sequence has ended
+    tokens: list[int]
+    samples: bool
+    is_deferred: bool = False
+    error: Failure | None = None
     drafts: list[int] = field(default_factory=list)
-    first_row: int = 0  # of its logits
+    masks: list[Mask] = field(default_factory=list)  # under a grammar, one for each sampled row
+    first_logit_row: int = 0
 
     @property
     def span(self) -> Span:
-        """Scored rows lead a slice. Where it also samples, they run up to the row that does."""
-        s, tokens = self.slice, self.tokens + self.drafts
-        first = 0 if s.scored else len(self.tokens) - 1
-        logit_rows = range(first, len(tokens) if s.sampling else len(s.scored))
-        return Span(
-            s.seat, s.blocks, self.start, tokens, logit_rows, Variant(s.adapter_slot, s.is_long)
-        )
+        """Rows with prompt logprobs lead a slice. If it also samples, they run up to that row."""
+        tokens, num_logprobs = self.tokens + self.drafts, self.slice.num_prompt_logprobs
+        first = 0 if num_logprobs else len(self.tokens) - 1
+        logit_rows = range(first, len(tokens) if self.samples else num_logprobs)
+        return Span(self.state.seat, self.start, tokens, logit_rows, self.state.variant)
 
-
-@dataclass(frozen=True)
-class Flight:
-    """A step that has left this rank. Others may begin while it is in a pipeline's later stages."""
-
-    wait: Callable[[], None]  # on any one thread, in the order of the steps
-    finish: Callable[[], list[Result]]  # after that, on the steps' thread
+    def skip_sampling(self) -> None:
+        self.samples = False
+        self.tokens.pop()
 
 
 class Runner:
@@ -65,42 +61,55 @@ class Runner:
         """A smaller `num_blocks` than the limits' makes a runner that is fit only to warm up."""
         self.decoder = decoder
         self.limits = limits
+        self.grammars = Grammars()
         num_blocks = num_blocks or limits.num_blocks
-        self._model = PagedModel(decoder, limits, kv_dtype, num_blocks, group)
+        self._seats: dict[int, SeatState] = {}
+        self._tables = BlockTables(limits)
+        self._model = PagedModel(decoder, self._tables, limits, kv_dtype, num_blocks, group)
         self.pool, self.planes = self._model.pool, self._model.planes
         self.load_adapter = self._model.load_adapter
-        self.steering = Steering(decoder.kernels)
-        self._sequences: list[Sequence | None] = [None] * limits.num_seats
         self._drafter: Drafter = NgramDrafter()
         if draft_decoder is not None:
-            draft_model = PagedModel(draft_decoder, limits, kv_dtype, num_blocks)
+            draft_model = PagedModel(draft_decoder, self._tables, limits, kv_dtype, num_blocks)
             self._drafter = ModelDrafter(draft_model, limits)
 
     @property
     def seat_buffers(self) -> dict[str, int]:
-        """The length of each buffer that is indexed by seat, for the check at start-up."""
-        return {"block tables": len(self._model.tables), "sequences": len(self._sequences)}
+        """The length of each array that is indexed by seat, for the check at start-up.
+
+        All other state of a seat is made when a sequence takes it, and has no size to get wrong.
+        """
+        return self._tables.seat_buffers
 
     def run(self, step: Step) -> list[Result]:
         """On return, the step's KV is written."""
-        flight = self.begin(step)
-        flight.wait()
-        return flight.finish()
+        pending = self.begin(step)
+        pending.wait()
+        return pending.finish()
 
     @torch.no_grad()
-    def begin(self, step: Step) -> Flight:
+    def begin(self, step: Step) -> PendingStep[list[Result]]:
+        for seat in (*step.released, *(new.seat for new in step.admitted)):
+            self._release(seat)
+        for new in step.admitted:
+            self._seats[new.seat] = SeatState(new, self.grammars)
+        self.grammars.begin_step()
         parts = [self._resolve(s) for s in step.slices]
         live = [part for part in parts if part.tokens]
         if not live:
-            return Flight(lambda: None, lambda: [Result()] * len(parts))
+            self.grammars.await_any([part.state.grammar for part in parts if part.state.grammar])
+            results = [_accept(part, []) for part in parts]
+            return PendingStep(lambda: results)
         self._draft(live)
-        begun = self._model.begin([part.span for part in live])
-        return Flight(begun.wait, partial(self._finish, begun, parts))
+        forward = self._model.begin([part.span for part in live])
+        return PendingStep(partial(self._finish, forward, parts, live), forward.wait)
 
     @torch.no_grad()
-    def _finish(self, begun: Pass, parts: list[_Part]) -> list[Result]:
-        tokens = self._sample(begun.logits(), [part for part in parts if part.tokens])
-        return [_accept(part, tokens) if part.tokens else Result() for part in parts]
+    def _finish(
+        self, forward: PendingStep[Tensor], parts: list[_Rows], live: list[_Rows]
+    ) -> list[Result]:
+        tokens = self._sample(forward.finish(), live)
+        return [_accept(part, tokens) for part in parts]
 
     def warm_up(self) -> None:
         """Compile every kernel and take the memory of the largest step. It overwrites block 0."""
@@ -109,95 +118,114 @@ class Runner:
         blocks = (0,) * limits.max_blocks_per_seat
         sampling = Sampling(temperature=1.0, logprobs=20)
 
+        def run(slices: list[Slice]) -> None:
+            seats = (
+                NewSeat(
+                    seat=s.seat,
+                    tokens=[0] * (s.end + 1),
+                    num_prompt_tokens=s.end,
+                    sampling=sampling,
+                )
+                for s in slices
+            )
+            self.run(Step(admitted=tuple(seats), slices=tuple(slices)))
+
         def rehearse(num_sequences: int, num_tokens: int) -> None:
             shares = [(num_tokens + seat) // num_sequences for seat in range(num_sequences)]
-            prompts = [[0] * min(share, longest) for share in shares]
-            self.run(Step(0, [Slice(i, blocks, 0, p, sampling) for i, p in enumerate(prompts)]))
+            lengths = [min(share, longest) for share in shares]
+            run([Slice(seat, blocks, 0, n, samples=True) for seat, n in enumerate(lengths)])
             if isinstance(self._drafter, ModelDrafter):
-                spans = [Span(i, blocks, 0, p, range(1)) for i, p in enumerate(prompts)]
-                logits = self._drafter.model.begin(spans).logits()
+                spans = [Span(seat, 0, [0] * n, range(1)) for seat, n in enumerate(lengths)]
+                logits = self._drafter.model.begin(spans).finish()
                 sample(self.decoder.kernels, logits, [(sampling, 0)] * len(spans))
 
         num_tokens = limits.max_num_batched_tokens
         rehearse(limits.max_running, num_tokens)
-        row = [0] * min(limits.max_logit_rows, longest)
-        self.run(Step(0, [Slice(0, blocks, 0, row, None, scored=tuple(row), num_top=20)]))
+        num_rows = min(limits.max_logit_rows, longest)
+        run([Slice(0, blocks, 0, num_rows, num_prompt_logprobs=num_rows)])
         while num_tokens:  # cuBLAS loads other kernels for other sizes.
             rehearse(1, num_tokens)
             num_tokens //= 2
+        self.run(Step(released=tuple(self._seats)))
         self.pool.write(blocks, 0, 1, self.pool.read(blocks, 0, 1))
 
-    def _resolve(self, s: Slice) -> _Part:
-        if s.sampling is None or s.history is None:
-            return _Part(s, None, s.start, s.tokens)
-        sequence = self._sequences[s.seat]
-        if sequence is None or sequence.history is not s.history:
-            assert s.tokens, "a follow-on comes after a slice that sampled"
-            sequence = Sequence(s.history, s.sampling, s.history.tokens[: s.end])
-            self._sequences[s.seat] = sequence
-        if s.tokens:
-            return _Part(s, sequence, s.start, s.tokens)
-        tokens = [] if sequence.has_ended else sequence.tokens[-1:]
-        return _Part(s, sequence, len(sequence.tokens) - 1, tokens)
+    def _release(self, seat: int) -> None:
+        if (state := self._seats.pop(seat, None)) and state.grammar:
+            state.grammar.cancel()
+        self._tables.clear(seat)
+        self._drafter.release(seat)
 
-    def _draft(self, parts: list[_Part]) -> None:
-        wanting = [(p, p.sequence) for p in parts if p.slice.num_drafts and p.sequence]
-        if not wanting:
+    def _resolve(self, s: Slice) -> _Rows:
+        state = self._seats[s.seat]
+        if state.has_ended:
+            return _Rows(s, state, s.start, [], samples=False)
+        self._tables.update(s.seat, s.blocks)
+        start = min(s.start, len(state.tokens) - 1)
+        part = _Rows(s, state, start, state.tokens[start : start + s.num_tokens], s.samples)
+        if s.samples and state.grammar:
+            if mask := self.grammars.next_mask(state.grammar, state.tokens):
+                part.masks = [mask]
+            else:
+                part.skip_sampling()
+                part.is_deferred = mask is None
+                part.error = None if part.is_deferred else Failure.GRAMMAR
+        return part
+
+    def _draft(self, parts: list[_Rows]) -> None:
+        if not (parts := [part for part in parts if part.samples and part.slice.num_drafts]):
             return
-        guesses = self._drafter.propose([(part.slice, sequence) for part, sequence in wanting])
-        for (part, sequence), drafts in zip(wanting, guesses, strict=True):
-            part.drafts = self._usable(drafts, sequence)
+        guesses = self._drafter.propose([(part.state, part.slice.num_drafts) for part in parts])
+        for part, drafts in zip(parts, guesses, strict=True):
+            part.drafts = self._usable(drafts, part.state)
+            if part.state.grammar:
+                part.masks += self.grammars.draft_masks(part.state.grammar, part.drafts)
+                del part.drafts[len(part.masks) - 1 :]
 
-    def _usable(self, drafts: list[int], sequence: Sequence) -> list[int]:
+    def _usable(self, drafts: list[int], state: SeatState) -> list[int]:
         """A stop token needs no row: the row before it samples it, and nothing follows."""
-        vocab_size, stop_ids = self.decoder.spec.vocab_size, sequence.history.stop_ids
-        drafts = list(takewhile(lambda id: 0 <= id < vocab_size and id not in stop_ids, drafts))
-        if drafts and sequence.sampling.grammar:
-            return drafts[: self.steering.count_allowed(sequence, drafts)]
-        return drafts
+        vocab_size, stop_ids = self.decoder.spec.vocab_size, state.stop_ids
+        return list(takewhile(lambda id: 0 <= id < vocab_size and id not in stop_ids, drafts))
 
-    def _sample(self, logits: Tensor, parts: list[_Part]) -> list[Token]:
+    def _sample(self, logits: Tensor, parts: list[_Rows]) -> list[Token]:
         """A token for each row of logits. A draft's row is sampled as if the draft were true."""
+        kernels = self.decoder.kernels
         rows: list[tuple[Sampling, int]] = []
         given: dict[int, int] = {}
-        steered: list[tuple[int, Sequence, list[int]]] = []
+        edits = []
         for part in parts:
-            s, part.first_row = part.slice, len(rows)
-            for token in s.scored:
+            state, part.first_logit_row = part.state, len(rows)
+            first = part.start + 1
+            for token in state.tokens[first : first + part.slice.num_prompt_logprobs]:
                 given[len(rows)] = token
-                rows.append((Sampling(logprobs=s.num_top), 0))
-            if s.sampling is not None:
-                if part.sequence and is_steered(s.sampling):
-                    steered.append((len(rows), part.sequence, part.drafts))
+                rows.append((Sampling(logprobs=state.sampling.logprobs or 0), 0))
+            if part.samples:
+                if state.processor:
+                    edits.append((len(rows), state.processor, part))
                 end = part.start + len(part.tokens)
-                rows += [(s.sampling, at) for at in range(end, end + 1 + len(part.drafts))]
+                rows += [(state.sampling, at) for at in range(end, end + 1 + len(part.drafts))]
         if not rows:
-            self.decoder.kernels.download([])  # Without tokens to wait for, wait for the KV.
+            kernels.download([])  # Without tokens to wait for, wait for the KV.
             return []
-        keeps_raw = any(sequence.sampling.logprobs is not None for _, sequence, _ in steered)
+        keeps_raw = any(part.state.sampling.logprobs is not None for _, _, part in edits)
         edited = logits.clone() if keeps_raw else logits
-        failed = [
-            row + offset
-            for row, sequence, drafts in steered
-            for offset in self.steering.apply(edited[row:], sequence, drafts)
-        ]
-        tokens = sample(self.decoder.kernels, edited, rows, raw=logits, given=given)
-        for row in failed:
-            tokens[row] = Token(GRAMMAR_FAILED)
-        return tokens
+        for row, processor, part in edits:
+            processor.apply(kernels, edited[row:], part.state.tokens, part.drafts, part.masks)
+        return sample(kernels, edited, rows, raw=logits, given=given)
 
 
-def _accept(part: _Part, tokens: list[Token]) -> Result:
-    """A row counts only if the drafts before it were what the model sampled."""
-    first = last = part.first_row + len(part.slice.scored)
-    scores = tuple(tokens[part.first_row : first])
-    if part.slice.sampling is None:
-        return Result(scores=scores)
+def _accept(part: _Rows, tokens: list[Token]) -> Result:
+    """A draft's row counts only if the drafts before it were what the model sampled."""
+    if part.state.has_ended:
+        return Result()
+    first = last = part.first_logit_row + part.slice.num_prompt_logprobs
+    prompt_logprobs = tuple(tokens[part.first_logit_row : first])
     for draft in part.drafts:
         if tokens[last].id != draft:
             break
         last += 1
-    sampled = tuple(tokens[first : last + 1])
-    if part.sequence:
-        part.sequence.extend(sampled)
-    return Result(sampled, len(part.drafts), scores)
+    sampled, error = tuple(tokens[first : last + part.samples]), part.error
+    if any(token.id == NO_TOKEN for token in (*prompt_logprobs, *sampled[-1:])):
+        sampled, error = sampled[:-1], Failure.NOT_FINITE
+    result = Result(sampled, len(part.drafts), prompt_logprobs, error, part.is_deferred)
+    part.state.extend(result)
+    return result

@@ -79,6 +79,7 @@ def fit_limits(
         min_remote_tokens=settings.min_remote_tokens,
         # Each stage has a step; or one runs, and the next is ready the moment that it ends.
         steps_in_flight=max(2, num_stages),
+        pipeline_parallel_size=num_stages,
         lookahead=num_stages == 1,
         num_host_blocks=_count_host_blocks(settings, whole_block_bytes),
         max_loras=settings.max_loras,

@@ -30,13 +30,14 @@ from baton.core.protocol.events import (
     WriteKV,
 )
 from baton.core.protocol.messages import Hello, Role
-from baton.core.protocol.step import Step
+from baton.core.protocol.step import Result, Step
 from baton.errors import SetupError
+from baton.runner.grammars import compile_grammar
 from baton.runner.offload import HostMemory
+from baton.runner.paged import PendingStep
 from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
-from baton.runner.runner import Flight, Runner
-from baton.runner.steering import compile_grammar
+from baton.runner.runner import Runner
 from baton.server.driver import Driver
 from baton.settings import Settings
 from baton.transport.link import TcpLink
@@ -89,7 +90,7 @@ class EngineShell:
             case CompileGrammar():
                 self._grammar_threads.submit(self._guard, self._compile, effect.grammar)
             case DropGrammar():
-                self._step_thread.submit(self._runner.steering.grammars.pop, effect.grammar)
+                self._step_thread.submit(self._runner.grammars.compiled.pop, effect.grammar)
             case LoadAdapter():
                 self._adapter_threads.submit(self._guard, self._load_adapter, effect)
             case Exit():
@@ -99,25 +100,25 @@ class EngineShell:
     def _begin(self, step: Step) -> None:
         began_at = time.monotonic()
         with self._working():
-            flight = self._runner.begin(step)
+            pending = self._runner.begin(step)
         if self._wait_thread:
-            self._wait_thread.submit(self._guard, self._wait, flight, began_at)
+            self._wait_thread.submit(self._guard, self._wait, pending, began_at)
         else:
-            self._finish(flight, began_at)
+            self._finish(pending, began_at)
 
-    def _wait(self, flight: Flight, began_at: float) -> None:
-        flight.wait()
-        self._step_thread.submit(self._guard, self._finish, flight, began_at)
+    def _wait(self, pending: PendingStep[list[Result]], began_at: float) -> None:
+        pending.wait()
+        self._step_thread.submit(self._guard, self._finish, pending, began_at)
 
-    def _finish(self, flight: Flight, began_at: float) -> None:
+    def _finish(self, pending: PendingStep[list[Result]], began_at: float) -> None:
         with self._working():
-            done = StepDone(flight.finish(), time.monotonic() - began_at)
+            done = StepDone(pending.finish(), time.monotonic() - began_at)
         self._loop.call_soon_threadsafe(self.driver.feed, done)
 
     def _compile(self, grammar: str) -> None:
         compiled = {grammar: compile_grammar(self._vocabulary(), grammar)}
         # The step thread may still have to drop an earlier copy, which must not take this one.
-        self._step_thread.submit(self._runner.steering.grammars.update, compiled)
+        self._step_thread.submit(self._runner.grammars.compiled.update, compiled)
         self._loop.call_soon_threadsafe(self.driver.feed, GrammarCompiled(grammar))
 
     def _load_adapter(self, load: LoadAdapter) -> None:

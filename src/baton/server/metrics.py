@@ -2,16 +2,15 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from baton.core.engine.report import HANDOFF_ENDS
 from baton.core.protocol.events import StreamEnded
 from baton.core.protocol.messages import Generation, Inspect, Reason
+from baton.core.protocol.state import Phase, WorkerState
 from baton.core.router.placement import Stream
 from baton.server.activity import Activity
 from baton.server.router_shell import RouterShell
@@ -54,7 +53,7 @@ class Metrics:
         self._shell = shell
         self._name = model_name
         self._registry = CollectorRegistry()
-        self._states: dict[str, dict[str, Any] | None] = {}  # by URL, during a scrape
+        self._states: dict[str, WorkerState | None] = {}  # by URL, during a scrape
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, ["model_name", *labels], registry=self._registry)
@@ -156,17 +155,17 @@ class Metrics:
             waiting_lora_adapters=_adapters(s for s in streams.by_id.values() if not s.output),
         )
         for worker in self._shell.router.operated:
-            state, limits, of = self._states.get(worker.url), worker.limits, {"engine": worker.id}
+            state, of = self._states.get(worker.url), {"engine": worker.id}
             add("baton:worker_up", "1 if the worker answers.", bool(state), **of, role=worker.role)
-            if not (state and limits):
+            if not state:
                 continue
-            requests, blocks, handoffs = state["requests"], state["blocks"], state["handoffs"]
-            num_waiting = sum(requests.values()) - requests["running"] - requests["sending"]
-            usage = blocks["held"] / blocks["total"]
-            add("vllm:num_requests_running", "Requests in steps.", requests["running"], **of)
+            requests, limits, counters = state.num_requests, state.limits, state.counters
+            num_waiting = sum(requests.values()) - requests[Phase.RUNNING] - requests[Phase.SENDING]
+            usage = state.num_held_blocks / limits.num_blocks
+            add("vllm:num_requests_running", "Requests in steps.", requests[Phase.RUNNING], **of)
             add("vllm:num_requests_waiting", "Requests not yet running.", num_waiting, **of)
             add("vllm:kv_cache_usage_perc", "The held fraction of the KV pool.", usage, **of)
-            add("vllm:num_preemptions_total", "Preemptions.", state["preemptions"], **of)
+            add("vllm:num_preemptions_total", "Preemptions.", counters.preemptions, **of)
             pool = {"block_size": limits.block_size, "num_gpu_blocks": limits.num_blocks}
             add(
                 "vllm:cache_config_info",
@@ -176,11 +175,11 @@ class Metrics:
                 **pool,
                 enable_prefix_caching=True,
             )
-            stranded = state["stranded"]["transfers"]
+            stranded = state.num_stranded_transfers
             add("baton:stranded_transfers", "NIXL reads that have not ended.", stranded, **of)
-            add("baton:handoffs_open", "Loads in flight.", handoffs["open"], **of)
-            for result in HANDOFF_ENDS:
-                add("baton:handoffs_total", "Handoffs.", handoffs[result], **of, result=result)
+            add("baton:handoffs_open", "Loads in flight.", state.num_loads, **of)
+            for result, count in counters.handoffs.items():
+                add("baton:handoffs_total", "Handoffs.", count, **of, result=result)
         return iter(families.values())
 
 

@@ -6,12 +6,13 @@ from typing import Any
 from aiohttp import web
 
 from baton.api.errors import ApiError
-from baton.core.engine.report import shorten
 from baton.core.protocol.messages import Inspect, find_mismatch
+from baton.core.protocol.state import shorten
 from baton.core.router.placement import Worker
 from baton.server.activity import Activity, describe_open
 from baton.server.http import json_response
 from baton.server.router_shell import RouterShell
+from baton.server.state_json import render_waiter, render_worker
 
 
 class StateRoutes:
@@ -59,7 +60,7 @@ async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
     for worker in router.operated:
         entry = describe(worker)
         if (reply := replies.get(worker.url)) and reply.state:
-            entry |= reply.state
+            entry |= render_worker(reply.state)
             entry["peers"] = _find_misfits(worker, router.workers.values()) | entry["peers"]
         elif entry["healthy"]:
             entry |= {"healthy": False, "status": "down", "problem": "it did not answer"}
@@ -75,7 +76,8 @@ async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
         gateway["violations"] = router.audit()
     if inspect.num_requests != 0:
         answered = {url for url, reply in replies.items() if reply}
-        gateway["detail"] = shorten(router.streams.describe_unseen(answered), inspect.num_requests)
+        unseen = shorten(router.streams.describe_unseen(answered), inspect.num_requests)
+        gateway["detail"] = [render_waiter(stream) for stream in unseen]
     return {"workers": workers, "gateway": gateway}
 
 

@@ -4,17 +4,24 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from baton.core.engine.admission import LOAD_SLOT
 from baton.core.engine.engine import Engine
-from baton.core.engine.request import Phase
 from baton.core.protocol.events import Effect, Exit, Launch, Log, Received, Send, Tick
 from baton.core.protocol.messages import Heartbeat, Submit, find_mismatch
+from baton.core.protocol.state import Phase, Wait
 from baton.core.router.router import Router
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.world import Violation
 
-# Tables that are sized by the topology, by the limits, or by the kinds of thing that are counted.
-_LASTING = {"counts", "in_phase", "ended", "workers", "_workers", "_newest_ids", "_cached_by_room"}
+# Tables that are sized by the topology or by the limits.
+_LASTING = {
+    "_occupants",
+    "in_phase",
+    "ended",
+    "workers",
+    "_workers",
+    "_newest_ids",
+    "_cached_by_room",
+}
 _LASTING |= {"compiled", "_unused"}
 _LASTING_DEADLINES = {"beat", "silence", "redial"}
 
@@ -26,7 +33,7 @@ def check_books(process: Process, event: Any, effects: list[Effect]) -> None:
 
 def check_memory(worker: Process, event: Any, effects: list[Effect]) -> None:
     assert isinstance(worker, WorkerProcess)
-    pool = worker.engine.ledger.pool
+    pool = worker.engine.cache.pool
     for work in worker.in_flight:
         uses = [s.blocks for s in work.step.slices] if isinstance(work, Launch) else [work.blocks]
         for block in (block for blocks in uses for block in blocks if block not in pool.held):
@@ -45,20 +52,28 @@ def check_only_stuck_workers_exit(worker: Process, event: Any, effects: list[Eff
 def check_load_slot_waits(worker: Process, event: Any, effects: list[Effect]) -> None:
     """A request whose prompt is all but cached must not wait for a load slot."""
     assert isinstance(worker, WorkerProcess)
-    ledger, limits = worker.engine.ledger, worker.spec.limits
-    if len(ledger.table.loads) < limits.max_inflight_loads or worker.engine.status != "serving":
+    engine, limits = worker.engine, worker.spec.limits
+    if len(engine.table.loads) < limits.max_inflight_loads or engine.status != "serving":
         return
-    for request in ledger.table.in_phase[Phase.WAITING]:
-        length = len(request.tokens) - 1
-        hashes = ledger.hashes_of(request)[: length // limits.block_size]
-        num_cached = len(ledger.pool.match(hashes))
-        is_local = length - num_cached * limits.block_size < limits.min_remote_tokens
-        if is_local and not request.is_fetch and not ledger.host.match(hashes[num_cached:]):
-            if request.shortage in (None, LOAD_SLOT):
-                raise Violation(f"{request.labels.response_id} waits for a load slot needlessly")
+    for request in engine.table.in_phase[Phase.WAITING]:
+        if request.shortage not in (None, Wait.LOAD_SLOT):
             return  # It lacks something else, and those behind it wait for their turn.
-        if request.shortage not in (None, LOAD_SLOT):
-            return
+        prefix = engine.cache.match(request)
+        is_local = len(request.tokens) - 1 - prefix.length < limits.min_remote_tokens
+        if is_local and not request.is_fetch and not prefix.host_slots:
+            raise Violation(f"{request.labels.response_id} waits for a load slot needlessly")
+
+
+def check_fetches_need_a_serving_prefill_worker(
+    worker: Process, event: Any, effects: list[Effect]
+) -> None:
+    """Any other worker would keep a decode worker waiting for KV that another could send now."""
+    assert isinstance(worker, WorkerProcess)
+    engine = worker.engine
+    if (engine.role, engine.status) != ("prefill", "serving"):
+        for request in (request for request in engine.table if request.is_fetch):
+            name = request.labels.response_id
+            raise Violation(f"{worker.name} is {engine.status}, and has a fetch for {name}")
 
 
 def check_suggested_peers(gateway: Process, event: Any, effects: list[Effect]) -> None:
@@ -86,11 +101,12 @@ def find_leftovers(machine: Engine | Router) -> Iterator[str]:
     """Once idle, nothing may remain of past requests, but for the last few timelines."""
     parts: list[object]
     if isinstance(machine, Engine):
-        ledger = machine.ledger
-        parts = [machine, ledger, ledger.table, machine.scheduler, machine.scheduler.admission]
+        pool = machine.cache.pool
+        parts = [machine, machine.table, machine.cache, machine.in_flight]
+        parts += [machine.scheduler, machine.scheduler.admission]
         parts += [machine.receiver, machine.sender, machine.preparation]
-        if ledger.pool.held or ledger.pool.allocations:
-            yield f"{len(ledger.pool.held)} blocks and {len(ledger.pool.allocations)} seats"
+        if pool.held or pool.allocations:
+            yield f"{len(pool.held)} blocks and {len(pool.allocations)} seats"
     else:
         parts = [machine, machine.streams]
         if any(worker.attempts or worker.prefills for worker in machine.workers.values()):

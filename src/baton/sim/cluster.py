@@ -11,6 +11,7 @@ from baton.core.protocol.messages import Hello, Role
 from baton.core.router.router import Router
 from baton.sim.checks import (
     check_books,
+    check_fetches_need_a_serving_prefill_worker,
     check_load_slot_waits,
     check_memory,
     check_no_timer_acts,
@@ -18,6 +19,7 @@ from baton.sim.checks import (
     check_suggested_peers,
 )
 from baton.sim.clients import Clients
+from baton.sim.fairness import FairnessCheck
 from baton.sim.network import Network
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.scenario import Scenario, WorkerSpec, draw_worker
@@ -76,6 +78,7 @@ class Cluster:
         world.note(spec.name, f"starts as {role} with {spec.limits}")
         worker = WorkerProcess(spec, role, hello, self.scenario.timeouts, world, self.network)
         worker.observers += [check_books, check_memory, check_load_slot_waits]
+        worker.observers += [check_fetches_need_a_serving_prefill_worker, FairnessCheck()]
         worker.observers += [check_only_stuck_workers_exit, *self._common_checks]
         self.clients.booted.append(spec)
         worker.on_poison = self.clients.count_poison_death

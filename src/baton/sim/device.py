@@ -4,76 +4,98 @@ Each slot holds a hash of its token, the weights, the adapter and the slot befor
 drawn from all that its sequence reads back. Python's hashes of integers are the same in every run.
 """
 
+from dataclasses import dataclass
+
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Generation
-from baton.core.protocol.step import Adapter, History, Result, Sampling, Slice, Step, Token
+from baton.core.protocol.step import Adapter, NewSeat, Result, Sampling, Slice, Step, Token
 from baton.sim.world import Violation
 
 VOCAB_SIZE = 50
 _GARBAGE = -7
 
 
+@dataclass
+class _Seat:
+    new: NewSeat
+    tokens: list[int]
+    has_ended: bool = False
+
+
 class Device:
-    def __init__(self, limits: Limits, hit_rate: float, weights: int) -> None:
-        self.hit_rate = hit_rate
+    def __init__(self, limits: Limits, acceptance_rate: float, weights: int) -> None:
+        self.acceptance_rate = acceptance_rate
         self.adapters: dict[int, Adapter] = {}  # by slot
         self.grammars: set[str] = set()  # those that are compiled
         self._weights = weights
         self._block_size = limits.block_size
         self._memory = [[_GARBAGE] * limits.block_size for _ in range(limits.num_blocks)]
-        self._num_seats = limits.num_seats
         self._host = [[_GARBAGE] * limits.block_size for _ in range(limits.num_host_blocks)]
-        self._sampled: dict[int, tuple[History | None, int, int]] = {}  # whose, where and which
+        self._seats: list[_Seat | None] = [None] * limits.num_seats
 
     @property
     def seat_buffers(self) -> dict[str, int]:
-        return {"block tables": self._num_seats}
+        return {"sequences": len(self._seats)}
+
+    def computes(self, step: Step, token: int) -> bool:
+        """Whether the step, if it ran now, would compute this token."""
+        known = {seat.new.seat: seat.tokens for seat in self._seats if seat}
+        known |= {new.seat: new.tokens for new in step.admitted}
+        return any(token in known.get(s.seat, [])[s.start : s.end] for s in step.slices)
 
     def run(self, step: Step) -> list[Result]:
         seats = [s.seat for s in step.slices]
-        if len(set(seats)) < len(seats) or max(seats) >= self._num_seats:
-            raise Violation(f"a step uses seats {seats}, of {self._num_seats}")
-        return [self._run_slice(s) for s in step.slices]
+        if len(set(seats)) < len(seats) or max(seats) >= len(self._seats):
+            raise Violation(f"a step uses seats {seats}, of {len(self._seats)}")
+        for seat in step.released:
+            self._seats[seat] = None
+        for new in step.admitted:
+            if self._seats[new.seat]:
+                raise Violation(f"seat {new.seat} is given away before it was released")
+            if new.sampling and new.sampling.grammar not in (None, *self.grammars):
+                raise Violation(f"seat {new.seat} needs a grammar that is not compiled")
+            self._seats[new.seat] = _Seat(new, new.tokens)
+        return [self._run_slice(s, step.id) for s in step.slices]
 
-    def _run_slice(self, s: Slice) -> Result:
-        if s.sampling and s.sampling.grammar and s.sampling.grammar not in self.grammars:
-            raise Violation(f"seat {s.seat} needs a grammar that is not compiled")
-        if s.adapter_slot is not None and s.adapter_slot not in self.adapters:
+    def _run_slice(self, s: Slice, step_id: int) -> Result:
+        if (seat := self._seats[s.seat]) is None:
+            raise Violation(f"a step runs seat {s.seat}, which is empty")
+        if seat.has_ended:
+            return Result()
+        new, start = seat.new, min(s.start, len(seat.tokens) - 1)
+        if new.adapter_slot is not None and new.adapter_slot not in self.adapters:
             raise Violation(f"seat {s.seat} needs an adapter that is not loaded")
-        adapter = None if s.adapter_slot is None else self.adapters[s.adapter_slot]
-        model, start, tokens = _identify(self._weights, adapter, s.is_long), s.start, s.tokens
-        if not tokens:
-            history, start, last = self._sampled[s.seat]
-            if history is not s.history:
-                raise Violation(f"a follow-on in seat {s.seat} goes on from another's token")
-            if s.history and last in s.history.stop_ids:
-                return Result()
-            tokens = [last]
+        adapter = None if new.adapter_slot is None else self.adapters[new.adapter_slot]
+        model = _identify(self._weights, adapter, new.is_long)
+        is_deferred = s.samples and _lacks_mask(seat, step_id)
+        sampling = new.sampling if s.samples and not is_deferred else None
         kv = self.read(s.blocks, 0, start)
-        for token in tokens:
+        for token in seat.tokens[start : start + s.num_tokens - is_deferred]:
             _extend(kv, token, model)
-        end, drafts = len(kv), self._draft(s, kv, model)
+        end, drafts = len(kv), self._draft(new, s.num_drafts if sampling else 0, kv, model)
         if len(kv) > len(s.blocks) * self._block_size:
             raise Violation(f"seat {s.seat} has more rows than its blocks hold")
         self.write(s.blocks, start, kv[start:])
-        scores = [_score(self.read(s.blocks, 0, at), t) for at, t in enumerate(s.scored, start + 1)]
-        if s.sampling is None:
-            return Result(scores=tuple(scores))
-        sampled = [_draw(self.read(s.blocks, 0, end), s.sampling)]
+        positions = range(start + 1, start + 1 + s.num_prompt_logprobs)
+        logprobs = tuple(_score(self.read(s.blocks, 0, at), seat.tokens[at]) for at in positions)
+        if sampling is None:
+            return Result(prompt_logprobs=logprobs, is_deferred=is_deferred)
+        sampled = [_draw(self.read(s.blocks, 0, end), sampling)]
         for draft in drafts:
             if draft != sampled[-1]:
                 break
-            sampled.append(_draw(self.read(s.blocks, 0, end + len(sampled)), s.sampling))
-        self._sampled[s.seat] = (s.history, end + len(sampled) - 1, sampled[-1])
-        return Result(tuple(map(Token, sampled)), len(drafts), tuple(scores))
+            sampled.append(_draw(self.read(s.blocks, 0, end + len(sampled)), sampling))
+        seat.tokens += sampled
+        seat.has_ended = sampled[-1] in new.stop_ids
+        return Result(tuple(map(Token, sampled)), len(drafts), logprobs)
 
-    def _draft(self, s: Slice, kv: list[int], model: int) -> list[int]:
-        """Guesses, right as often as `hit_rate` says. Their KV goes on `kv`, right or wrong."""
+    def _draft(self, new: NewSeat, num_drafts: int, kv: list[int], model: int) -> list[int]:
+        """Guesses, right as often as `acceptance_rate` says. Right or wrong, they extend `kv`."""
         drafts: list[int] = []
-        while s.sampling and s.history and len(drafts) < s.num_drafts:
-            misses = hash((kv[-1], len(drafts))) % 100 >= 100 * self.hit_rate
-            draft = (_draw(kv, s.sampling) + misses) % VOCAB_SIZE
-            if draft in s.history.stop_ids:
+        while new.sampling and len(drafts) < num_drafts:
+            misses = hash((kv[-1], len(drafts))) % 100 >= 100 * self.acceptance_rate
+            draft = (_draw(kv, new.sampling) + misses) % VOCAB_SIZE
+            if draft in new.stop_ids:
                 break
             drafts.append(draft)
             _extend(kv, draft, model)
@@ -99,6 +121,13 @@ class Device:
         """Stale KV is often the right KV by luck, which would hide a use after free."""
         for block in blocks:
             self._memory[block] = [_GARBAGE] * self._block_size
+
+
+def _lacks_mask(seat: _Seat, step_id: int) -> bool:
+    """In some steps, a grammar's mask is not ready. Only the first is computed in advance."""
+    has_grammar = bool(seat.new.sampling and seat.new.sampling.grammar)
+    is_first = len(seat.tokens) == seat.new.num_prompt_tokens
+    return has_grammar and not is_first and hash((step_id, seat.new.seat)) % 4 == 0
 
 
 def expected_output(

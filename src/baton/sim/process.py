@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from baton.core.engine.audit import check_seats
@@ -31,12 +32,15 @@ from baton.core.protocol.events import (
 )
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import Hello, Role
+from baton.core.protocol.step import Step
 from baton.core.router.router import Router
 from baton.sim.device import Device
 from baton.sim.network import End, Network
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerSpec
 from baton.sim.trace import describe
 from baton.sim.world import Action, Violation, World
+
+_STEP_DECODER = msgpack.Decoder(Step)
 
 Observer = Callable[["Process", Any, list[Effect]], None]
 
@@ -156,7 +160,7 @@ class WorkerProcess(Process):
         self.engine = Engine(role, spec.limits, timeouts, self._bytes_per_token)
         super().__init__(self.engine, hello, world, network)
         self.spec = spec
-        self.device = Device(spec.limits, spec.hit_rate, spec.weights)
+        self.device = Device(spec.limits, spec.acceptance_rate, spec.weights)
         self.in_flight: list[Launch | Copy] = []
         self.is_stuck = False
         self.num_chunks_to_lose = 0
@@ -168,6 +172,8 @@ class WorkerProcess(Process):
     def _carry_out(self, effect: Effect) -> None:
         world = self._world
         if isinstance(effect, Launch):
+            # A step must work in another address space, so the device gets only its bytes.
+            effect = Launch(_STEP_DECODER.decode(msgpack.encode(effect.step)))
             start = max(self._steps_end_at, world.now)
             num_rows = sum(s.max_rows for s in effect.step.slices)
             duration_s = world.jitter(self.spec.step_s) + num_rows * self.spec.row_s
@@ -215,7 +221,7 @@ class WorkerProcess(Process):
             return
         self.in_flight.remove(effect)
         match effect:
-            case Launch() if any(POISON in s.tokens for s in effect.step.slices):
+            case Launch() if self.device.computes(effect.step, POISON):
                 self.on_poison()
                 self.kill()
             case Launch():

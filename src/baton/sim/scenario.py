@@ -43,7 +43,7 @@ class WorkerSpec:
     step_s: float = 0.02
     row_s: float = 0.0  # on top of that, for each row
     copy_s: float = 0.002
-    hit_rate: float = 0.7  # of drafts
+    acceptance_rate: float = 0.7  # of drafts
     step_timeout_s: float | None = None  # in place of the scenario's
     prepare_s: float = 0.01  # to compile a grammar or to load an adapter
     weights: int = 0  # Workers with different numbers give different tokens.
@@ -144,7 +144,7 @@ def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> 
         step_s=rng.choice([0.005, 0.02, 0.05]),
         row_s=rng.choice([0, 0, 0.0005, 0.0005, 0.002, 0.002, _SLOW_ROW_S]),
         copy_s=rng.choice([0.001, 0.01, 0.05]),
-        hit_rate=rng.choice([0.2, 0.7, 1.0]),
+        acceptance_rate=rng.choice([0.2, 0.7, 1.0]),
         prepare_s=rng.choice([0.001, 0.05, 1.5]),
         weights=rng.randrange(num_weights),
     )

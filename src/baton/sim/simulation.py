@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from baton.core.engine.request import Request
 from baton.core.protocol.messages import Continue, Reason
@@ -120,7 +120,7 @@ class Simulation:
         # A fetch that waited for its link's handshake has the cancellation right behind it.
         now, hop_s = self.world.now, self.scenario.network_s
         for worker in self.cluster.workers.values():
-            for request in worker.engine.ledger.table:
+            for request in worker.engine.table:
                 client = self.clients.by_name[request.labels.response_id]
                 is_sent = request.is_fetch and request.num_computed == len(request.tokens)
                 is_new = self._seen_at.setdefault(request, now) >= now - hop_s
@@ -132,7 +132,9 @@ class Simulation:
         for client in self.clients.all.values():
             counts[f"ended with {client.outcome.reason}" if client.outcome else "open"] += 1
         for worker in self.cluster.workers.values():
-            counts.update(worker.engine.ledger.counts)
+            counters = asdict(worker.engine.counters)
+            counts.update({f"handoffs {end}": n for end, n in counters.pop("handoffs").items()})
+            counts.update({name.replace("_", " "): n for name, n in counters.items()})
         counts["faults"] = sum(kind in self.scenario.faults for _, kind in self.scenario.troubles)
         return counts
 

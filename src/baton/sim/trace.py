@@ -54,9 +54,8 @@ def describe(item: object) -> str | None:
 
 
 def _describe_slice(s: Slice) -> str:
-    rows = f"{s.start}..{s.end}" if s.tokens else f"on from at most {s.start}"
     drafts = f" and {s.num_drafts} drafts" if s.num_drafts else ""
-    return f"seat {s.seat} {rows}{drafts} in {list(s.blocks)}"
+    return f"seat {s.seat} {s.start}..{s.end}{drafts} in {list(s.blocks)}"
 
 
 def _ids(tokens: tuple[Token, ...]) -> list[int]:

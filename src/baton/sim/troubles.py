@@ -63,7 +63,7 @@ class Troubles:
         worker.is_stuck = True
 
         def recover_unless_hit() -> None:
-            worker.is_stuck = bool(worker.engine.ledger.steps)
+            worker.is_stuck = bool(worker.engine.in_flight.steps)
 
         self._mend(recover_unless_hit)
 
@@ -81,7 +81,7 @@ class Troubles:
                 self._cluster.network.reset(end)
 
         def add(count: int) -> None:
-            count += worker.engine.ledger.stranded.num_transfers
+            count += worker.engine.stranded.num_transfers
             worker.feed(Stranded(count, count * CHUNK_BYTES))
 
         worker.run(lambda: add(1))

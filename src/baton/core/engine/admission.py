@@ -1,47 +1,70 @@
-"""Decides which requests get memory, and whether they fetch their KV or compute it."""
+"""Decides which requests get memory, and where the KV of their prompts comes from.
+
+Requests are admitted in the order of priority and age, and one that lacks something holds up all
+behind it, so that a large request cannot starve. There are two exceptions. A request that lacks a
+load slot, or an adapter slot, is passed by those that need no such slot. And a READY request, which
+already holds memory, runs before any that waits.
+"""
 
 import math
 from collections import OrderedDict
 
-from baton.core.engine.ledger import Ledger
+from msgspec import Struct
+
+from baton.core.engine.kv_cache import UNCACHEABLE, KVCache, Prefix
 from baton.core.engine.preparation import Preparation
 from baton.core.engine.receiver import Receiver
-from baton.core.engine.request import Phase, Request
+from baton.core.engine.request import Request, RequestTable
+from baton.core.protocol.context import Context
 from baton.core.protocol.events import Log
+from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Started
-
-PLACE_TO_RUN = "a place among the running (--max-num-seqs)"
-LOAD_SLOT = "a load slot (--max-inflight-loads)"
+from baton.core.protocol.state import Phase, Wait
 
 _BACKPRESSURE_LOG_INTERVAL_S = 2.0
-_NO_BLOCK = b""  # No block has this hash.
+
+
+class Sources(Struct, frozen=True):
+    """Where a request's KV comes from: first the prefix, then the peer or this worker's steps."""
+
+    prefix: Prefix
+    peer: str | None
+
+    @property
+    def is_load(self) -> bool:
+        return bool(self.prefix.host_slots or self.peer)
 
 
 class Admission:
-    def __init__(self, ledger: Ledger, receiver: Receiver, preparation: Preparation) -> None:
-        self._ledger = ledger
+    def __init__(
+        self,
+        context: Context,
+        limits: Limits,
+        table: RequestTable,
+        cache: KVCache,
+        receiver: Receiver,
+        preparation: Preparation,
+    ) -> None:
+        self._context = context
+        self._limits = limits
+        self._table = table
+        self._cache = cache
         self._receiver = receiver
         self._preparation = preparation
-        self._context = ledger.context
-        self._limits = ledger.limits
-        self._table = ledger.table
-        self._pool = ledger.pool
-        self._running = ledger.table.in_phase[Phase.RUNNING]
-        self._waiting = ledger.table.in_phase[Phase.WAITING]
+        self._running = table.in_phase[Phase.RUNNING]
+        self._waiting = table.in_phase[Phase.WAITING]
         self._backpressure_logged_at = -math.inf
         self._cached_by_room: OrderedDict[str, int] = OrderedDict()  # the newest few
 
     def admit(self) -> None:
         ready = self._table.in_phase[Phase.READY]
         while ready and len(self._running) < self._limits.max_running:
-            self._run(ready[0])  # It holds memory, so it goes before all that wait.
+            self._run(ready[0])
         for request in [r for r in self._table.in_phase[Phase.FOLLOWING] if _is_released(r)]:
             request.leader = None
             self._table.move(request, Phase.WAITING)
-        while self._waiting and self._has_load_slot and self._try_admit(self._waiting[0]):
-            pass
-        if not self._has_load_slot:
-            self._admit_without_loads()
+        if self._waiting:
+            self._admit_waiting()
         if self._waiting:
             self._log_backpressure()
 
@@ -51,101 +74,85 @@ class Admission:
         If the cache has the prompt up to that block, the rest is too short to hand off. With its
         hash at hand, one lookup for each waiting request finds those that need no load slot.
         """
-        if not request.may_hand_off:
-            return
-        length, limits = len(request.tokens), self._limits
-        hashes = self._ledger.hashes_of(request)[: (length - 1) // limits.block_size]
-        num_blocks = limits.blocks_for(length - limits.min_remote_tokens)
-        is_unavoidable = request.is_fetch or num_blocks > len(hashes)
-        request.handoff_block = _NO_BLOCK if is_unavoidable else hashes[num_blocks - 1]
+        if request.is_fetch:
+            request.handoff_block = UNCACHEABLE
+        elif request.may_hand_off:
+            length = len(request.tokens) - self._limits.min_remote_tokens
+            request.handoff_block = self._cache.hash_of_prefix(request, length)
 
     @property
     def _has_load_slot(self) -> bool:
         return len(self._table.loads) < self._limits.max_inflight_loads
 
-    def _admit_without_loads(self) -> None:
-        """Requests that this worker computes itself pass those that wait for a load slot."""
-        cached = self._pool.block_of
-        if self._waiting:
-            self._waiting[0].shortage = LOAD_SLOT
-        local = [r for r in self._waiting if r.handoff_block is None or r.handoff_block in cached]
-        for request in local:
-            if not self._try_admit(request) and request.shortage != LOAD_SLOT:
-                return
+    def _admit_waiting(self) -> None:
+        has_load_slot, has_adapter_slot, is_cached = self._has_load_slot, True, self._cache.has
+        for request in self._waiting.copy():
+            if not (has_load_slot or (block := request.handoff_block) is None or is_cached(block)):
+                request.shortage = Wait.LOAD_SLOT
+            elif has_adapter_slot or request.adapter is None:
+                request.shortage = self._try_admit(request)
+                if request.shortage not in (None, Wait.LOAD_SLOT, Wait.ADAPTER_SLOT):
+                    return
+                has_load_slot = self._has_load_slot
+                # Later requests for a loaded adapter wait too, or it could keep its slot for ever.
+                has_adapter_slot &= request.shortage is not Wait.ADAPTER_SLOT
 
-    def _try_admit(self, request: Request) -> bool:
-        """Reserve a seat, the prompt's blocks, room to advance and the adapter: all or nothing.
-
-        False if the request stays in the queue; its `shortage` then says why. No later request is
-        admitted past it, so a popular adapter cannot keep its slot for ever.
-        """
-        limits, length = self._limits, len(request.tokens)
-        request.shortage = self._find_crowding(request)
-        if request.shortage and not (request.may_hand_off and request.peers):
-            return False
-        num_reusable = length if request.is_fetch else length - 1  # Sampling needs a row.
-        if request.scores is not None:
-            num_reusable = 0
-        hashes = self._ledger.hashes_of(request)[: num_reusable // limits.block_size]
-        prefix = self._pool.match(hashes)
-        if self._follow(request, hashes, len(prefix)):
-            return True
-        stored = self._ledger.host.match(hashes[len(prefix) : (length - 1) // limits.block_size])
-        start = (len(prefix) + len(stored)) * limits.block_size
-        peers = request.peers if request.may_hand_off else ()
-        peer = self._receiver.choose_peer(request, start, peers)
-        if (stored or peer) and not self._has_load_slot:
-            request.shortage = LOAD_SLOT
-            return False
-        if request.shortage and not peer:
-            return False
+    def _try_admit(self, request: Request) -> Wait | None:
+        """Returns what the request lacks, or None if it is no longer WAITING."""
+        crowding = self._find_crowding(request)
+        if crowding and not (request.may_hand_off and request.peers):
+            return crowding
+        prefix = self._cache.match(request)
+        if self._follow(request, prefix):
+            return None
+        sources = self._plan_sources(request, prefix)
+        if sources.is_load and not self._has_load_slot:
+            return Wait.LOAD_SLOT
+        if crowding and not sources.peer:  # With a peer, its prompt needs no place in our steps.
+            return crowding
         if self._preparation.await_adapter(request):
-            return True
-        allocated = self._pool.allocate(
-            prefix,
-            limits.blocks_for(min(length + 1, request.max_length)),
-            num_spare=sum(not holder.is_fetch for holder in self._table.holders),
-            adapter=request.adapter.digest if request.adapter else None,
-        )
-        if isinstance(allocated, str):
-            request.shortage = allocated
-            return False
-        request.allocation, request.shortage = allocated, None
-        self._context.deadlines.clear(("queue", request))
-        request.num_scheduled = request.num_computed = len(prefix) * limits.block_size
-        if stored or peer:
-            self._table.move(request, Phase.RECEIVING)
-        if stored:
-            self._ledger.restore(request, stored)
-        if peer:
-            self._receiver.open(request, peer, peers)
-            return True
-        request.cap_cached(start)
-        self._join_room(request)
-        if start == length:
-            self._table.move(request, Phase.SENDING)
-        elif not stored:
-            self._run(request)
-        return True
+            return None
+        return self._commit(request, sources)
 
-    def _follow(self, request: Request, hashes: list[bytes], num_cached_blocks: int) -> bool:
-        """Step aside if the next block is on its way for another request, no less urgent."""
-        block_size, index = self._limits.block_size, num_cached_blocks
-        if index == len(hashes):
-            return False
+    def _plan_sources(self, request: Request, prefix: Prefix) -> Sources:
+        peers = request.peers if request.may_hand_off else ()
+        return Sources(prefix, self._receiver.choose_peer(request, prefix.length, peers))
+
+    def _commit(self, request: Request, sources: Sources) -> Wait | None:
+        """Reserve the request's memory, and start whatever fills it."""
+        num_growing = sum(not holder.is_fetch for holder in self._table.holders)
+        if shortage := self._cache.reserve(request, sources.prefix, num_growing):
+            return shortage
+        self._context.deadlines.clear(("queue", request))
+        if sources.peer:
+            self._receiver.open(request, sources.peer, request.peers)
+        else:
+            request.cap_cached(sources.prefix.length)
+            self._join_room(request)
+        if sources.is_load:
+            self._table.move(request, Phase.RECEIVING)
+        elif sources.prefix.length == len(request.tokens):
+            self._table.move(request, Phase.SENDING)
+        else:
+            self._run(request)
+        return None
+
+    def _follow(self, request: Request, prefix: Prefix) -> bool:
+        """Step aside if a request that is at least as urgent is about to cache the next block."""
         for other in self._table.holders:
             if other.priority > request.priority:
                 break
-            is_on_its_way = other.num_computed < (index + 1) * block_size
-            if is_on_its_way and other.hashes[index : index + 1] == hashes[index : index + 1]:
-                num_shared = sum(a == b for a, b in zip(hashes, other.hashes, strict=False))
-                request.leader = (other, num_shared * block_size)
+            if length := self._cache.count_coming(request, prefix, other):
+                request.leader = (other, length)
                 self._table.move(request, Phase.FOLLOWING)
                 return True
         return False
 
     def _join_room(self, request: Request) -> None:
-        """The second leg of a request finds what the first computed, and that is no cache hit."""
+        """A third-party router sends a request twice, under one room: to prefill and to decode.
+
+        The second finds the KV that the first has computed, which must not count as a cache hit.
+        """
         if request.room is not None:
             request.cap_cached(self._cached_by_room.setdefault(request.room, request.num_cached))
             if (
@@ -154,13 +161,12 @@ class Admission:
             ):
                 self._cached_by_room.popitem(last=False)
 
-    def _find_crowding(self, request: Request) -> str | None:
+    def _find_crowding(self, request: Request) -> Wait | None:
         """Memory is not reserved for a request that the next step could not reach."""
         if len(self._running) >= self._limits.max_running:
-            return PLACE_TO_RUN
-        ahead = sum(r.num_unscheduled for r in self._running if r.rank < request.rank)
-        is_full = ahead >= self._limits.max_num_batched_tokens
-        return "the prompts before it (--max-num-batched-tokens)" if is_full else None
+            return Wait.PLACE_TO_RUN
+        ahead = sum(r.num_unscheduled for r in self._running if r.order_key < request.order_key)
+        return Wait.EARLIER_PROMPTS if ahead >= self._limits.max_num_batched_tokens else None
 
     def _run(self, request: Request) -> None:
         self._table.move(request, Phase.RUNNING)
@@ -173,18 +179,19 @@ class Admission:
         if now - self._backpressure_logged_at < _BACKPRESSURE_LOG_INTERVAL_S:
             return
         if now - self._waiting[0].born_at < _BACKPRESSURE_LOG_INTERVAL_S:
-            return  # A short wait is how batching works.
+            return  # Short waits are normal in batching.
         self._backpressure_logged_at = now
         text = (
             f"Backpressure: {len(self._waiting)} waiting, "
             f"{len(self._running)}/{limits.max_running} running, "
             f"{len(self._table.loads)}/{limits.max_inflight_loads} loads, "
-            f"{len(self._pool.held)}/{limits.num_blocks} blocks held."
+            f"{len(self._cache.pool.held)}/{limits.num_blocks} blocks held."
         )
         self._context.emit(Log(text))
 
 
 def _is_released(request: Request) -> bool:
+    """Whether a FOLLOWING request's leader has computed the shared prefix, or never will."""
     assert request.leader is not None
     leader, end = request.leader
     return leader.allocation is None or leader.num_computed >= end

@@ -1,29 +1,27 @@
-"""Recounts a worker from nothing, and lists whatever disagrees with its books."""
+"""Recomputes a worker's bookkeeping from its requests, and lists every disagreement."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from baton.core.engine.blocks import OWNER, Allocation
-from baton.core.engine.ledger import Ledger
-from baton.core.engine.preparation import Preparation
-from baton.core.engine.receiver import Receiver
-from baton.core.engine.request import QUEUED, Phase, Request, by_rank
+from baton.core.engine.in_flight import CopyKind
+from baton.core.engine.request import Request, by_order
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.links import Links
+from baton.core.protocol.state import QUEUED, Phase
+
+if TYPE_CHECKING:
+    from baton.core.engine.engine import Engine
 
 
-def audit(ledger: Ledger, receiver: Receiver, preparation: Preparation, links: Links) -> list[str]:
-    requests = [r for owned in ledger.table.by_link.values() for r in owned.values()]
+def audit(engine: "Engine") -> list[str]:
+    requests = [r for owned in engine.table.by_link.values() for r in owned.values()]
+    checks = (_views, _caps, _holds, _adapters, _preparations, _waits)
     return [
-        *_views(ledger, requests),
-        *_caps(ledger, requests),
-        *_holds(ledger, requests),
-        *_blocks(ledger),
-        *_adapters(ledger, preparation, requests),
-        *_preparations(ledger, preparation, requests),
-        *_waits(ledger, receiver, links, requests),
-        *_rows(ledger),
-        *(f"{_name(r)} {fault}" for r in requests for fault in _progress(ledger, r)),
+        *(fault for check in checks for fault in check(engine, requests)),
+        *_blocks(engine),
+        *_rows(engine),
+        *(f"{_name(r)} {fault}" for r in requests for fault in _progress(engine, r)),
     ]
 
 
@@ -44,12 +42,12 @@ def _name(request: Request) -> str:
     return f"{request.phase} request {request.labels.response_id}"
 
 
-def _views(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
-    table = ledger.table
+def _views(engine: "Engine", requests: list[Request]) -> Iterator[str]:
+    table = engine.table
     views = {phase.value: view for phase, view in table.in_phase.items()}
     views |= {"holders": table.holders, "loads": table.loads}
     expected = defaultdict(list)
-    for request in sorted(requests, key=by_rank):
+    for request in sorted(requests, key=by_order):
         if request.phase is Phase.FINISHED:
             yield f"{_name(request)} is still in the table"
             continue
@@ -62,12 +60,12 @@ def _views(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
         yield f"the table counts {table.work} tokens of work; its requests have {work}"
 
 
-def _caps(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
-    limits = ledger.limits
+def _caps(engine: "Engine", requests: list[Request]) -> Iterator[str]:
+    limits = engine.limits
     phases = Counter(request.phase for request in requests)
     num_loads = phases[Phase.RECEIVING] + phases[Phase.READY]
     num_loads += sum(r.is_fetch and r.phase in (Phase.RUNNING, Phase.SENDING) for r in requests)
-    step_sizes = [sum(s.max_rows for s in step.slices) for step, _ in ledger.steps]
+    step_sizes = [sum(s.max_rows for s in step.slices) for step, _ in engine.in_flight.steps]
     for name, count, cap in (
         ("running requests", phases[Phase.RUNNING], limits.max_num_seqs),
         ("loads in flight", num_loads, limits.max_inflight_loads),
@@ -78,16 +76,16 @@ def _caps(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
             yield f"{count} {name} exceed the limit of {cap}"
 
 
-def _holds(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
-    pool = ledger.pool
+def _holds(engine: "Engine", requests: list[Request]) -> Iterator[str]:
+    pool = engine.cache.pool
     expected: dict[Allocation, set[str]] = defaultdict(set)
     for request in requests:
         if request.allocation is not None:
             expected[request.allocation].add(OWNER)
-    for step, parts in ledger.steps:
+    for step, parts in engine.in_flight.steps:
         for work in parts:
             expected[work.allocation].add(f"step {step.id}")
-    for id, work in ledger.copies.items():
+    for id, work in engine.in_flight.copies.items():
         expected[work.allocation].add(f"copy {id}")
     for allocation, holders in expected.items():
         if pool.allocations.get(allocation.seat) is not allocation:
@@ -95,15 +93,15 @@ def _holds(ledger: Ledger, requests: list[Request]) -> Iterator[str]:
     for seat, allocation in pool.allocations.items():
         if allocation.holds != (holders := expected.get(allocation, set())) or not holders:
             yield f"seat {seat} has holds {sorted(allocation.holds)} but users {sorted(holders)}"
-    if sorted([*pool.free_seats, *pool.allocations]) != list(range(ledger.limits.num_seats)):
+    if sorted([*pool.free_seats, *pool.allocations]) != list(range(engine.limits.num_seats)):
         yield (
             f"{len(pool.free_seats)} free and {len(pool.allocations)} held seats are not "
-            f"the {ledger.limits.num_seats} there are"
+            f"the {engine.limits.num_seats} there are"
         )
 
 
-def _blocks(ledger: Ledger) -> Iterator[str]:
-    pool = ledger.pool
+def _blocks(engine: "Engine") -> Iterator[str]:
+    pool = engine.cache.pool
     if Counter(b for a in pool.allocations.values() for b in a.blocks) != Counter(pool.held):
         yield "the counts of held blocks differ from the allocations"
     if sorted([*pool.free, *pool.cached, *pool.held]) != list(range(pool.num_touched)):
@@ -112,15 +110,17 @@ def _blocks(ledger: Ledger) -> Iterator[str]:
         yield "the prefix cache's two indexes disagree"
     if not pool.hash_of.keys() >= pool.cached.keys() or pool.hash_of.keys() & pool.free:
         yield "a cached block has no hash, or a free block has one"
-    if sorted(ledger.host.slot_of.values()) != list(range(len(ledger.host.slot_of))):
+    if sorted(engine.cache.host.slot_of.values()) != list(range(len(engine.cache.host.slot_of))):
         yield "a slot of the host tier is lost or used twice"
 
 
-def _adapters(ledger: Ledger, preparation: Preparation, requests: list[Request]) -> Iterator[str]:
-    slots = ledger.pool.adapters
-    users = Counter(allocation.adapter_slot for allocation in ledger.pool.allocations.values())
-    users.update(preparation.loading)
-    if slots.num_users != [users[slot] for slot in range(ledger.limits.max_loras)]:
+def _adapters(engine: "Engine", requests: list[Request]) -> Iterator[str]:
+    slots = engine.cache.pool.adapters
+    users = Counter(
+        allocation.adapter_slot for allocation in engine.cache.pool.allocations.values()
+    )
+    users.update(engine.preparation.loading)
+    if slots.num_users != [users[slot] for slot in range(engine.limits.max_loras)]:
         yield f"the adapter slots count {slots.num_users} users, which the allocations do not"
     for request in requests:
         slot = request.allocation.adapter_slot if request.allocation else None
@@ -129,37 +129,35 @@ def _adapters(ledger: Ledger, preparation: Preparation, requests: list[Request])
             yield f"{_name(request)} has another adapter in its slot"
 
 
-def _preparations(
-    ledger: Ledger, preparation: Preparation, requests: list[Request]
-) -> Iterator[str]:
-    if preparation.num_users != Counter(r.grammar for r in requests if r.grammar is not None):
+def _preparations(engine: "Engine", requests: list[Request]) -> Iterator[str]:
+    if engine.preparation.num_users != Counter(
+        r.grammar for r in requests if r.grammar is not None
+    ):
         yield "the counts of the grammars' users differ from the requests"
-    loading = {ledger.pool.adapters.digests[slot] for slot in preparation.loading}
+    loading = {engine.cache.pool.adapters.digests[slot] for slot in engine.preparation.loading}
     for request in requests:
         lacks_adapter = request.adapter is not None and request.adapter.digest in loading
-        lacks_grammar = preparation.lacks_grammar(request)
+        lacks_grammar = engine.preparation.lacks_grammar(request)
         if request.phase is Phase.PREPARING and not (lacks_grammar or lacks_adapter):
             yield f"{_name(request)} waits for nothing"
         if request.allocation and (lacks_grammar or lacks_adapter):
             yield f"{_name(request)} was admitted before it was prepared"
 
 
-def _waits(
-    ledger: Ledger, receiver: Receiver, links: Links, requests: list[Request]
-) -> Iterator[str]:
+def _waits(engine: "Engine", requests: list[Request]) -> Iterator[str]:
     """Each wait has a deadline and someone to end it, and no deadline outlives its request."""
-    deadlines = ledger.context.deadlines
-    writing = {work.request for work in ledger.writes.values() if work.is_current}
+    deadlines = engine.context.deadlines
+    writing = {c.request for c in engine.in_flight.copies_of(CopyKind.WRITE) if c.is_current}
     for request in requests:
         if deadlines.when(("request", request)) is None:
             yield f"{_name(request)} has no deadline"
-        if request.link not in links.by_name:
+        if request.link not in engine.links.by_name:
             yield f"{_name(request)} has outlived its owner's link"
         if request.phase is Phase.RECEIVING and not (
-            receiver.handoff_of(request) or request in writing
+            engine.receiver.handoff_of(request) or request in writing
         ):
             yield f"{_name(request)} waits for nothing"
-    for handoff in receiver.handoffs.values():
+    for handoff in engine.receiver.handoffs.values():
         if handoff.request.phase is not Phase.RECEIVING:
             yield f"{_name(handoff.request)} still has a handoff"
         if deadlines.when(("kv", handoff.request)) is None:
@@ -171,19 +169,19 @@ def _waits(
             yield f"{_name(owner)} is admitted and still has a queue deadline"
 
 
-def _rows(ledger: Ledger) -> Iterator[str]:
-    """What is scheduled and not computed is in a step, so rows of missed drafts come back."""
+def _rows(engine: "Engine") -> Iterator[str]:
+    """What is scheduled and not computed is in a step, so rejected drafts are taken back."""
     in_flight: Counter[Request] = Counter()
-    for step, parts in ledger.steps:
+    for step, parts in engine.in_flight.steps:
         for s, work in zip(step.slices, parts, strict=True):
             in_flight[work.request] += s.max_rows * work.is_current
-    for request in ledger.table.in_phase[Phase.RUNNING]:
+    for request in engine.table.in_phase[Phase.RUNNING]:
         if (due := request.num_scheduled - request.num_computed) != in_flight[request]:
             yield f"{_name(request)} awaits {due} rows, but {in_flight[request]} are in steps"
 
 
-def _progress(ledger: Ledger, request: Request) -> Iterator[str]:
-    allocation, block_size = request.allocation, ledger.limits.block_size
+def _progress(engine: "Engine", request: Request) -> Iterator[str]:
+    allocation, block_size = request.allocation, engine.limits.block_size
     if (allocation is None) != (request.phase in QUEUED):
         yield "has memory" if allocation else "has no memory"
     known, most = len(request.tokens), max(len(request.tokens), request.max_length - 1)
@@ -194,9 +192,9 @@ def _progress(ledger: Ledger, request: Request) -> Iterator[str]:
     if request.num_scheduled > len(allocation.blocks) * block_size:
         yield "has more tokens scheduled than its blocks hold"
     for index, block in enumerate(allocation.blocks):
-        digest = ledger.pool.hash_of.get(block)
+        digest = engine.cache.pool.hash_of.get(block)
         if index >= request.num_computed // block_size:
-            if digest is not None or ledger.pool.held.get(block, 0) > 1:
+            if digest is not None or engine.cache.pool.held.get(block, 0) > 1:
                 yield f"shares block {block} before it is written"
         elif digest is not None and [digest] != request.hashes[index : index + 1]:
             yield f"holds block {block}, which is another prefix's"

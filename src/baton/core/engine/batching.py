@@ -7,25 +7,31 @@ Three limits bound a step, and the smallest wins.
    before the watchdog fires, however slow the model is.
 3. The pace of the streams. While a request is streaming, prompts get only as many rows as the cost
    model predicts to fit into the time between two of its tokens.
+
+For example, three requests stream and a fourth has 500 prompt tokens left. The cost model predicts
+30 ms for a step with one row for each, and 1 ms for each further row. Without a target, prompts may
+double a step's time, so the fourth request gets 31 rows. Drafts get what is left, here nothing.
 """
 
 import math
 from dataclasses import dataclass
 from operator import attrgetter
 
-from msgspec.structs import replace
-
-from baton.core.engine.costs import FIRST_ROWS, Terms
-from baton.core.engine.ledger import Ledger
-from baton.core.engine.request import Phase, Request
-from baton.core.protocol.step import Slice
+from baton.core.engine.costs import FIRST_ROWS, StepCosts, Terms, terms_of
+from baton.core.engine.kv_cache import KVCache
+from baton.core.engine.request import Request, RequestTable
+from baton.core.protocol.context import Context
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.state import Phase
+from baton.core.protocol.step import Result, Slice, Step
 
 _TIMEOUT_SHARE = 1 / 3  # The rest of the step timeout is for a machine that suddenly slows down.
 _AIM = 0.9  # Steps vary, so aiming at the whole target would have half of them miss it.
 _LEAST_PROMPT_SHARE = 0.2  # Prompts get this share of a step even if streams miss the target.
 _DEFAULT_STRETCH = 2.0  # Without a target, prompts may make a step this many times as long,
 _DEFAULT_STEP_S = 0.05  # or this long if that is more.
-_DRAFT_ODDS = (0.2, 0.8)  # Drafts less likely than the first never run; above the second, always.
+_LEAST_DRAFT_ODDS = 0.2  # A draft with a lower chance of being accepted is never run.
+_SURE_DRAFT_ODDS = 0.8  # A draft with a higher chance is run whatever it costs.
 
 
 @dataclass(slots=True)
@@ -50,20 +56,28 @@ class _Budget:
 
 
 class Batcher:
-    def __init__(self, ledger: Ledger) -> None:
-        self._limits = ledger.limits
-        self._pool = ledger.pool
-        self._costs = ledger.costs
-        self._context = ledger.context
-        self._longest_step_s = _TIMEOUT_SHARE * ledger.timeouts.step_s
-        self._holders = ledger.table.holders
-        self._running = ledger.table.in_phase[Phase.RUNNING]
+    def __init__(
+        self,
+        context: Context,
+        limits: Limits,
+        timeouts: Timeouts,
+        table: RequestTable,
+        cache: KVCache,
+        costs: StepCosts,
+    ) -> None:
+        self._context = context
+        self._limits = limits
+        self._cache = cache
+        self._costs = costs
+        self._longest_step_s = _TIMEOUT_SHARE * timeouts.step_s
+        self._holders = table.holders
+        self._running = table.in_phase[Phase.RUNNING]
 
-    def plan(self) -> tuple[list[Request], list[Slice]]:
-        """The next step, whose rows now count as scheduled. Empty if nothing can advance."""
-        requests = [request for request in self._running if self._can_advance(request)]
+    def plan(self) -> dict[Request, Slice]:
+        """The slices of the next step, with blocks for their rows. Empty if nothing can advance."""
+        requests = [request for request in self._running if self._reserve_row(request)]
         if not requests:
-            return [], []
+            return {}
         if self._limits.steps_in_flight > 1 and not self._limits.lookahead:
             requests = self._micro_batch(requests)
         largest = self._costs.largest_step_within(self._longest_step_s)
@@ -82,7 +96,10 @@ class Batcher:
         drafts = self._take_drafts(requests, budget) if self._limits.max_drafts else {}
         for request in requests:
             request.scheduled_at = self._context.now
-        return requests, [_schedule(r, 1 + extras.get(r, 0), drafts.get(r, 0)) for r in requests]
+        return {r: _slice(r, 1 + extras.get(r, 0), drafts.get(r, 0)) for r in requests}
+
+    def observe(self, step: Step, results: list[Result], duration_s: float) -> None:
+        self._costs.observe(terms_of(step.slices, results), duration_s)
 
     def slack(self) -> float:
         """The share of a step at the target pace that the running requests leave to prompts."""
@@ -97,15 +114,15 @@ class Batcher:
         later = set([request for request in requests if request.is_streaming][share:])
         return [request for request in requests if request not in later]
 
-    def _can_advance(self, request: Request) -> bool:
-        assert request.allocation is not None
-        room = len(request.allocation.blocks) * self._limits.block_size
+    def _reserve_row(self, request: Request) -> bool:
+        """Whether the request has a next row, and a block for it. This never preempts."""
         if request.num_scheduled < len(request.tokens):
-            return len(request.tokens) <= room
+            return len(request.tokens) <= self._cache.capacity(request)
         # A step in flight will sample its next token, and the runner can go on from there.
-        if not self._limits.lookahead or request.num_scheduled + 1 >= self._horizon(request):
+        end = request.num_scheduled + 1
+        if not self._limits.lookahead or end >= self._horizon(request):
             return False
-        return request.num_scheduled < room or self._pool.grow(request.allocation)
+        return self._cache.extend(request, end) == end
 
     def _horizon(self, request: Request) -> int:
         """The length at which the request ends, or becomes long and has to be computed again."""
@@ -113,16 +130,11 @@ class Batcher:
             return request.max_length
         return min(request.max_length, self._limits.short_context + 1)
 
-    def _reserve(self, request: Request, num_drafts: int) -> int:
-        """How many of so many drafts fit after the next row. None is worth a preemption."""
-        allocation, block_size = request.allocation, self._limits.block_size
-        assert allocation is not None
-        end = min(request.num_scheduled + 1 + num_drafts, self._horizon(request) - 1)
-        while end > len(allocation.blocks) * block_size:
-            is_scarce = self._pool.num_available <= len(self._holders)  # Each may need one next.
-            if is_scarce or not self._pool.grow(allocation):
-                end = len(allocation.blocks) * block_size
-        return max(0, end - request.num_scheduled - 1)
+    def _reserve_drafts(self, request: Request, num_drafts: int) -> int:
+        """How many of these drafts get blocks. Each request keeps a block spare for its output."""
+        first = request.num_scheduled + 1
+        end = min(first + num_drafts, self._horizon(request) - 1)
+        return max(0, self._cache.extend(request, end, num_spare=len(self._holders)) - first)
 
     def _spare_seconds(self, requests: list[Request], base: Terms) -> float:
         """The time that prompts and drafts may add to a step that has the terms `base` so far."""
@@ -140,39 +152,39 @@ class Batcher:
 
     def _take_prompt(self, request: Request, budget: _Budget) -> int:
         """How many rows a prompt gets beyond its first."""
-        is_scored, start = request.scores is not None, request.num_scheduled
+        has_logits, start = request.prompt_logprobs is not None, request.num_scheduled
         extra = budget.attend(min(request.num_unscheduled - 1, budget.rows), start + 1)
-        if is_scored:
+        if has_logits:
             extra = min(extra, budget.logit_rows)
         if budget.seconds < math.inf:
-            cheapest_s = self._row_seconds(start, is_scored)
-            row_s = self._row_seconds(start + budget.afford(extra, cheapest_s) / 2, is_scored)
+            cheapest_s = self._row_seconds(start, has_logits)
+            row_s = self._row_seconds(start + budget.afford(extra, cheapest_s) / 2, has_logits)
             extra = budget.afford(extra, row_s)
             budget.seconds -= extra * row_s
         budget.rows -= extra
-        budget.logit_rows -= extra * is_scored
+        budget.logit_rows -= extra * has_logits
         budget.pairs -= _count_pairs(extra, start + 1)
         return extra
 
     def _take_drafts(self, requests: list[Request], budget: _Budget) -> dict[Request, int]:
         """A draft is run while its chance of becoming a token exceeds its share of a step's cost.
 
-        So drafts give way when they miss, and when the batch is large enough without them.
+        A request therefore gets fewer drafts when they are rejected, or when the batch is large.
         """
-        streams = [r for r in requests if r.is_streaming and r.scores is None]
+        streams = [r for r in requests if r.is_streaming and r.prompt_logprobs is None]
         if not streams:
             return {}
         base = _one_row_each(streams)
         base_s = self._costs.predict(base)
         round_s = self._costs.predict(base._replace(context=0, draft_rounds=1, steps=0))
-        odds = min(max(round_s / base_s if base_s else 0, _DRAFT_ODDS[0]), _DRAFT_ODDS[1])
+        odds = min(max(round_s / base_s if base_s else 0, _LEAST_DRAFT_ODDS), _SURE_DRAFT_ODDS)
         drafts = {}
         for request in streams:
             wanted = min(self._limits.max_drafts, budget.rows, budget.logit_rows)
             wanted = budget.afford(wanted, round_s / len(streams))
-            while request.hit_rate**wanted < odds:
+            while request.acceptance_rate**wanted < odds:
                 wanted -= 1
-            count = drafts[request] = self._reserve(request, wanted)
+            count = drafts[request] = self._reserve_drafts(request, wanted)
             budget.rows -= count
             budget.logit_rows -= count
             budget.seconds -= count * round_s / len(streams)
@@ -208,24 +220,12 @@ def _one_row_each(requests: list[Request]) -> Terms:
     return Terms(len(requests), context, context, len(requests))
 
 
-def _schedule(request: Request, num_rows: int, num_drafts: int) -> Slice:
-    allocation, tokens, start = request.allocation, request.tokens, request.num_scheduled
+def _slice(request: Request, num_rows: int, num_drafts: int) -> Slice:
+    allocation, length, start = request.allocation, len(request.tokens), request.num_scheduled
     assert allocation is not None
     end = start + num_rows
-    request.num_scheduled = end + num_drafts
-    sampling = request.sampling if len(tokens) <= end < request.max_length else None
-    s = Slice(
-        allocation.seat,
-        allocation.blocks,
-        start,
-        tokens[start:end],
-        sampling,
-        request.history,
-        num_drafts,
-        adapter_slot=allocation.adapter_slot,
-        is_long=request.is_long,
+    samples = length <= end < request.max_length
+    num_logprobs = 0 if request.prompt_logprobs is None else max(0, min(end, length - 1) - start)
+    return Slice(
+        allocation.seat, allocation.blocks, start, num_rows, samples, num_drafts, num_logprobs
     )
-    if request.scores is not None and request.sampling is not None:
-        scored, num_top = tuple(tokens[start + 1 : end + 1]), request.sampling.logprobs or 0
-        s = replace(s, scored=scored, num_top=num_top)
-    return s

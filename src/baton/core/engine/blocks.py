@@ -5,17 +5,16 @@ from dataclasses import dataclass
 
 from baton.core.engine.adapters import AdapterSlots
 from baton.core.protocol.limits import Limits
+from baton.core.protocol.state import Wait
 
 OWNER = "request"
 """The hold of the request itself. The others are named for a step or a copy in flight."""
-
-KV_BLOCKS = "KV blocks (--kv-cache-memory)"
 
 
 @dataclass(eq=False, slots=True)
 class Allocation:
     seat: int
-    blocks: tuple[int, ...]  # replaced, never edited, so that launched steps can share it
+    blocks: tuple[int, ...]
     num_published: int  # leading blocks that the prefix cache has been offered
     holds: set[str]
     adapter_slot: int | None = None
@@ -60,18 +59,21 @@ class BlockPool:
 
     def allocate(
         self, prefix: list[int], num_blocks: int, num_spare: int, adapter: str | None
-    ) -> Allocation | str:
-        """A seat, `num_blocks` blocks from `prefix` on and an adapter's slot; or what is short."""
+    ) -> Allocation | Wait:
+        """Take a seat, the adapter's slot, and `num_blocks` blocks that begin with `prefix`.
+
+        `num_spare` more blocks must remain. If anything is short, that is returned instead.
+        """
         num_new = num_blocks - len(prefix)
         num_revived = sum(block in self.cached for block in prefix)
         if not self.free_seats:
-            return "a seat"
+            return Wait.SEAT
         if num_new + num_revived + num_spare > self.num_available:
-            return KV_BLOCKS
+            return Wait.KV_BLOCKS
         slot = None
         if adapter is not None:
             if (slot := self.adapters.find(adapter)) is None:
-                return "an adapter slot (--max-loras)"
+                return Wait.ADAPTER_SLOT
             self.adapters.take(slot, adapter)
         for block in prefix:
             self.cached.pop(block, None)
@@ -81,11 +83,8 @@ class BlockPool:
         self.allocations[allocation.seat] = allocation
         return allocation
 
-    def grow(self, allocation: Allocation) -> bool:
-        if not self.num_available:
-            return False
+    def grow(self, allocation: Allocation) -> None:
         allocation.blocks = (*allocation.blocks, self._take())
-        return True
 
     def publish(self, allocation: Allocation, hashes: list[bytes], num_written: int) -> None:
         """Let other requests find the first `num_written` blocks."""
@@ -127,7 +126,7 @@ class BlockPool:
         self.free_seats.append(allocation.seat)
         if allocation.adapter_slot is not None:
             self.adapters.give_back(allocation.adapter_slot)
-        for block in reversed(allocation.blocks):  # A prefix outlasts its continuations.
+        for block in reversed(allocation.blocks):  # The last block is evicted first.
             self.held[block] -= 1
             if self.held[block]:
                 continue

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from operator import mul
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton.core.protocol.step import Result, Slice
 
 FIRST_ROWS = 16
@@ -31,13 +34,13 @@ class Terms(NamedTuple):
 def terms_of(slices: Iterable[Slice], results: Iterable[Result]) -> Terms:
     rows = pairs = context = logit_rows = draft_rounds = 0
     for s, result in zip(slices, results, strict=True):
-        if s.sampling and not result.tokens:
-            continue  # Its sequence had ended, so it was not run.
-        own = (len(s.tokens) or 1) + result.num_drafted
+        is_left_out = s.samples and not result.tokens  # Its last row was deferred or not needed.
+        if not (own := s.num_tokens - is_left_out + result.num_drafted):
+            continue
         rows += own
         pairs += own * (s.start + (own + 1) // 2)
         context += s.start + own
-        logit_rows += len(s.scored) + (s.sampling is not None) + result.num_drafted
+        logit_rows += s.num_prompt_logprobs + bool(result.tokens) + result.num_drafted
         if result.num_drafted > draft_rounds:
             draft_rounds = result.num_drafted
     return Terms(rows, pairs, context, logit_rows, draft_rounds)
@@ -53,8 +56,8 @@ class StepCosts:
     def __init__(self) -> None:
         self.most_rows = 0  # in a step so far; far beyond that, the fit is a guess
         self.recent: deque[tuple[Terms, float]] = deque(maxlen=_NUM_RECENT)  # with their seconds
-        self._products = [[0.0] * len(Terms._fields) for _ in Terms._fields]
-        self._sums = [0.0] * len(Terms._fields)
+        self._products = np.zeros((len(Terms._fields), len(Terms._fields)))
+        self._sums = np.zeros(len(Terms._fields))
         self._drift = 1.0
         self._rates: Terms | None = Terms(steps=0)
 
@@ -68,7 +71,7 @@ class StepCosts:
         return self._drift * float(sum(map(mul, self.rates, terms)))
 
     def largest_step_within(self, seconds: float) -> Terms:
-        """The most rows, pairs and context with which a step is sure to end in time.
+        """The most rows, pairs and context with which a step's model work ends in time.
 
         This needs no fit, which could be wrong for a new shape: a step with at most k times the
         terms of the last one takes at most k times as long.
@@ -86,36 +89,24 @@ class StepCosts:
         if self._rates and (predicted_s := self.predict(terms)):
             error = min(max(duration_s / predicted_s, 0.5), 2.0)
             self._drift = min(max(self._drift * error**_DRIFT_WEIGHT, 0.25), 4.0)
-        relative = [term / duration_s for term in terms]
-        for i, (row, a) in enumerate(zip(self._products, relative, strict=True)):
-            row[:] = [_MEMORY * cell + a * b for cell, b in zip(row, relative, strict=True)]
-            self._sums[i] = _MEMORY * self._sums[i] + a
+        relative = np.array(terms) / duration_s
+        self._products = _MEMORY * self._products + relative * relative[:, None]
+        self._sums = _MEMORY * self._sums + relative
         self.recent.append((terms, duration_s))
         self.most_rows = max(self.most_rows, int(terms.rows))
         self._rates = None
 
 
-def fit_rates(products: list[list[float]], sums: list[float]) -> list[float]:
-    """Solve the normal equations with no negative rate.
+def fit_rates(products: NDArray[np.float64], sums: NDArray[np.float64]) -> list[float]:
+    """Solve the normal equations, dropping terms until no rate is negative.
 
     Terms that no step has told apart yet share the cost equally.
     """
-    indices = range(len(sums))
-    kept = [i for i in indices if products[i][i] > 1e-18]
+    squares = products.diagonal()
+    kept, ridged = np.flatnonzero(squares > 1e-18), products + _RIDGE * np.diag(squares)
     while True:
-        rows = [[products[i][j] * (1 + _RIDGE * (i == j)) for j in kept] for i in kept]
-        rates = dict(zip(kept, _solve(rows, [sums[i] for i in kept]), strict=True))
-        worst = min(kept, key=lambda i: rates[i] * products[i][i] ** 0.5)
-        if rates[worst] >= 0:
-            return [rates.get(i, 0.0) for i in indices]
-        kept.remove(worst)
-
-
-def _solve(matrix: list[list[float]], values: list[float]) -> list[float]:
-    """By elimination. The matrix is positive definite, so it needs no pivoting."""
-    rows = [[*row, value] for row, value in zip(matrix, values, strict=True)]
-    for i in range(len(rows)):
-        pivot = [cell / rows[i][i] for cell in rows[i]]
-        rows = [[a - row[i] * b for a, b in zip(row, pivot, strict=True)] for row in rows]
-        rows[i] = pivot
-    return [row[-1] for row in rows]
+        rates = np.zeros(len(sums))
+        rates[kept] = np.linalg.solve(ridged[kept][:, kept], sums[kept])
+        if rates.min() >= 0:
+            return list(rates.tolist())
+        kept = kept[kept != np.argmin(rates * np.sqrt(squares))]

@@ -1,14 +1,18 @@
 """A worker's state machine. There is one engine; its role only says whether it takes fetches."""
 
 from collections.abc import Sized
+from typing import assert_never
 
 from baton.core.engine.audit import audit
+from baton.core.engine.batching import Batcher
+from baton.core.engine.blocks import BlockPool
 from baton.core.engine.costs import StepCosts
-from baton.core.engine.ledger import Ledger
+from baton.core.engine.in_flight import CopyKind, InFlight
+from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.preparation import Preparation
 from baton.core.engine.receiver import Receiver
 from baton.core.engine.report import report
-from baton.core.engine.request import Request
+from baton.core.engine.request import Request, RequestTable
 from baton.core.engine.scheduler import Scheduler
 from baton.core.engine.sender import Sender
 from baton.core.protocol import outcomes
@@ -51,7 +55,7 @@ from baton.core.protocol.messages import (
     Status,
     Submit,
 )
-from baton.core.protocol.step import History
+from baton.core.protocol.state import Counters
 
 _OWNER_LEFT = Outcome(Reason.CANCELLED)
 
@@ -66,25 +70,37 @@ class Engine:
         costs: StepCosts | None = None,
     ) -> None:
         self.role = role
-        self.context = Context()
-        self.ledger = Ledger(self.context, limits, timeouts, costs or StepCosts())
+        self.limits = limits
+        self.timeouts = timeouts
+        self.is_paused = False
+        self.stranded = Stranded(0, 0)
+        self.context = context = Context()
+        self.counters = counters = Counters()
+        self.costs = costs or StepCosts()
+        self.table = table = RequestTable(context)
+        pool = BlockPool(limits)
+        self.in_flight = in_flight = InFlight(context, timeouts, pool)
+        self.cache = cache = KVCache(context, limits, pool, in_flight, counters)
         self.links = Links(self.context, timeouts, self._heartbeat, self._link_lost)
-        self.receiver = Receiver(self.ledger, self.links, kv_bytes_per_token)
-        self.preparation = Preparation(self.ledger)
-        self.scheduler = Scheduler(self.ledger, self.receiver, self.preparation)
-        self.sender = Sender(self.ledger, self.scheduler, kv_bytes_per_token)
-        self._table = self.ledger.table
-        self._paused = False
+        self.sender = Sender(context, table, in_flight, kv_bytes_per_token)
+        self.receiver = receiver = Receiver(
+            context, limits, timeouts, table, in_flight, self.links, counters, kv_bytes_per_token
+        )
+        self.preparation = preparation = Preparation(context, limits, table, pool.adapters)
+        batcher = Batcher(context, limits, timeouts, table, cache, self.costs)
+        self.scheduler = Scheduler(
+            context, limits, table, cache, in_flight, batcher, receiver, preparation, counters
+        )
         self._draining = False
         self._newest_ids: dict[str, int] = {}  # by link
 
     @property
     def status(self) -> Status:
-        return "draining" if self._draining else "paused" if self._paused else "serving"
+        return "draining" if self._draining else "paused" if self.is_paused else "serving"
 
     def handle(self, event: EngineEvent, now: float) -> list[Effect]:
         self.context.set_time(now)
-        was_idle = not self._table
+        was_idle = not self.table
         match event:
             case Received():
                 if self.links.heard(event):
@@ -108,11 +124,13 @@ class Engine:
                 self.links.disconnected(event)
             case Drain():
                 self._drain(event.timeout_s)
+            case _:
+                assert_never(event)
         self.preparation.start_compiles()
-        if not self._paused:
+        if not self.is_paused:
             self.scheduler.advance()
         self.sender.send_computed()
-        if not self._table:
+        if not self.table:
             if not was_idle:
                 self.links.beat()  # Gateways would otherwise route by a load that is gone.
             if self._draining:
@@ -120,7 +138,7 @@ class Engine:
         return self.context.take_effects()
 
     def audit(self) -> list[str]:
-        return audit(self.ledger, self.receiver, self.preparation, self.links)
+        return audit(self)
 
     def _receive(self, link: str, message: Message, payload: Sized) -> None:
         match message:
@@ -128,7 +146,7 @@ class Engine:
                 self._submit(link, message)
             case Fetch():
                 self._fetch(link, message)
-            case Cancel() if request := self._table.find(link, message.id):
+            case Cancel() if request := self.table.find(link, message.id):
                 self.scheduler.finish(request, _OWNER_LEFT)
             case Chunk() if handoff := self.receiver.find(link, message.id):
                 self.receiver.receive(handoff, message, payload)
@@ -143,45 +161,52 @@ class Engine:
                 self.context.send(link, self._answer(message))
 
     def _end_copy(self, id: int) -> None:
-        sent, written = self.ledger.sends.get(id), self.ledger.writes.get(id)
-        self.ledger.end_copy(id)
-        if sent:
-            self.sender.sent(sent)
-        elif written and written.is_current:
-            self.ledger.mark_computed(written.request, written.end)
-            self.receiver.settle(written.request)
+        copy = self.in_flight.end_copy(id)
+        request = copy.request
+        if copy.kind is CopyKind.WRITE and copy.is_current:
+            self.cache.commit(request, copy.end)
+            self.receiver.settle(request)
+        elif copy.kind is CopyKind.SEND:  # It counts after a preemption too: it held its blocks.
+            request.num_sent = copy.end
+            if copy.end == len(request.tokens):
+                self.scheduler.finish(request, Outcome(Reason.STOP))
 
     def _note_stranded(self, stranded: Stranded) -> None:
-        """Only the end of the process ends such transfers, and gets their memory back."""
-        self.ledger.stranded = stranded
-        if stranded.num_transfers > (limit := self.ledger.limits.max_inflight_loads):
+        """Stranded transfers keep their memory until the process exits, so few are tolerated."""
+        self.stranded = stranded
+        if stranded.num_transfers > (limit := self.limits.max_inflight_loads):
             problem = f"{stranded.num_transfers} KV transfers neither end nor can be cancelled"
             self.context.emit(Exit(f"{problem}; --max-inflight-loads allows {limit}."))
 
     # Arrivals
 
     def _submit(self, link: str, submit: Submit) -> None:
-        generation, limits = submit.generation, self.ledger.limits
+        generation, limits = submit.generation, self.limits
         assert generation.max_tokens is not None, "the router settles max_tokens"
         tokens = generation.prompt + submit.output
-        # Scores come from the rows that a step computes, so neither a cache nor a peer can help.
-        is_scored = generation.scores_prompt and not submit.output
+        # Prompt logprobs need every row computed here, so neither a cache nor a peer can help.
+        owes_logprobs = generation.scores_prompt and not submit.output
         request = Request(
             link=link,
             id=submit.id,
             labels=generation.labels,
             tokens=tokens,
+            num_prompt_tokens=len(generation.prompt),
             max_length=len(generation.prompt) + generation.max_tokens,
             salt=generation.salt,
-            rank=(generation.priority, self.context.now - submit.age_s, self.context.mint_id()),
+            order_key=(
+                generation.priority,
+                self.context.now - submit.age_s,
+                self.context.mint_id(),
+            ),
             may_hand_off=bool(submit.peers)
-            and not is_scored
+            and not owes_logprobs
             and len(tokens) > limits.min_remote_tokens,
             sampling=generation.sampling,
-            history=History(tokens, len(generation.prompt), generation.stop_ids),
+            stop_ids=generation.stop_ids,
             adapter=generation.adapter,
             room=generation.room,
-            scores=[] if is_scored else None,
+            prompt_logprobs=[] if owes_logprobs else None,
             peers=submit.peers,
             is_long=limits.is_long(len(tokens)),
         )
@@ -194,9 +219,10 @@ class Engine:
             id=fetch.id,
             labels=fetch.labels,
             tokens=fetch.tokens,
+            num_prompt_tokens=len(fetch.tokens),
             max_length=len(fetch.tokens),
             salt=fetch.salt,
-            rank=(fetch.priority, self.context.now - fetch.age_s, self.context.mint_id()),
+            order_key=(fetch.priority, self.context.now - fetch.age_s, self.context.mint_id()),
             may_hand_off=True,
             adapter=fetch.adapter,
             room=fetch.room,
@@ -204,12 +230,12 @@ class Engine:
             num_sent=fetch.start,
         )
         self._newest_ids[link] = fetch.id
-        queue_s = self.ledger.timeouts.queue_s
+        queue_s = self.timeouts.queue_s
         refusal = self._refuse_fetches() or self._refuse(len(fetch.tokens), 0, queue_s)
         self._enter(request, refusal, queue_s)
 
     def _refuse(self, num_tokens: int, max_tokens: int, queue_s: float | None) -> Outcome | None:
-        limits = self.ledger.limits
+        limits = self.limits
         if self._draining:
             return outcomes.SHUTTING_DOWN
         if refusal := outcomes.refuse_oversize(
@@ -218,7 +244,7 @@ class Engine:
             return refusal
         # A resumed stream was accepted long ago, and has been admitted elsewhere.
         is_new = queue_s is not None
-        if is_new and self._table.num_queued >= limits.max_queued_requests:
+        if is_new and self.table.num_queued >= limits.max_queued_requests:
             return outcomes.queue_full(limits.max_queued_requests)
         return None
 
@@ -230,8 +256,8 @@ class Engine:
         return None
 
     def _enter(self, request: Request, refusal: Outcome | None, queue_s: float | None) -> None:
-        timeouts, finish = self.ledger.timeouts, self.scheduler.finish
-        self._table.add(request)
+        timeouts, finish = self.timeouts, self.scheduler.finish
+        self.table.add(request)
         self.preparation.note_arrival(request)
         if refusal:
             finish(request, refusal)
@@ -250,22 +276,22 @@ class Engine:
     # Peers
 
     def _heartbeat(self, link: str) -> Heartbeat:
-        owned = self._table.on_link(link) if link in self._newest_ids else []
-        fetches, load = [request for request in owned if request.is_fetch], self._table.work
+        owned = self.table.on_link(link) if link in self._newest_ids else []
+        fetches, load = [request for request in owned if request.is_fetch], self.table.work
         return Heartbeat(
             role=self.role,
             status=self.status,
             load=load,
             load_of_others=load - sum(fetch.work for fetch in fetches),
-            step_age_s=self.ledger.step_age_s,
-            step_timeout_s=self.ledger.timeouts.step_s,
+            step_age_s=self.in_flight.step_age_s,
+            step_timeout_s=self.timeouts.step_s,
             handoffs=tuple(fetch.id for fetch in fetches),
             newest_id=self._newest_ids.get(link, 0),
         )
 
     def _link_lost(self, link: Link) -> None:
         self._newest_ids.pop(link.name, None)
-        for request in self._table.on_link(link.name):
+        for request in self.table.on_link(link.name):
             self.scheduler.finish(request, _OWNER_LEFT)
         self.receiver.lose_peer(link.name, link.problem or "")
 
@@ -274,27 +300,25 @@ class Engine:
     def _answer(self, call: Call) -> Reply:
         match command := call.command:
             case Inspect():
-                state = report(self.ledger, self.receiver, self.links, command, self._paused)
-                if command.audit:
-                    state["violations"] = self.audit()
-                return Reply(call.id, state=state)
+                return Reply(call.id, state=report(self, command))
             case Abort():
-                doomed = [request for request in self._table if command.matches(request.labels)]
+                doomed = [request for request in self.table if command.matches(request.labels)]
                 return Reply(call.id, aborted=self._abort(doomed))
             case Flush():
-                self.ledger.host.flush()
-                return Reply(call.id, num_flushed=self.ledger.pool.flush())
+                return Reply(call.id, num_flushed=self.cache.flush())
             case Pause():
-                self._paused = True
+                self.is_paused = True
             case Continue():
-                self._paused = False
+                self.is_paused = False
             case SetRole():
                 self.role = command.role
+            case _:
+                assert_never(command)
         self._announce()
         if command == Pause("abort"):
-            return Reply(call.id, aborted=self._abort(list(self._table)))
+            return Reply(call.id, aborted=self._abort(list(self.table)))
         if command == Pause("retract"):
-            for request in list(self._table.holders):
+            for request in list(self.table.holders):
                 self.scheduler.preempt(request)
         return Reply(call.id)
 
@@ -305,7 +329,7 @@ class Engine:
 
     def _drain(self, timeout_s: float) -> None:
         def give_up() -> None:
-            for request in self._table:
+            for request in self.table:
                 self.scheduler.finish(request, outcomes.SHUTTING_DOWN)
 
         self._draining = True
@@ -316,6 +340,6 @@ class Engine:
         """Tell peers of a new role or status, and hand back the fetches that it rules out."""
         self.links.beat()
         if refusal := self._refuse_fetches():
-            for request in self._table:
+            for request in self.table:
                 if request.is_fetch:
                     self.scheduler.finish(request, refusal)

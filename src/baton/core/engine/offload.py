@@ -29,7 +29,7 @@ class HostTier:
                 is_full = len(slot_of) == self.num_slots
                 placed[index] = slot_of.popitem(last=False)[1] if is_full else len(slot_of)
                 slot_of[digest] = placed[index]
-        for digest in reversed(hashes):  # A prefix outlasts its continuations.
+        for digest in reversed(hashes):  # The last block is evicted first.
             slot_of.move_to_end(digest)
         return placed
 

@@ -10,26 +10,31 @@ queue's order.
 
 from collections import Counter
 
-from baton.core.engine.ledger import Ledger
-from baton.core.engine.request import Phase, Request
+from baton.core.engine.adapters import AdapterSlots
+from baton.core.engine.request import Request, RequestTable
+from baton.core.protocol.context import Context
 from baton.core.protocol.events import CompileGrammar, DropGrammar, LoadAdapter
+from baton.core.protocol.limits import Limits
+from baton.core.protocol.state import Phase
 
 MAX_COMPILING = 2  # Each takes a core from the steps.
 _MAX_UNUSED = 16  # So many grammars are kept for requests to come.
 
 
 class Preparation:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(
+        self, context: Context, limits: Limits, table: RequestTable, slots: AdapterSlots
+    ) -> None:
         self.compiling: set[str] = set()
         self.compiled: set[str] = set()
         self.num_users: Counter[str] = Counter()  # unfinished requests, by grammar
         self.loading: set[int] = set()  # adapter slots
         self._unused: dict[str, None] = {}  # compiled grammars, the longest unused first
-        self._context = ledger.context
-        self._table = ledger.table
-        self._slots = ledger.pool.adapters
-        self._preparing = ledger.table.in_phase[Phase.PREPARING]
-        self._max_in_use = ledger.limits.num_seats
+        self._context = context
+        self._table = table
+        self._slots = slots
+        self._preparing = table.in_phase[Phase.PREPARING]
+        self._max_in_use = limits.num_seats
 
     def note_arrival(self, request: Request) -> None:
         if (grammar := request.grammar) is None:
@@ -48,10 +53,18 @@ class Preparation:
             self._retire(grammar)
 
     def start_compiles(self) -> None:
-        """In the order of the requests. No more grammars are in use than there are seats."""
+        """Compile grammars in the order of their requests.
+
+        Once as many are in use as there are seats, a request gets its grammar only if it would be
+        the next to be admitted. That bounds their memory, and a new grammar still cannot starve.
+        """
+        waiting = self._table.in_phase[Phase.WAITING]
         for request in self._preparing:
             num_in_use = len(self.compiling) + len(self.compiled) - len(self._unused)
-            if len(self.compiling) == MAX_COMPILING or num_in_use >= self._max_in_use:
+            is_behind = bool(waiting) and waiting[0].order_key < request.order_key
+            if len(self.compiling) == MAX_COMPILING or (
+                is_behind and num_in_use >= self._max_in_use
+            ):
                 return
             grammar = request.grammar
             if grammar and grammar not in self.compiling and grammar not in self.compiled:

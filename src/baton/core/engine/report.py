@@ -1,170 +1,132 @@
-"""A worker's part of /state."""
+"""Takes a snapshot of a worker, for /state, /metrics and the dashboard."""
 
-from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
-from baton.core.engine.admission import LOAD_SLOT, PLACE_TO_RUN
-from baton.core.engine.blocks import KV_BLOCKS
-from baton.core.engine.ledger import Ledger
-from baton.core.engine.receiver import Receiver
-from baton.core.engine.request import Phase, Request
-from baton.core.protocol.links import Links
+from msgspec.structs import replace
+
+from baton.core.engine.request import Request
 from baton.core.protocol.messages import Inspect
+from baton.core.protocol.state import (
+    Phase,
+    PhaseSpan,
+    RequestState,
+    StepRecord,
+    TimelineState,
+    Wait,
+    WorkerState,
+    shorten,
+)
 
-HANDOFF_ENDS = ("completed", "failed", "cancelled", "reclaimed")
-STEP_FIELDS = ("rows", "pairs", "context", "logit_rows")
+if TYPE_CHECKING:
+    from baton.core.engine.engine import Engine
 
 
-def report(
-    ledger: Ledger, receiver: Receiver, links: Links, inspect: Inspect, is_paused: bool
-) -> dict[str, Any]:
-    table, pool, limits = ledger.table, ledger.pool, ledger.limits
-    state = {
-        "requests": {phase.value: len(view) for phase, view in table.in_phase.items()},
-        "seats": {"total": limits.num_seats, "held": len(pool.allocations)},
-        "blocks": {
-            "total": limits.num_blocks,
-            "free": pool.num_free,
-            "cached": len(pool.cached),
-            "held": len(pool.held),
-        },
-        "handoffs": {
-            "open": len(table.loads),
-            **{r: ledger.counts[f"handoffs {r}"] for r in HANDOFF_ENDS},
-        },
-        "drafts": {name: ledger.counts[f"drafts {name}"] for name in ("run", "accepted")},
-        "offload": {
-            "total": ledger.host.num_slots,
-            "cached": len(ledger.host.slot_of),
-            "restored": ledger.counts["blocks restored"],
-        },
-        "adapter_slots": {
-            "total": limits.max_loras,
-            "held": sum(map(bool, pool.adapters.num_users)),
-        },
-        "stranded": {
-            "transfers": ledger.stranded.num_transfers,
-            "bytes": ledger.stranded.num_bytes,
-        },
-        "steps": ledger.num_steps,
-        "preemptions": ledger.counts["preemptions"],
-        "limits": _limits(ledger),
-        "kv_bytes_per_token": receiver.kv_bytes_per_token,
-        "peers": {
+def report(engine: "Engine", inspect: Inspect) -> WorkerState:
+    table, pool, counters = engine.table, engine.cache.pool, engine.counters
+    response_id = inspect.timelines_of
+    return WorkerState(
+        limits=engine.limits,
+        timeouts=engine.timeouts,
+        kv_bytes_per_token=engine.receiver.kv_bytes_per_token,
+        counters=replace(counters, handoffs=counters.handoffs.copy()),
+        num_requests={phase: len(view) for phase, view in table.in_phase.items()},
+        num_loads=len(table.loads),
+        num_held_seats=len(pool.allocations),
+        num_free_blocks=pool.num_free,
+        num_cached_blocks=len(pool.cached),
+        num_held_blocks=len(pool.held),
+        num_host_blocks=len(engine.cache.host.slot_of),
+        num_held_adapter_slots=sum(map(bool, pool.adapters.num_users)),
+        num_stranded_transfers=engine.stranded.num_transfers,
+        num_stranded_bytes=engine.stranded.num_bytes,
+        peers={
             link.name: link.problem or link.state
-            for link in links.by_name.values()
+            for link in engine.links.by_name.values()
             if link.wanted_until is not None
         },
-    }
-    if inspect.num_requests != 0:
-        oldest = sorted(table, key=lambda request: request.rank[1:])
-        entries = (_describe(ledger, receiver, request, is_paused) for request in oldest)
-        state["detail"] = shorten(entries, inspect.num_requests)
-    if inspect.timelines_of is not None:
-        state["timelines"] = _timelines(ledger, inspect.timelines_of)
-    if inspect.recent_steps:
-        state["recent_steps"] = [
-            {name: getattr(terms, name) for name in STEP_FIELDS} | {"duration_s": seconds}
-            for terms, seconds in ledger.costs.recent
-        ]
-    return state
+        requests=None if inspect.num_requests == 0 else _requests(engine, inspect.num_requests),
+        timelines=None if response_id is None else _timelines(engine, response_id),
+        recent_steps=_recent_steps(engine) if inspect.recent_steps else None,
+        violations=engine.audit() if inspect.audit else None,
+    )
 
 
-def shorten(entries: Iterable[dict[str, Any]], limit: int | None) -> list[dict[str, Any]]:
-    """Under a limit, a request's choices in one phase are one entry, and crowd no other out."""
-    if limit is None:
-        return list(entries)
-    kept: dict[tuple[str, str], dict[str, Any]] = {}
-    for entry in entries:
-        key = (entry["id"], entry["phase"])
-        if key not in kept and len(kept) == limit:
-            break
-        kept.setdefault(key, entry | {"count": 0})["count"] += 1
-    return list(kept.values())
+def _requests(engine: "Engine", limit: int | None) -> list[RequestState]:
+    oldest = sorted(engine.table, key=lambda request: request.order_key[1:])
+    steps = engine.in_flight.steps
+    stepping = {work.request for _, parts in steps for work in parts if work.is_current}
+    return shorten((_describe(engine, r, r in stepping) for r in oldest), limit)
 
 
-def _limits(ledger: Ledger) -> dict[str, Any]:
-    """Under the names of their settings."""
-    limits, timeouts = ledger.limits, ledger.timeouts
-    return {
-        "max_model_len": limits.max_model_len,
-        "max_num_seqs": limits.max_num_seqs,
-        "max_num_batched_tokens": limits.max_num_batched_tokens,
-        "block_size": limits.block_size,
-        "num_kv_blocks": limits.num_blocks,
-        "max_inflight_loads": limits.max_inflight_loads,
-        "max_queued_requests": limits.max_queued_requests,
-        "min_remote_tokens": limits.min_remote_tokens,
-        "queue_timeout": timeouts.queue_s,
-        "request_timeout": timeouts.request_s,
-        "target_itl_ms": limits.target_step_s and 1000 * limits.target_step_s,
-        "speculative_tokens": limits.max_drafts,
-        "pipeline_parallel_size": 1 if limits.lookahead else limits.steps_in_flight,
-    }
-
-
-def _describe(
-    ledger: Ledger, receiver: Receiver, request: Request, is_paused: bool
-) -> dict[str, Any]:
-    handoff, allocation = receiver.handoff_of(request), request.allocation
+def _describe(engine: "Engine", request: Request, is_in_step: bool) -> RequestState:
+    handoff, allocation = engine.receiver.handoff_of(request), request.allocation
     peer = handoff.peer if handoff else None
-    return {
-        "id": request.labels.response_id,
-        "client_id": request.labels.client_id,
-        "phase": request.phase.value,
-        "age_s": round(ledger.context.now - request.born_at, 3),
-        "waits_for": _waits_for(ledger, request, peer, is_paused),
-        "next_deadline": ledger.context.next_deadline(
+    return RequestState(
+        id=request.labels.response_id,
+        client_id=request.labels.client_id,
+        phase=request.phase.value,
+        age_s=engine.context.now - request.born_at,
+        waits_for=Wait.STEP_END if is_in_step else _find_wait(engine, request, peer),
+        waits_on=request.leader[0].labels.response_id if request.leader else peer,
+        next_deadline=engine.context.next_deadline(
             *((kind, request) for kind in ("queue", "kv", "request"))
         ),
-        "tokens": {"known": len(request.tokens), "computed": request.num_computed},
-        "blocks": len(allocation.blocks) if allocation else 0,
-        "holds": sorted(allocation.holds) if allocation else [],
-        "peer": peer,
-    }
+        num_tokens=len(request.tokens),
+        num_computed=request.num_computed,
+        num_blocks=len(allocation.blocks) if allocation else 0,
+        holds=sorted(allocation.holds) if allocation else [],
+        peer=peer,
+    )
 
 
-def _waits_for(ledger: Ledger, request: Request, peer: str | None, is_paused: bool) -> str:
-    holds = request.allocation.holds if request.allocation else set()
+def _find_wait(engine: "Engine", request: Request, peer: str | None) -> Wait:
     match request.phase:
         case Phase.RECEIVING:
-            return f"KV from {peer}" if peer else "its KV to be written"
+            return Wait.REMOTE_KV if peer else Wait.KV_WRITE
+        case Phase.PREPARING if request.grammar and request.adapter:
+            return Wait.GRAMMAR_AND_ADAPTER
         case Phase.PREPARING:
-            needs = [("its grammar", request.grammar), ("its adapter", request.adapter)]
-            return " and ".join(name for name, need in needs if need)
+            return Wait.GRAMMAR if request.grammar else Wait.ADAPTER
         case Phase.SENDING:
-            return "its KV to be sent"
-        case Phase.RUNNING if any(hold.startswith("step") for hold in holds):
-            return "its step to end"
-        case _ if is_paused:
-            return "the pause to end"
+            return Wait.KV_SEND
+        case _ if engine.is_paused:
+            return Wait.PAUSE_END
         case Phase.RUNNING:
-            return KV_BLOCKS if ledger.lacks_block(request) else "the next step"
+            is_full = engine.cache.capacity(request) < len(request.tokens)
+            return Wait.KV_BLOCKS if is_full else Wait.NEXT_STEP
         case Phase.READY:
-            return PLACE_TO_RUN
-        case Phase.FOLLOWING if request.leader:
-            return f"the prefix of {request.leader[0].labels.response_id}"
+            return Wait.PLACE_TO_RUN
+        case Phase.FOLLOWING:
+            return Wait.PREFIX
         case _:
-            head = ledger.table.in_phase[Phase.WAITING][0]
-            may_pass = head.shortage == LOAD_SLOT and request.shortage != LOAD_SLOT
-            is_next = request is head or may_pass
-            return request.shortage if request.shortage and is_next else "its turn"
+            # Only the first request with a shortage names it. The others wait for their turn.
+            head = engine.table.in_phase[Phase.WAITING][0]
+            is_passed = head.shortage in (Wait.LOAD_SLOT, Wait.ADAPTER_SLOT)
+            is_next = request is head or (is_passed and request.shortage is not head.shortage)
+            return request.shortage if request.shortage and is_next else Wait.TURN
 
 
-def _timelines(ledger: Ledger, response_id: str) -> list[dict[str, Any]]:
-    """One for each choice and attempt. Times are in seconds since the gateway took the request."""
-    found = [(timeline, 0.0) for timeline in ledger.table.ended]
-    found += [(r.timeline, ledger.context.now - r.born_at) for r in ledger.table]
+def _timelines(engine: "Engine", response_id: str) -> list[TimelineState]:
+    found = [(timeline, 0.0) for timeline in engine.table.ended]
+    found += [(r.timeline, engine.context.now - r.born_at) for r in engine.table]
     return [
-        {
-            "is_handoff": timeline.is_fetch,
-            "spans": [
-                {"phase": phase.value, "start_s": round(start_s, 6), "end_s": round(end_s, 6)}
-                for (phase, start_s), (_, end_s) in pairwise([*timeline.entries, (None, age_s)])
-                if phase not in (Phase.FINISHED, None)
-            ],
-        }
+        TimelineState(timeline.is_fetch, _spans([*timeline.entries, (Phase.FINISHED, age_s)]))
         for timeline, age_s in found
         if timeline.response_id == response_id
+    ]
+
+
+def _spans(entries: list[tuple[Phase, float]]) -> list[PhaseSpan]:
+    return [
+        PhaseSpan(phase, start_s, end_s)
+        for (phase, start_s), (_, end_s) in pairwise(entries)
+        if phase is not Phase.FINISHED
+    ]
+
+
+def _recent_steps(engine: "Engine") -> list[StepRecord]:
+    return [
+        StepRecord(terms.rows, terms.pairs, terms.context, terms.logit_rows, duration_s)
+        for terms, duration_s in engine.costs.recent
     ]

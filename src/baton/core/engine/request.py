@@ -6,33 +6,19 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import StrEnum
 from operator import attrgetter
 
 from baton.core.engine.blocks import Allocation
 from baton.core.protocol.context import Context
 from baton.core.protocol.messages import Labels, remaining_work
-from baton.core.protocol.step import Adapter, History, Sampling, Token
+from baton.core.protocol.state import QUEUED, Phase, Wait
+from baton.core.protocol.step import Adapter, Sampling, Token
 
-_HIT_WEIGHT = 0.25
-_HOPE, _HOPE_WEIGHT = 0.9, 0.01
+_DRAFT_WEIGHT = 0.25  # of one draft in the moving average of a request's acceptance rate
+_PRIOR_ACCEPTANCE_RATE, _PRIOR_WEIGHT = 0.9, 0.01
 _MAX_ENTRIES = 32  # in a timeline; beyond that, the newest replaces the one before it
 _NUM_REMEMBERED = 1024
 
-
-class Phase(StrEnum):
-    WAITING = "waiting"  # holds nothing
-    PREPARING = "preparing"  # holds no memory, and waits for its grammar or its adapter
-    FOLLOWING = "following"  # holds nothing, and waits for a prefix that another is computing
-    RECEIVING = "receiving"  # a prefill worker or the host tier is filling its blocks
-    READY = "ready"  # nothing more will arrive; waits for a place among the running
-    RUNNING = "running"
-    SENDING = "sending"  # a fetch that is computed and not yet sent
-    FINISHED = "finished"
-
-
-QUEUED = (Phase.WAITING, Phase.PREPARING, Phase.FOLLOWING)
-"""The phases in which a request holds no memory."""
 
 TRANSITIONS = {
     Phase.WAITING: {*QUEUED[1:], Phase.RECEIVING, Phase.RUNNING, Phase.SENDING, Phase.FINISHED},
@@ -48,7 +34,7 @@ TRANSITIONS = {
 
 @dataclass(slots=True)
 class Timeline:
-    """When a request entered each phase. It outlasts the request, and holds nothing of it."""
+    """When a request entered each phase. It is kept after the request has ended."""
 
     response_id: str
     is_fetch: bool
@@ -62,21 +48,23 @@ class Timeline:
 class Request:
     """A generation, or a fetch: a request that samples nothing and whose KV goes to its owner.
 
-    Two counts chase len(tokens). `num_scheduled` tokens have KV or a step or write on its way,
-    and `num_computed` have it written. Chunks, cache hits and received KV all just advance them.
-    Follow-ons and drafts take `num_scheduled` past the known tokens; a miss takes it back.
+    Two counters say how far it has come. The first `num_computed` tokens have their KV written.
+    The first `num_scheduled` have it written or on its way, in a step or a copy. Prompt chunks,
+    cache hits and received KV all just advance these counters. Steps that are planned ahead, and
+    drafts, take `num_scheduled` beyond the known tokens, and a rejected draft takes it back.
     """
 
     link: str
     id: int
     labels: Labels
     tokens: list[int]
+    num_prompt_tokens: int
     max_length: int  # of `tokens`
     salt: str
-    rank: tuple[int, float, int]  # priority, time of birth, serial; the lowest goes first
+    order_key: tuple[int, float, int]  # priority, time of birth, serial; the lowest goes first
     may_hand_off: bool
     sampling: Sampling | None = None
-    history: History | None = None
+    stop_ids: frozenset[int] = frozenset()
     adapter: Adapter | None = None
     room: str | None = None
     peers: tuple[str, ...] = ()
@@ -86,7 +74,7 @@ class Request:
 
     phase: Phase = Phase.WAITING
     timeline: Timeline = field(init=False)
-    shortage: str | None = None  # what admission lacked when it last tried
+    shortage: Wait | None = None  # what admission lacked when it last tried
     handoff_block: bytes | None = None  # See `Admission.note_queued`.
     allocation: Allocation | None = None
     hashes: list[bytes] = field(default_factory=list)
@@ -96,22 +84,22 @@ class Request:
     num_sent: int = 0
     scheduled_at: float = -math.inf  # when it last got a row in a step
     has_started: bool = False
-    scores: list[Token] | None = None  # so far, while the prompt's logprobs are owed
-    hit_rate: float = 0.8  # the chance that a draft is right, if those before it were
+    prompt_logprobs: list[Token] | None = None  # those so far; None if none are owed
+    acceptance_rate: float = 0.8  # the chance that a draft is right, if those before it were
     leader: tuple["Request", int] | None = None  # whom it follows, and up to which token
 
     def cap_cached(self, num_tokens: int) -> None:
         """The count only falls: after a preemption, a request's own blocks are no cache hit."""
         self.num_cached = min(self.num_cached, num_tokens)
 
-    def rate_drafts(self, num_drafted: int, num_hit: int) -> None:
-        """While none are tried the rate creeps up, so that they are tried again."""
+    def rate_drafts(self, num_drafted: int, num_accepted: int) -> None:
+        """While no drafts run, the rate drifts to its prior, so that drafts are tried again."""
         if not num_drafted:
-            self.hit_rate += _HOPE_WEIGHT * (_HOPE - self.hit_rate)
+            self.acceptance_rate += _PRIOR_WEIGHT * (_PRIOR_ACCEPTANCE_RATE - self.acceptance_rate)
             return
-        self.hit_rate = 1 - (1 - self.hit_rate) * (1 - _HIT_WEIGHT) ** num_hit
-        if num_hit < num_drafted:
-            self.hit_rate *= 1 - _HIT_WEIGHT
+        self.acceptance_rate = 1 - (1 - self.acceptance_rate) * (1 - _DRAFT_WEIGHT) ** num_accepted
+        if num_accepted < num_drafted:
+            self.acceptance_rate *= 1 - _DRAFT_WEIGHT
 
     @property
     def is_fetch(self) -> bool:
@@ -123,11 +111,11 @@ class Request:
 
     @property
     def priority(self) -> int:
-        return self.rank[0]
+        return self.order_key[0]
 
     @property
     def born_at(self) -> float:
-        return self.rank[1]
+        return self.order_key[1]
 
     @property
     def num_unscheduled(self) -> int:
@@ -153,18 +141,18 @@ class Request:
         )
 
 
-by_rank = attrgetter("rank")
+by_order = attrgetter("order_key")
 
 
 class RequestTable:
-    """Every unfinished request. The lists are views in rank order, and only `move` edits them."""
+    """Every unfinished request. The lists are sorted views, and only `move` edits them."""
 
     def __init__(self, context: Context) -> None:
         self.by_link: dict[str, dict[int, Request]] = {}
         self.in_phase: dict[Phase, list[Request]] = {
             phase: [] for phase in Phase if phase is not Phase.FINISHED
         }
-        self.holders: list[Request] = []
+        self.holders: list[Request] = []  # those that hold memory
         self.loads: list[Request] = []  # those that count against max_inflight_loads
         self.ended: deque[Timeline] = deque(maxlen=_NUM_REMEMBERED)
         self._context = context
@@ -183,7 +171,7 @@ class RequestTable:
 
     @property
     def work(self) -> int:
-        """Of all requests, without a walk through the queue."""
+        """The remaining work of all requests, found without a walk through the queue."""
         return self._queued_work + sum(request.work for request in self.holders)
 
     def find(self, link: str, id: int) -> Request | None:
@@ -201,7 +189,7 @@ class RequestTable:
     def move(self, request: Request, phase: Phase) -> None:
         assert phase in TRANSITIONS[request.phase], f"{request.phase} cannot become {phase}"
         for view in self.views_of(request):
-            del view[bisect_left(view, request.rank, key=by_rank)]
+            del view[bisect_left(view, request.order_key, key=by_order)]
         self._queued_work -= _queued_work(request)
         request.phase = phase
         self._note_phase(request)
@@ -226,7 +214,7 @@ class RequestTable:
 
     def _enter(self, request: Request) -> None:
         for view in self.views_of(request):
-            insort(view, request, key=by_rank)
+            insort(view, request, key=by_order)
         self._queued_work += _queued_work(request)
 
 

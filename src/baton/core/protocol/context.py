@@ -6,6 +6,7 @@ from itertools import count
 
 from baton.core.protocol.events import Effect, Log, Send
 from baton.core.protocol.messages import Message
+from baton.core.protocol.state import NextDeadline
 
 Action = Callable[[], None]
 Deadline = tuple[str, Hashable]
@@ -95,11 +96,11 @@ class Context:
 
         self.after(seconds / _CHECKS_PER_WATCH, deadline, check)
 
-    def next_deadline(self, *deadlines: Deadline) -> dict[str, str | float]:
-        """For /state: the first of these to come."""
+    def next_deadline(self, *deadlines: Deadline) -> NextDeadline:
+        """The first of these deadlines to come. At least one of them must be set."""
         due = ((self.deadlines.when(deadline), deadline[0]) for deadline in deadlines)
         when, kind = min((when, kind) for when, kind in due if when is not None)
-        return {"kind": kind, "in_s": round(when - self.now, 3)}
+        return NextDeadline(kind, when - self.now)
 
     def emit(self, effect: Effect) -> None:
         self._effects.append(effect)

@@ -17,6 +17,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_queued_requests: int
     min_remote_tokens: int
     steps_in_flight: int = 1
+    pipeline_parallel_size: int = 1
     lookahead: bool = False  # a step may be planned on tokens that an earlier one has yet to sample
     max_drafts: int = 0  # for each request in a step
     target_step_s: float | None = None
@@ -36,7 +37,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     @property
     def max_logit_rows(self) -> int:
-        """A row of logits is large, so a prompt that is scored advances in smaller chunks."""
+        """A row of logits is large, so a prompt that wants logprobs gets smaller chunks."""
         return min(self.max_running + _SCORED_ROWS, self.max_num_batched_tokens)
 
     @property

@@ -7,11 +7,12 @@ means something only on its link, and a link joins two boots, so nothing stale c
 
 import math
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from baton.core.protocol.limits import Limits
+from baton.core.protocol.state import WorkerState
 from baton.core.protocol.step import Adapter, Sampling, Token
 
 Role = Literal["prefill", "decode"]
@@ -223,7 +224,7 @@ class Reply(_Message, frozen=True):
     id: int
     aborted: tuple[str, ...] = ()  # response ids
     num_flushed: int = 0
-    state: dict[str, Any] | None = None
+    state: WorkerState | None = None
 
 
 # In both directions.

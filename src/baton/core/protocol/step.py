@@ -1,4 +1,12 @@
-"""What the engine asks of a runner, and what it gets back."""
+"""What the engine asks of a runner, and what it gets back.
+
+A step is plain data, which shares nothing with the engine and survives serialising. The runner
+keeps the tokens of each seat's sequence: it gets them once, in `NewSeat`, and appends what it
+samples. A `Slice` therefore names only positions, and may name one whose token an earlier step has
+yet to sample.
+"""
+
+from enum import StrEnum
 
 from msgspec import Struct
 
@@ -29,48 +37,49 @@ class Adapter(Struct, frozen=True):
     digest: str  # of its files
 
 
-class History(Struct, frozen=True):
-    """What penalties, grammars and drafts depend on. A runner rebuilds its state from this alone.
-
-    Each admission of a request has its own, by which the runner knows a seat's new occupant.
-    """
-
-    tokens: list[int]  # the request's own list, which only ever grows
-    num_prompt_tokens: int
-    stop_ids: frozenset[int]
-
-
-class Slice(Struct, frozen=True):
-    """One request's share of a step: compute the KV of `tokens`, which begin at `start`.
-
-    Without tokens it is a follow-on: it takes the last token that the runner sampled for the seat.
-    That lies at `start`, or earlier by as many drafts as have missed since this was planned.
-    """
+class NewSeat(Struct, frozen=True, kw_only=True):
+    """The sequence that takes a seat. A runner builds all that it knows of a request from this."""
 
     seat: int
-    blocks: tuple[int, ...]
-    start: int
-    tokens: list[int]
-    sampling: Sampling | None  # set where the token after these is wanted
-    history: History | None = None
-    num_drafts: int = 0  # how many guesses the runner may append, and check in the same pass
-    scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted, from start + 1 on
-    num_top: int = 0  # and how many alternatives to each
+    tokens: list[int]  # the prompt, and the output from before a preemption or a resume
+    num_prompt_tokens: int
+    sampling: Sampling | None = None  # None on a prefill worker, which only computes KV
+    stop_ids: frozenset[int] = frozenset()
     adapter_slot: int | None = None
     is_long: bool = False  # The sequence uses long rope's second set of frequencies.
 
+
+class Slice(Struct, frozen=True):
+    """One sequence's share of a step: compute the KV of `num_tokens` tokens from `start` on.
+
+    The engine plans as if every earlier step gives all the tokens that it may. If one gave fewer,
+    `start` lies beyond the sequence's last token, and the runner goes on from that token instead.
+    """
+
+    seat: int
+    blocks: tuple[int, ...]  # the seat's whole block table, which only ever grows
+    start: int
+    num_tokens: int
+    samples: bool = False  # whether the token after these is wanted
+    num_drafts: int = 0  # how many guesses the runner may append, and verify in the same pass
+    num_prompt_logprobs: int = 0  # how many prompt tokens, from start + 1 on, get logprobs
+
     @property
     def end(self) -> int:
-        return self.start + (len(self.tokens) or 1)
+        return self.start + self.num_tokens
 
     @property
     def max_rows(self) -> int:
-        return (len(self.tokens) or 1) + self.num_drafts
+        return self.num_tokens + self.num_drafts
 
 
-class Step(Struct, frozen=True):
-    id: int
-    slices: list[Slice]
+class Step(Struct, frozen=True, kw_only=True):
+    """The runner empties the released seats, fills the admitted ones, and then runs the slices."""
+
+    id: int = 0
+    released: tuple[int, ...] = ()
+    admitted: tuple[NewSeat, ...] = ()
+    slices: tuple[Slice, ...] = ()
 
 
 class Token(Struct, frozen=True, array_like=True):
@@ -81,18 +90,18 @@ class Token(Struct, frozen=True, array_like=True):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
+class Failure(StrEnum):
+    """Why a sequence can have no next token, in the words that its client gets."""
+
+    NOT_FINITE = "The model's logits were not finite; a wider --kv-cache-dtype may help."
+    GRAMMAR = "The grammar became too complex to follow, or allows no next token."
+
+
 class Result(Struct, frozen=True):
-    """What came of a slice. A follow-on is empty if its sequence had ended."""
+    """What came of a slice. It is empty if an earlier step ended the sequence."""
 
-    tokens: tuple[Token, ...] = ()  # the drafts that hit, and one more; a stop or failure is last
+    tokens: tuple[Token, ...] = ()  # the accepted drafts and one more; a stop token is the last
     num_drafted: int = 0
-    scores: tuple[Token, ...] = ()
-
-
-NO_TOKEN = -1
-GRAMMAR_FAILED = -2
-FAILURES = {
-    NO_TOKEN: "The model's logits were not finite; a wider --kv-cache-dtype may help.",
-    GRAMMAR_FAILED: "The grammar became too complex to follow, or allows no next token.",
-}
-"""The ids that a runner returns in place of a token."""
+    prompt_logprobs: tuple[Token, ...] = ()
+    error: Failure | None = None  # It ends the sequence after `tokens`.
+    is_deferred: bool = False  # The last row was left out, since its grammar mask is not ready.

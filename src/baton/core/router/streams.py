@@ -1,7 +1,6 @@
 """Places each stream on a decode worker, keeps its tokens, and resumes it if that worker goes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -22,6 +21,7 @@ from baton.core.protocol.messages import (
     find_mismatch,
 )
 from baton.core.protocol.prefixes import cache_key, extend_hashes
+from baton.core.protocol.state import Wait, Waiter
 from baton.core.protocol.step import Token
 from baton.core.router.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
 
@@ -74,7 +74,7 @@ class Streams:
         found = [stream for stream in self.by_id.values() if name in stream.generation.labels.names]
         return [s for s in found if s.generation.labels == found[-1].generation.labels]
 
-    def describe_unseen(self, answered: set[str]) -> Iterator[dict[str, Any]]:
+    def describe_unseen(self, answered: set[str]) -> Iterator[Waiter]:
         """The streams that none of the workers at these URLs can speak for, the oldest first."""
         for stream in self.by_id.values():
             if not (stream.attempt and stream.attempt.worker.url in answered):
@@ -184,17 +184,18 @@ class Streams:
         self._end_trial(stream)
         self._context.emit(Deliver(stream.id, tokens, stream.num_cached))
 
-    def _describe(self, stream: Stream) -> dict[str, Any]:
+    def _describe(self, stream: Stream) -> Waiter:
         labels, attempt = stream.generation.labels, stream.attempt
         waits = [("silence", attempt.worker.link)] if attempt else [("queue", stream), _GRACE]
-        return {
-            "id": labels.response_id,
-            "client_id": labels.client_id,
-            "phase": "placed" if attempt else "unplaced",
-            "age_s": round(self._context.now - stream.opened_at, 3),
-            "waits_for": f"{attempt.worker.id} to answer" if attempt else "a decode worker",
-            "next_deadline": self._context.next_deadline(*waits, ("request", stream)),
-        }
+        return Waiter(
+            id=labels.response_id,
+            client_id=labels.client_id,
+            phase="placed" if attempt else "unplaced",
+            age_s=self._context.now - stream.opened_at,
+            waits_for=Wait.ANSWER if attempt else Wait.ANY_WORKER,
+            waits_on=attempt.worker.id if attempt else None,
+            next_deadline=self._context.next_deadline(*waits, ("request", stream)),
+        )
 
     def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:
         match message.outcome.reason:

@@ -1,0 +1,147 @@
+"""The steps and copies that have begun and not ended. Each holds the memory that it touches."""
+
+from collections import deque
+from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from baton.core.engine.blocks import Allocation, BlockPool
+from baton.core.engine.request import Request
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import Exit, Launch
+from baton.core.protocol.limits import Timeouts
+from baton.core.protocol.step import NewSeat, Result, Slice, Step
+
+
+class CopyKind(Enum):
+    WRITE = auto()  # into the blocks, from a handoff or from the host tier
+    SEND = auto()  # from the blocks to a decode worker
+    STORE = auto()  # from the blocks to the host tier
+
+
+class Work(Struct, frozen=True):
+    """One request's part in a step or a copy."""
+
+    request: Request
+    allocation: Allocation
+
+    @property
+    def is_current(self) -> bool:
+        """False if the request has ended or been preempted since. The result is then dropped."""
+        return self.request.allocation is self.allocation
+
+
+class CopyWork(Work, frozen=True):
+    kind: CopyKind
+    end: int  # The copy covers the request's tokens up to this one.
+
+
+class InFlight:
+    def __init__(self, context: Context, timeouts: Timeouts, pool: BlockPool) -> None:
+        self.steps: deque[tuple[Step, list[Work]]] = deque()
+        self.copies: dict[int, CopyWork] = {}  # by id
+        self._context = context
+        self._timeouts = timeouts
+        self._pool = pool
+        self._occupants: dict[int, Allocation] = {}  # of the seats, as the runner knows them
+        self._step_began_s = 0.0  # on the context's awake clock
+
+    @property
+    def step_age_s(self) -> float:
+        """How long the oldest step in flight has been running."""
+        return self._context.awake_s - self._step_began_s if self.steps else 0.0
+
+    def copies_of(self, kind: CopyKind) -> list[CopyWork]:
+        return [copy for copy in self.copies.values() if copy.kind is kind]
+
+    def launch_step(self, slices: dict[Request, Slice]) -> None:
+        """The slices' rows count as scheduled from now on."""
+        id = self._context.mint_id()
+        released = tuple([seat for seat, held in self._occupants.items() if not held.holds])
+        for seat in released:
+            del self._occupants[seat]
+        parts, admitted, name = [], [], f"step {id}"
+        for request, s in slices.items():
+            allocation = _hold(request, name)
+            parts.append(Work(request, allocation))
+            request.num_scheduled += s.max_rows
+            if s.seat not in self._occupants:
+                self._occupants[s.seat] = allocation
+                admitted.append(_introduce(request, allocation))
+        step = Step(id=id, released=released, admitted=(*admitted,), slices=(*slices.values(),))
+        self.steps.append((step, parts))
+        self._context.emit(Launch(step))
+        if len(self.steps) == 1:
+            self._step_began_s = self._context.awake_s
+            self._watch("step", 1)
+
+    def repeat_step(self, num_repeats: int) -> None:
+        """Let the oldest step give each request more tokens, like drafts that are all accepted."""
+        step, parts = self.steps[0]
+        slices = tuple([replace(s, num_drafts=s.num_drafts + num_repeats) for s in step.slices])
+        self.steps[0] = replace(step, slices=slices), parts
+        for work in parts:
+            work.request.num_scheduled += num_repeats
+
+    def end_step(self, results: list[Result]) -> tuple[Step, list[Work]]:
+        """Rows that were granted for a token and gave none no longer count as scheduled."""
+        step, parts = self.steps.popleft()
+        name = f"step {step.id}"
+        for s, work, result in zip(step.slices, parts, results, strict=True):
+            self._pool.drop_hold(work.allocation, name)
+            if s.samples and work.is_current:
+                work.request.num_scheduled -= 1 + s.num_drafts - len(result.tokens)
+        self._step_began_s = self._context.awake_s
+        self._watch("step", len(self.steps))
+        return step, parts
+
+    def begin_copy(self, kind: CopyKind, request: Request, end: int) -> tuple[int, tuple[int, ...]]:
+        """Returns the copy's id and the blocks that it holds."""
+        id = self._context.mint_id()
+        allocation = _hold(request, f"copy {id}")
+        self.copies[id] = CopyWork(request, allocation, kind, end)
+        if kind is CopyKind.WRITE:
+            request.num_scheduled = end
+        if len(self.copies) == 1:
+            self._watch("copy", 1)
+        return id, allocation.blocks
+
+    def end_copy(self, id: int) -> CopyWork:
+        copy = self.copies.pop(id)
+        self._pool.drop_hold(copy.allocation, f"copy {id}")
+        self._watch("copy", len(self.copies))
+        return copy
+
+    def _watch(self, kind: str, num_in_flight: int) -> None:
+        """Restart the watchdog for steps or for copies. It times only the oldest of them.
+
+        A timeout does not prove that a writer has stopped, so only exiting frees its blocks.
+        """
+        context = self._context
+        context.deadlines.clear((kind, None))
+        if not num_in_flight:
+            return
+        timeout_s = self._timeouts.step_s
+        if kind == "copy":
+            timeout_s += self._timeouts.peer_s  # A silent receiver loses its link first.
+        stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).", is_stuck=True)
+        context.watch(timeout_s, (kind, None), lambda: context.emit(stuck))
+
+
+def _hold(request: Request, name: str) -> Allocation:
+    assert request.allocation is not None
+    request.allocation.holds.add(name)
+    return request.allocation
+
+
+def _introduce(request: Request, allocation: Allocation) -> NewSeat:
+    return NewSeat(
+        seat=allocation.seat,
+        tokens=request.tokens.copy(),
+        num_prompt_tokens=request.num_prompt_tokens,
+        sampling=request.sampling,
+        stop_ids=request.stop_ids,
+        adapter_slot=allocation.adapter_slot,
+        is_long=request.is_long,
+    )

@@ -1,0 +1,27 @@
+"""What a runner knows of the sequence in a seat."""
+
+from baton.core.protocol.step import NewSeat, Result, Sampling
+from baton.runner.grammars import Grammars
+from baton.runner.logits import LogitsProcessor, edits_logits
+from baton.runner.stage import Variant
+
+
+class SeatState:
+    """It has its own copy of the tokens, since it is ahead of the engine by the steps in flight."""
+
+    def __init__(self, new: NewSeat, grammars: Grammars) -> None:
+        self.seat = new.seat
+        self.tokens = new.tokens.copy()
+        self.sampling = sampling = new.sampling or Sampling()
+        self.stop_ids = new.stop_ids
+        self.variant = Variant(new.adapter_slot, new.is_long)
+        self.has_ended = False
+        self.processor = LogitsProcessor(new) if edits_logits(sampling) else None
+        self.grammar = None
+        if sampling.grammar:
+            self.grammar = grammars.start(sampling.grammar, new.num_prompt_tokens)
+
+    def extend(self, result: Result) -> None:
+        self.tokens += [token.id for token in result.tokens]
+        has_stopped = bool(result.tokens) and result.tokens[-1].id in self.stop_ids
+        self.has_ended = has_stopped or result.error is not None
