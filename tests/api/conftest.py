@@ -11,22 +11,22 @@ from baton.settings import Settings
 
 
 class Model:
-    """A served model without a server: bodies in, orders out."""
+    """A served model without a server: bodies in, prepared requests out."""
 
     def __init__(self, folder, **settings):
         self.served = ServedModel(
             Settings(model=str(folder), **settings), Checkpoint.find(str(folder))
         )
 
-    def order(self, **body):
+    def prepare(self, **body):
         kind = ChatBody if "messages" in body else CompletionBody
-        order = self.served.prepare(parse_body(json.dumps(body).encode(), kind), None)
-        asyncio.run(self.served.check_grammar(order))
-        return order
+        prepared = self.served.prepare(parse_body(json.dumps(body).encode(), kind), None)
+        asyncio.run(self.served.check_grammar(prepared))
+        return prepared
 
     def prompt(self, *messages, **body):
         """The text that the model is given."""
-        (generation,) = self.order(messages=messages, **body).generations
+        (generation,) = self.prepare(messages=messages, **body).generations
         return self.served.tokenizer.decode(generation.prompt)
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.api.assistant import AssistantParser, Markup
+from baton.api.assistant import AssistantParser, ParserConfig
 from baton.api.tool_formats import FORCED, FORMATS
 
 F, G = '{"name": "f", "arguments": {"x": 1}}', '{"name": "g", "arguments": {}}'
@@ -18,13 +18,15 @@ def hermes(call):
     return f"<tool_call>\n{call}\n</tool_call>"
 
 
-def markup_of(name, **fields):
+def config_of(name, **fields):
     form = FORCED if name == "forced" else FORMATS.get(name)
-    return Markup(**{"may_think": True, "tool_format": form, "tool_names": {"f", "g"}} | fields)
+    return ParserConfig(
+        **{"may_think": True, "tool_format": form, "tool_names": {"f", "g"}} | fields
+    )
 
 
-def parse(markup, *pieces):
-    parser = AssistantParser(markup)
+def parse(config, *pieces):
+    parser = AssistantParser(config)
     parts = [*map(parser.push, pieces), parser.push("", final=True)]
     calls = [call for part in parts for call in part.calls]
     assert [call.index for call in calls] == list(range(len(calls)))
@@ -36,10 +38,10 @@ def parse(markup, *pieces):
     )
 
 
-def assert_at_every_split(markup, text, expected):
+def assert_at_every_split(config, text, expected):
     for cut in range(len(text) + 1):
-        assert parse(markup, text[:cut], text[cut:]) == expected, cut
-    assert parse(markup, *text) == expected
+        assert parse(config, text[:cut], text[cut:]) == expected, cut
+    assert parse(config, *text) == expected
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def assert_at_every_split(markup, text, expected):
     ],
 )
 def test_calls_are_found_at_every_split(form, text, content, calls):
-    assert_at_every_split(markup_of(form), text, ("", content, calls))
+    assert_at_every_split(config_of(form), text, ("", content, calls))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_calls_are_found_at_every_split(form, text, content, calls):
     ],
 )
 def test_text_that_is_no_call_arrives_unchanged(form, text):
-    assert_at_every_split(markup_of(form), text, ("", text, []))
+    assert_at_every_split(config_of(form), text, ("", text, []))
 
 
 @pytest.mark.parametrize(
@@ -98,11 +100,11 @@ def test_text_that_is_no_call_arrives_unchanged(form, text):
     ],
 )
 def test_reasoning_is_set_apart_at_every_split(fields, text, expected):
-    assert_at_every_split(markup_of("hermes", **fields), text, expected)
+    assert_at_every_split(config_of("hermes", **fields), text, expected)
 
 
 def test_content_and_finished_calls_are_not_held_back():
-    parser = AssistantParser(markup_of("hermes"))
+    parser = AssistantParser(config_of("hermes"))
     assert parser.push("Hello <tool").content == "Hello"
     assert len(parser.push(f"_call>{F}</tool_call>").calls) == 1
 
@@ -119,6 +121,6 @@ WORDS += [F, G, F[:20], *' \n"\\{}[<a']
     st.sets(st.integers(0, 120)),
 )
 def test_any_text_gives_the_same_parts_however_it_is_cut(form, is_thinking, text, cuts):
-    markup = markup_of(form, is_thinking=is_thinking)
+    config = config_of(form, is_thinking=is_thinking)
     pieces = [text[a:b] for a, b in pairwise(sorted({0, len(text), *cuts}))]
-    assert parse(markup, *pieces) == parse(markup, *text) == parse(markup, text)
+    assert parse(config, *pieces) == parse(config, *text) == parse(config, text)

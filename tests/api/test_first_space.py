@@ -31,7 +31,7 @@ def oracle(folder):
 
 def reply(model, ids, **body):
     """The text of a reply whose tokens come one at a time."""
-    choice = Choice(0, model.order(**body), model.served.tokenizer)
+    choice = Choice(0, model.prepare(**body), model.served.tokenizer)
     deltas = [choice.push((Token(id),), None, None) for id in ids]
     deltas.append(choice.push((), Outcome(Reason.LENGTH), None))
     return "".join(delta.text for delta in deltas)
@@ -39,7 +39,7 @@ def reply(model, ids, **body):
 
 def split_echo(model, prompt, **body):
     """The echoed text, cut at its offsets."""
-    (echo,) = model.order(prompt=prompt, echo=True, **body).echoes
+    (echo,) = model.prepare(prompt=prompt, echo=True, **body).echoes
     ends = [*echo.offsets[1:], None]
     return [echo.text[start:end] for start, end in zip(echo.offsets, ends, strict=True)]
 

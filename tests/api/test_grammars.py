@@ -27,9 +27,9 @@ DAYS = {"properties": {"days": {"type": "integer"}}}
 )
 def test_a_required_call_takes_the_arguments_that_are_declared(model, parameters, takes_days):
     tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
-    order = model.order(messages=[{"role": "user"}], tools=[tool], tool_choice="required")
+    prepared = model.prepare(messages=[{"role": "user"}], tools=[tool], tool_choice="required")
     tokenizer = model.served.tokenizer
-    matcher = LLMatcher(tokenizer.grammar_vocabulary(), order.generations[0].sampling.grammar)
+    matcher = LLMatcher(tokenizer.grammar_vocabulary(), prepared.generations[0].sampling.grammar)
     call = json.dumps([{"name": "f", "arguments": {"city": "Oslo", "days": 2}}])
     ids = tokenizer.encode(call, add_special_tokens=False)
     assert (matcher.validate_tokens(ids) == len(ids)) == takes_days

@@ -33,7 +33,7 @@ def test_a_plain_chat_has_one_bos_and_ends_with_the_assistants_turn(model):
     assert model.prompt(SYSTEM, USER) == expected
     assert model.prompt(SYSTEM, USER, add_special_tokens=True) == expected
     for prompt in ("A", "<s>A"):
-        assert model.order(prompt=prompt).generations[0].prompt == [0, 35]
+        assert model.prepare(prompt=prompt).generations[0].prompt == [0, 35]
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
@@ -86,8 +86,10 @@ def test_developer_is_system(model):
 
 def test_empty_and_null_fields_are_as_if_absent(model):
     def made(**fields):
-        order = model.order(messages=[USER], seed=1, **fields)
-        return order.markup, [(g.prompt, g.sampling, g.max_tokens) for g in order.generations]
+        prepared = model.prepare(messages=[USER], seed=1, **fields)
+        return prepared.parser_config, [
+            (g.prompt, g.sampling, g.max_tokens) for g in prepared.generations
+        ]
 
     empty = {"tools": [], "tool_choice": "auto", "stream_options": {}, "stop": "", "logit_bias": {}}
     assert made(**empty, structured_outputs={}, unknown=1, functions=[]) == made()
@@ -96,7 +98,7 @@ def test_empty_and_null_fields_are_as_if_absent(model):
 
 def test_a_seed_of_minus_one_is_no_seed(model):
     def seeds(seed):
-        return {model.order(prompt="A", seed=seed).generations[0].sampling.seed for _ in range(2)}
+        return {model.prepare(prompt="A", seed=seed).generations[0].sampling.seed for _ in range(2)}
 
     assert (len(seeds(-1)), seeds(0), seeds(-2)) == (2, {0}, {-2})
 
@@ -104,8 +106,8 @@ def test_a_seed_of_minus_one_is_no_seed(model):
 def test_whole_numbers_may_be_written_with_a_point(model):
     def made(number):
         names = ["n", "max_tokens", "min_tokens", "top_k", "seed", "priority", "logprobs"]
-        order = model.order(prompt="A", **dict.fromkeys(names, number))
-        return repr([(g.sampling, g.max_tokens, g.priority) for g in order.generations])
+        prepared = model.prepare(prompt="A", **dict.fromkeys(names, number))
+        return repr([(g.sampling, g.max_tokens, g.priority) for g in prepared.generations])
 
     assert made(2.0) == made(2)
 
@@ -190,8 +192,8 @@ def test_history_is_fitted_to_what_llama_and_mistral_templates_insist_on(with_te
 def test_template_variables_can_open_a_thought(with_template):
     model = with_template("{{ messages[0].content }}{% if enable_thinking %}<think>\n{% endif %}")
     for wanted in (False, True):
-        order = model.order(messages=[USER], chat_template_kwargs={"enable_thinking": wanted})
-        assert order.markup.is_thinking == wanted
+        prepared = model.prepare(messages=[USER], chat_template_kwargs={"enable_thinking": wanted})
+        assert prepared.parser_config.is_thinking == wanted
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 def refusal(model, **fields):
     with pytest.raises(ApiError) as raised:
-        model.order(**({} if "messages" in fields else {"prompt": "A"}) | fields)
+        model.prepare(**({} if "messages" in fields else {"prompt": "A"}) | fields)
     assert raised.value.status == 400
     return raised.value
 
@@ -93,7 +93,7 @@ def test_a_bad_chat_is_named(model, param, fields):
     ],
 )
 def test_each_limit_is_where_the_docs_say(model, limit, fields):
-    assert model.order(**{"prompt": "A"} | fields(limit)).generations
+    assert model.prepare(**{"prompt": "A"} | fields(limit)).generations
     refusal(model, **fields(limit + 1))
 
 
@@ -144,7 +144,7 @@ def chain(length):
 )
 def test_a_grammar_that_cannot_be_enforced_is_refused_with_the_reason(model, constraint, words):
     assert words in str(refusal(model, structured_outputs=constraint))
-    assert model.order(prompt="A", structured_outputs={"regex": f"a{{{len(words)}}}"}).generations
+    assert model.prepare(prompt="A", structured_outputs={"regex": f"a{{{len(words)}}}"}).generations
 
 
 async def test_a_grammar_that_is_slow_to_compile_is_refused(model, monkeypatch):

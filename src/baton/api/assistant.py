@@ -25,7 +25,7 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Markup:
+class ParserConfig:
     """What to look for in the replies to one request."""
 
     may_think: bool = False
@@ -47,11 +47,11 @@ class Markup:
 class AssistantParser:
     """The parts are the same however the text is cut. A call is given out whole, once it ends."""
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, config: ParserConfig) -> None:
         self.num_calls = 0
-        self._markup = markup
-        self._format = markup.tool_format or ToolFormat(())
-        self._state = self._thought if markup.is_thinking else self._start
+        self._config = config
+        self._format = config.tool_format or ToolFormat(())
+        self._state = self._thought if config.is_thinking else self._start
         self._text = ""  # not yet given out
         self._opener = ""  # of the call that is being read, with the white space before it
         self._num_scanned = 0  # of that call's text
@@ -62,7 +62,7 @@ class AssistantParser:
         self._text += text
         while self._state(parts, final):
             pass
-        if not self._markup.shows_thought:
+        if not self._config.shows_thought:
             parts.reasoning = ""
         return parts
 
@@ -70,9 +70,9 @@ class AssistantParser:
 
     def _start(self, parts: Parts, final: bool) -> bool:
         text = self._text.lstrip()
-        if self._markup.may_think and text.startswith(THINK):
+        if self._config.may_think and text.startswith(THINK):
             self._text, self._state, self._trims = text[len(THINK) :], self._thought, True
-        elif self._markup.may_think and THINK.startswith(text) and not final:
+        elif self._config.may_think and THINK.startswith(text) and not final:
             return False
         else:
             self._state = self._lead
@@ -112,13 +112,13 @@ class AssistantParser:
         body, self._text = self._text[:end], "" if end is None else self._text[end + len(closer) :]
         calls = read_calls(body)
         if not self._opener:  # Unmarked JSON is a call only if it names a tool.
-            calls = [call for call in calls if call[0] in self._markup.tool_names]
+            calls = [call for call in calls if call[0] in self._config.tool_names]
         if not calls:
             self._text, text = self._opener + body + closer, self._text
             parts.content += self._take(len(self._text))
             self._text = text
         for name, arguments in calls:
-            if self._markup.many_calls or not self.num_calls:
+            if self._config.many_calls or not self.num_calls:
                 parts.calls.append(ToolCall(self.num_calls, self._new_id(), name, arguments))
                 self.num_calls += 1
         self._state, self._num_scanned, self._trims = self._content, 0, bool(calls)
@@ -153,5 +153,5 @@ class AssistantParser:
         return self._take(len(self._text[:end].rstrip()))
 
     def _new_id(self) -> str:
-        length = self._markup.id_length
+        length = self._config.id_length
         return secrets.token_hex(12)[:length] if length else f"call_{secrets.token_hex(12)}"

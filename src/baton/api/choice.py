@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.api.assistant import AssistantParser, ToolCall
 from baton.api.errors import ApiError
-from baton.api.order import Order
+from baton.api.prepared import PreparedRequest
 from baton.api.schemas import ChatBody
 from baton.api.text import TextStream
 from baton.core.protocol.messages import Outcome, Reason
@@ -36,21 +36,23 @@ class Delta:
 
 
 class Choice:
-    def __init__(self, index: int, order: Order, tokenizer: Tokenizer) -> None:
-        body, markup = order.body, order.markup
+    def __init__(self, index: int, prepared: PreparedRequest, tokenizer: Tokenizer) -> None:
+        body, parser_config = prepared.body, prepared.parser_config
         self.index = index
-        self.generation = order.generations[index]
+        self.generation = prepared.generations[index]
         self.num_tokens = 0
         self.num_cached = 0
         self.finish_reason: str | None = None
         self._tokenizer = tokenizer
         self._text = TextStream(body.stop, keep_stop=body.include_stop_str_in_output)
-        self._parser = AssistantParser(markup) if markup else None
+        self._parser = AssistantParser(parser_config) if parser_config else None
         self._silent_ids = tokenizer.special_ids if body.skip_special_tokens else frozenset()
-        self._silent_ids -= tokenizer.ids_of(markup.markers if markup else ())
+        self._silent_ids -= tokenizer.ids_of(parser_config.markers if parser_config else ())
         if not body.include_stop_str_in_output:
             self._silent_ids |= self.generation.stop_ids
-        self._echo = order.echoes[index // body.n] if order.echoes else None  # until it is sent
+        self._echo = (
+            prepared.echoes[index // body.n] if prepared.echoes else None
+        )  # until it is sent
         self._echo_length = len(self._echo.text) if self._echo else 0
         # A new message is decoded as a text of its own. Any other reply continues the prompt's
         # text, or has to match a grammar, so its first space is kept.

@@ -5,9 +5,9 @@ from typing import Any
 
 from llguidance import LLMatcher, grammar_from
 
+from baton.api.conversation import Conversation
 from baton.api.errors import ApiError
 from baton.api.grammar_trials import GrammarTrials
-from baton.api.messages import Conversation
 from baton.api.schemas import GenerationBody
 
 MAX_GRAMMAR_BYTES = 256 << 10

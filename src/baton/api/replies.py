@@ -6,7 +6,7 @@ from typing import Any
 from baton.api import json_pieces
 from baton.api.assistant import ToolCall
 from baton.api.choice import Choice, Delta
-from baton.api.order import Order
+from baton.api.prepared import PreparedRequest
 from baton.api.schemas import ChatBody
 from baton.core.protocol.step import Token
 from baton.model.tokenizer import Tokenizer
@@ -18,12 +18,14 @@ _TOKENS_PER_PIECE = 32  # With 20 alternatives each, they take about a milliseco
 
 
 class Reply:
-    def __init__(self, order: Order, tokenizer: Tokenizer) -> None:
-        self.choices = [Choice(index, order, tokenizer) for index in range(len(order.generations))]
-        self._order = order
-        self._body = order.body
+    def __init__(self, prepared: PreparedRequest, tokenizer: Tokenizer) -> None:
+        self.choices = [
+            Choice(index, prepared, tokenizer) for index in range(len(prepared.generations))
+        ]
+        self._prepared = prepared
+        self._body = prepared.body
         self._tokenizer = tokenizer
-        self._is_chat = isinstance(order.body, ChatBody)
+        self._is_chat = isinstance(prepared.body, ChatBody)
         self._echoed: dict[tuple[int, str, int], bytes] = {}  # by prompt, field and first token
 
     @property
@@ -54,8 +56,8 @@ class Reply:
         num_prompt = sum(len(choice.generation.prompt) for choice in firsts)
         num_completion = sum(choice.num_tokens for choice in self.choices)
         num_cached = sum(choice.num_cached for choice in firsts)
-        if self._order.num_cached is not None:  # What the prefill leg computed is no cache hit.
-            num_cached = min(num_cached, self._order.num_cached)
+        if self._prepared.num_cached is not None:  # What the prefill leg computed is no cache hit.
+            num_cached = min(num_cached, self._prepared.num_cached)
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_completion,
@@ -71,10 +73,10 @@ class Reply:
 
     def _envelope(self, chat_object: str, choices: list[Json] | json_pieces.LazyArray) -> Json:
         return {
-            "id": self._order.id,
+            "id": self._prepared.id,
             "object": chat_object if self._is_chat else "text_completion",
-            "created": self._order.created,
-            "model": self._order.model,
+            "created": self._prepared.created,
+            "model": self._prepared.model,
             "choices": choices,
         }
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from baton.api.body import Body, FieldError
-from baton.api.messages import Conversation
+from baton.api.conversation import Conversation
 
 MAX_CHOICES = 128  # n
 MAX_GENERATIONS = 1024  # n times the prompts

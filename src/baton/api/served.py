@@ -12,13 +12,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from baton.api.adapters import Adapters
-from baton.api.assistant import THINK, Markup
+from baton.api.assistant import THINK, ParserConfig
+from baton.api.conversation import Conversation
 from baton.api.echo import Echo, make_echo
 from baton.api.errors import ApiError
 from baton.api.grammar_trials import GrammarTrials
 from baton.api.grammars import check_grammar, find_constraint
-from baton.api.messages import Conversation
-from baton.api.order import Order
+from baton.api.prepared import PreparedRequest
 from baton.api.schemas import (
     MAX_GENERATIONS,
     MAX_TOTAL_TOKENS,
@@ -56,11 +56,11 @@ class ServedModel:
         self._reasoning_parser = settings.reasoning_parser
         self._defaults = checkpoint.read_json("generation_config.json")
 
-    def prepare(self, body: ChatBody | CompletionBody, client_id: str | None) -> Order:
-        """The order must still pass `check_grammar` before any worker sees it."""
+    def prepare(self, body: ChatBody | CompletionBody, client_id: str | None) -> PreparedRequest:
+        """The request must still pass `check_grammar` before any worker sees it."""
         adapter = self.adapters.find(body.model)
         max_tokens = _first(body.max_completion_tokens, body.max_tokens)
-        markup: Markup | None = None
+        parser_config: ParserConfig | None = None
         echoes: tuple[Echo, ...] = ()
         if isinstance(body, ChatBody):
             _check_tool_choice(body)
@@ -71,7 +71,7 @@ class ServedModel:
             logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
             prompts = self._encode_all([text], "messages", bool(body.add_special_tokens), body.n)
             constraint = find_constraint(body)
-            markup = self._markup(body, text, is_constrained=bool(constraint))
+            parser_config = self._parser_config(body, text, is_constrained=bool(constraint))
         else:
             if len(body.prompt) * body.n > MAX_GENERATIONS:
                 problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
@@ -109,12 +109,14 @@ class ServedModel:
             for choice in range(body.n)
         ]
         name = adapter.name if adapter else self.name
-        return Order(id, int(time.time()), name, body, generations, markup, echoes, constraint)
+        return PreparedRequest(
+            id, int(time.time()), name, body, generations, parser_config, echoes, constraint
+        )
 
-    async def check_grammar(self, order: Order) -> None:
-        """Refuses an order whose grammar cannot be enforced. Waiting for that takes no thread."""
-        if order.constraint:
-            await check_grammar(*order.constraint, self._trials)
+    async def check_grammar(self, prepared: PreparedRequest) -> None:
+        """Refuses a request whose grammar cannot be enforced. The wait occupies no thread."""
+        if prepared.constraint:
+            await check_grammar(*prepared.constraint, self._trials)
 
     def encode(self, prompt: Prompt, param: str, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
@@ -177,13 +179,13 @@ class ServedModel:
             grammar=grammar,
         )
 
-    def _markup(self, body: ChatBody, prompt: str, *, is_constrained: bool) -> Markup:
+    def _parser_config(self, body: ChatBody, prompt: str, *, is_constrained: bool) -> ParserConfig:
         """Constrained output is what the grammar says and nothing else: no thought, no markers."""
         parser, tool_format = self._reasoning_parser, self.template.tool_format
         may_think = parser != "none" and body.separate_reasoning and not is_constrained
         is_forced = body.tool_choice.mode == "required"
         may_call = bool(body.offered_tools) and not is_constrained
-        return Markup(
+        return ParserConfig(
             may_think=may_think,
             is_thinking=may_think and prompt.rstrip().endswith(THINK),
             shows_thought=body.include_reasoning,

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from baton.api.conversation import Conversation
 from baton.api.errors import ApiError
-from baton.api.messages import Conversation
 from baton.api.tool_formats import FORMATS, ToolFormat, guess_format
 from baton.errors import SetupError
 from baton.model.tokenizer import Tokenizer

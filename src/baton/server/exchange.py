@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from baton.api.choice import Choice, Delta
 from baton.api.errors import ApiError
-from baton.api.order import Order
+from baton.api.prepared import PreparedRequest
 from baton.api.replies import Reply
 from baton.core.protocol.events import Deliver, PromptScored, StreamEnded
 from baton.core.protocol.messages import Outcome, Reason
@@ -25,8 +25,10 @@ _CLIENT_LEFT = Outcome(Reason.CANCELLED, "The client left.")
 
 
 class Exchange:
-    def __init__(self, order: Order, reply: Reply, shell: RouterShell, metrics: Metrics) -> None:
-        self.order = order
+    def __init__(
+        self, prepared: PreparedRequest, reply: Reply, shell: RouterShell, metrics: Metrics
+    ) -> None:
+        self.prepared = prepared
         self.reply = reply
         self._shell = shell
         self._metrics = metrics
@@ -36,7 +38,7 @@ class Exchange:
     @contextmanager
     def open(self, age_s: float) -> Iterator[AsyncIterator[Delta]]:
         """However the block is left, the request ends on all workers and is accounted for."""
-        inbox = self._shell.open(self.order.generations, age_s)
+        inbox = self._shell.open(self.prepared.generations, age_s)
         try:
             if refusal := _failure(inbox):  # of one prompt, before another's reply can begin
                 raise ApiError.from_outcome(refusal)
@@ -55,8 +57,8 @@ class Exchange:
             update = due.popleft() if due else await inbox.updates.get()
             if (choice := unfinished.get(update.stream)) is None:
                 continue  # It came before the stop string was seen.
-            prompt = choice.index // self.order.body.n
-            scorer = self.reply.choices[prompt * self.order.body.n]
+            prompt = choice.index // self.prepared.body.n
+            scorer = self.reply.choices[prompt * self.prepared.body.n]
             if isinstance(update, PromptScored):
                 self._scores[prompt] = update.tokens
             elif (
@@ -97,12 +99,12 @@ class Exchange:
             return  # The router has crashed.
         if all(choice.finish_reason for choice in self.reply.choices):
             self._metrics.count_request(
-                self.order.generations, [c.num_tokens for c in self.reply.choices]
+                self.prepared.generations, [c.num_tokens for c in self.reply.choices]
             )
-        usage, client_id = self.reply.usage(), self.order.generations[0].labels.client_id
+        usage, client_id = self.reply.usage(), self.prepared.generations[0].labels.client_id
         t = max((ended.timing for ended in endings), key=lambda timing: timing.total_s)
         log.info(
-            f"{log_name(self.order.id, client_id)} "
+            f"{log_name(self.prepared.id, client_id)} "
             f"outcome={','.join(sorted({ended.outcome.reason for ended in endings}))} "
             f"prompt={usage['prompt_tokens']} "
             f"cached={usage['prompt_tokens_details']['cached_tokens']} "

@@ -12,7 +12,7 @@ from baton.api import json_pieces
 from baton.api.body import parse_body
 from baton.api.choice import Delta
 from baton.api.errors import ApiError
-from baton.api.order import Order
+from baton.api.prepared import PreparedRequest
 from baton.api.replies import Reply
 from baton.api.schemas import ChatBody, CompletionBody
 from baton.api.served import ServedModel
@@ -20,8 +20,8 @@ from baton.core.protocol import outcomes
 from baton.core.protocol.messages import Reason
 from baton.server.bodies import BodyReader
 from baton.server.exchange import Exchange, log_name
+from baton.server.external_router import ExternalRouter
 from baton.server.http import MAX_CLIENT_ID, is_client_id
-from baton.server.legs import Legs
 from baton.server.metrics import Metrics
 from baton.server.reply_writer import ReplyWriter
 from baton.server.router_shell import RouterShell
@@ -52,7 +52,7 @@ class GenerationRoutes:
         self._model = model
         self._reader = reader
         self._metrics = metrics
-        self._legs = Legs(shell.router, settings.cluster_secret)
+        self._external_router = ExternalRouter(shell.router, settings.cluster_secret)
 
     @property
     def routes(self) -> list[web.RouteDef]:
@@ -74,28 +74,30 @@ class GenerationRoutes:
         if client_id and not is_client_id(client_id):
             raise ApiError(400, f"X-Request-Id may have {MAX_CLIENT_ID} printable characters.")
 
-        def prepare(raw: bytes) -> Order:
+        def prepare(raw: bytes) -> PreparedRequest:
             body: Any = parse_body(raw, kind)
             return self._model.prepare(body, client_id)
 
         try:
             async with self._reader.request_timeout() as deadline:
-                order = await self._reader.read(request, prepare)
-                await self._model.check_grammar(order)
+                prepared = await self._reader.read(request, prepare)
+                await self._model.check_grammar(prepared)
         except ApiError as error:  # Its message may quote the prompt, so it is not logged.
             reason = _REFUSALS.get(error.status, Reason.INVALID)
             self._metrics.count_refusal(reason)
             log.info(f"{log_name('refused', client_id)} outcome={reason} status={error.status}")
             raise
-        order = self._legs.adapt(order)
-        exchange = Exchange(order, Reply(order, self._model.tokenizer), self._shell, self._metrics)
-        headers = {"X-Request-Id": client_id or order.id}
+        prepared = self._external_router.adapt(prepared)
+        exchange = Exchange(
+            prepared, Reply(prepared, self._model.tokenizer), self._shell, self._metrics
+        )
+        headers = {"X-Request-Id": client_id or prepared.id}
         response = web.StreamResponse(headers=headers)
         # A client that never reads would hold this task and its socket for ever.
         try:
             async with asyncio.timeout_at(deadline + _LAST_WRITE_S):
                 with exchange.open(age_s=time.monotonic() - arrived_at) as deltas:
-                    send = self._stream if order.body.stream else self._whole
+                    send = self._stream if prepared.body.stream else self._whole
                     await send(request, response, exchange, deltas)
         except (TimeoutError, ConnectionError):
             if request.transport:
@@ -114,7 +116,9 @@ class GenerationRoutes:
         async for delta in deltas:
             wholes[delta.index].extend(_unless_aborted(delta))
         num_cached = reply.usage()["prompt_tokens_details"]["cached_tokens"]
-        extras = self._legs.extras(exchange.order, lambda: _own_url(request), num_cached)
+        extras = self._external_router.extras(
+            exchange.prepared, lambda: _own_url(request), num_cached
+        )
         response.content_type = "application/json"
         await ReplyWriter(request, response).end(json_pieces.encode(reply.whole(wholes) | extras))
 

@@ -5,8 +5,8 @@ from typing import Any
 from aiohttp import web
 
 from baton.api.body import parse_body
+from baton.api.conversation import Conversation
 from baton.api.errors import ApiError
-from baton.api.messages import Conversation
 from baton.api.schemas import DetokenizeBody, TokenizeBody
 from baton.api.served import ServedModel
 from baton.core.protocol.step import Adapter

@@ -73,7 +73,7 @@ class PastCall(Body):
     function: FunctionCall
 
 
-class Message(Body):
+class ChatMessage(Body):
     # Templates drop a message with another role, and say nothing.
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_read_role)]
     content: Annotated[str, BeforeValidator(_read_content)] = ""
@@ -128,7 +128,7 @@ def _read_choice(choice: Any) -> Any:
 
 
 class Conversation(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_read_choice)] = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.api.order import Order
+from baton.api.prepared import PreparedRequest
 from baton.core.protocol.step import Sampling
 from baton.core.router.router import Router
 
@@ -27,7 +27,7 @@ class Ticket(Struct, frozen=True, array_like=True):
     num_cached: int
 
 
-class Legs:
+class ExternalRouter:
     """For a worker's own front end. A gateway is the router, and ignores these fields."""
 
     def __init__(self, router: Router, secret: str | None) -> None:
@@ -35,27 +35,29 @@ class Legs:
         self._secret = secret
         self._has_warned = False
 
-    def adapt(self, order: Order) -> Order:
-        body = order.body
+    def adapt(self, prepared: PreparedRequest) -> PreparedRequest:
+        body = prepared.body
         if self._router.home is None:
-            return order
+            return prepared
         room = _first(body.bootstrap_room)
         room = str(room) if isinstance(room, int) and room.bit_length() <= 64 else None
         is_prefill = self._router.workers[self._router.home].role == "prefill"
         if body.kv_transfer_params.do_remote_decode or (room and is_prefill):
-            return _prefill_leg(order, room)
-        if ticket := self._read_ticket(order):
-            order = _with_peer(order, ticket.url, None)
-            return dataclasses.replace(order, num_cached=ticket.num_cached)
+            return _prefill_leg(prepared, room)
+        if ticket := self._read_ticket(prepared):
+            prepared = _with_peer(prepared, ticket.url, None)
+            return dataclasses.replace(prepared, num_cached=ticket.num_cached)
         if room:
             return _with_peer(
-                order, self._find_given(body.bootstrap_host, body.bootstrap_port), room
+                prepared, self._find_given(body.bootstrap_host, body.bootstrap_port), room
             )
-        return order
+        return prepared
 
-    def extras(self, order: Order, url: Callable[[], str], num_cached: int) -> dict[str, Any]:
+    def extras(
+        self, prepared: PreparedRequest, url: Callable[[], str], num_cached: int
+    ) -> dict[str, Any]:
         """What the reply to a prefill leg adds, for the router to pass on."""
-        if self._router.home is None or not order.body.kv_transfer_params.do_remote_decode:
+        if self._router.home is None or not prepared.body.kv_transfer_params.do_remote_decode:
             return {}
         content = msgspec.json.encode(Ticket(url(), num_cached)).decode()
         params = {"do_remote_prefill": True, "do_remote_decode": False}
@@ -65,9 +67,9 @@ class Legs:
         key = (self._secret or "").encode()
         return hmac.digest(key, b"ticket" + content.encode(), "sha256").hex()
 
-    def _read_ticket(self, order: Order) -> Ticket | None:
+    def _read_ticket(self, prepared: PreparedRequest) -> Ticket | None:
         """Without a secret anyone can sign, so a ticket may then only name a given peer."""
-        if not (text := order.body.kv_transfer_params.baton_ticket):
+        if not (text := prepared.body.kv_transfer_params.baton_ticket):
             return None
         signature, content = text[:64], text[64:]
         try:
@@ -97,7 +99,7 @@ class Legs:
         return on_host[0] if on_host else None
 
 
-def _prefill_leg(order: Order, room: str | None) -> Order:
+def _prefill_leg(prepared: PreparedRequest, room: str | None) -> PreparedRequest:
     """One token for each prompt, whatever the decode leg is asked for.
 
     None where decode scores the prompt, and so has to compute it in any case.
@@ -110,18 +112,18 @@ def _prefill_leg(order: Order, room: str | None) -> Order:
             scores_prompt=False,
             room=room and f"{room}.{index}",
         )
-        for index, generation in enumerate(order.generations[:: order.body.n])
+        for index, generation in enumerate(prepared.generations[:: prepared.body.n])
     ]
-    body = order.body.model_copy(update={"n": 1})
-    return dataclasses.replace(order, body=body, generations=generations, echoes=())
+    body = prepared.body.model_copy(update={"n": 1})
+    return dataclasses.replace(prepared, body=body, generations=generations, echoes=())
 
 
-def _with_peer(order: Order, peer: str | None, room: str | None) -> Order:
+def _with_peer(prepared: PreparedRequest, peer: str | None, room: str | None) -> PreparedRequest:
     generations = [
-        replace(generation, peer=peer, room=room and f"{room}.{index // order.body.n}")
-        for index, generation in enumerate(order.generations)
+        replace(generation, peer=peer, room=room and f"{room}.{index // prepared.body.n}")
+        for index, generation in enumerate(prepared.generations)
     ]
-    return dataclasses.replace(order, generations=generations)
+    return dataclasses.replace(prepared, generations=generations)
 
 
 def _first(value: Any) -> Any:
