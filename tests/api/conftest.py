@@ -3,8 +3,7 @@ import json
 
 import pytest
 
-from baton.api.body import parse_body
-from baton.api.schemas import ChatBody, CompletionBody
+from baton.api.dialects import ChatCompletions, Completions
 from baton.api.served import ServedModel
 from baton.model.checkpoint import Checkpoint
 from baton.settings import Settings
@@ -19,8 +18,8 @@ class Model:
         )
 
     def prepare(self, **body):
-        kind = ChatBody if "messages" in body else CompletionBody
-        prepared = self.served.prepare(parse_body(json.dumps(body).encode(), kind), None)
+        dialect = ChatCompletions if "messages" in body else Completions
+        _, prepared = dialect.parse(json.dumps(body).encode(), self.served, None)
         asyncio.run(self.served.check_grammar(prepared))
         return prepared
 

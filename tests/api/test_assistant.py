@@ -1,6 +1,7 @@
 """Reasoning and the three families' tool calls, wherever the stream is cut."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.api.assistant import AssistantParser, ParserConfig
+from baton.api.output import Delta, Reasoning, Text, ToolCall
 from baton.api.tool_formats import FORCED, FORMATS
 
 F, G = '{"name": "f", "arguments": {"x": 1}}', '{"name": "g", "arguments": {}}'
@@ -25,17 +27,21 @@ def config_of(name, **fields):
     )
 
 
-def parse(config, *pieces):
-    parser = AssistantParser(config)
-    parts = [*map(parser.push, pieces), parser.push("", final=True)]
-    calls = [call for part in parts for call in part.calls]
+def read(config, *pieces):
+    """All events as one delta. Call ids are random, so they are checked and then blanked."""
+    parser, whole = AssistantParser(config), Delta(0)
+    for events in [*map(parser.push, pieces), parser.push("", final=True)]:
+        whole.extend(Delta(0, events))
+    calls = [event for event in whole.events if isinstance(event, ToolCall)]
     assert [call.index for call in calls] == list(range(len(calls)))
     assert len({call.id for call in calls}) == len(calls)
-    return (
-        "".join(part.reasoning for part in parts),
-        "".join(part.content for part in parts),
-        [(call.name, json.loads(call.arguments)) for call in calls],
-    )
+    return Delta(0, [replace(e, id="") if e in calls else e for e in whole.events])
+
+
+def parse(config, *pieces):
+    whole = read(config, *pieces)
+    calls = [(e.name, json.loads(e.arguments)) for e in whole.events if isinstance(e, ToolCall)]
+    return whole.text_of(Reasoning), whole.text_of(Text), calls
 
 
 def assert_at_every_split(config, text, expected):
@@ -105,8 +111,16 @@ def test_reasoning_is_set_apart_at_every_split(fields, text, expected):
 
 def test_content_and_finished_calls_are_not_held_back():
     parser = AssistantParser(config_of("hermes"))
-    assert parser.push("Hello <tool").content == "Hello"
-    assert len(parser.push(f"_call>{F}</tool_call>").calls) == 1
+    assert parser.push("Hello <tool") == [Text("Hello")]
+    assert [call.name for call in parser.push(f"_call>{F}</tool_call>")] == ["f"]
+
+
+def test_events_are_in_the_order_in_which_the_model_wrote_them():
+    text = f"<think>So.</think>First {hermes(F)} then {hermes(G)} done."
+    f, g = ToolCall(0, "", "f", '{"x": 1}'), ToolCall(1, "", "g", "{}")
+    expected = [Reasoning("So."), Text("First"), f, Text("then"), g, Text("done.")]
+    for pieces in ([text], text):
+        assert read(config_of("hermes"), *pieces).events == expected
 
 
 WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]"]
@@ -120,7 +134,7 @@ WORDS += [F, G, F[:20], *' \n"\\{}[<a']
     st.lists(st.sampled_from(WORDS), max_size=10).map("".join),
     st.sets(st.integers(0, 120)),
 )
-def test_any_text_gives_the_same_parts_however_it_is_cut(form, is_thinking, text, cuts):
+def test_any_text_gives_the_same_events_however_it_is_cut(form, is_thinking, text, cuts):
     config = config_of(form, is_thinking=is_thinking)
     pieces = [text[a:b] for a, b in pairwise(sorted({0, len(text), *cuts}))]
-    assert parse(config, *pieces) == parse(config, *text) == parse(config, text)
+    assert read(config, *pieces) == read(config, *text) == read(config, text)

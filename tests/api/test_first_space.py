@@ -5,6 +5,7 @@ import transformers
 from tokenizers import normalizers, processors
 
 from baton.api.choice import Choice
+from baton.api.output import Text
 from baton.core.protocol.messages import Outcome, Reason
 from baton.core.protocol.step import Token
 from tests.api.conftest import Model
@@ -34,7 +35,7 @@ def reply(model, ids, **body):
     choice = Choice(0, model.prepare(**body), model.served.tokenizer)
     deltas = [choice.push((Token(id),), None, None) for id in ids]
     deltas.append(choice.push((), Outcome(Reason.LENGTH), None))
-    return "".join(delta.text for delta in deltas)
+    return "".join(delta.text_of(Text) for delta in deltas)
 
 
 def split_echo(model, prompt, **body):

@@ -8,8 +8,8 @@ from llguidance import LLMatcher
 
 from baton.api import grammar_trials
 from baton.api.body import parse_body
+from baton.api.dialects.completions import CompletionBody
 from baton.api.errors import ApiError
-from baton.api.schemas import CompletionBody
 from tests.tiny import VOCAB_SIZE
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}

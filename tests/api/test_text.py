@@ -19,7 +19,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=3
 
 def run(pieces, stops):
     stream = TextStream(stops)
-    return [*map(stream.push, pieces), stream.push(b"", final=True)], stream.stopped
+    return [*map(stream.push, pieces), stream.push(b"", final=True)], stream.matched_stop
 
 
 def cut(data, points):
@@ -40,16 +40,17 @@ def test_pieces_give_the_text_of_the_whole(data, points):
     st.lists(st.integers(0, 99)),
 )
 def test_no_part_of_a_stop_string_is_ever_sent(text, stops, points):
-    pieces, stopped = run(cut(text.encode(), points), stops)
+    pieces, matched = run(cut(text.encode(), points), stops)
     sent = "".join(pieces)
     assert text.startswith(sent)
     assert not any(stop in sent for stop in stops)
-    assert stopped == any(stop in text for stop in stops)
-    assert text[len(sent) :].startswith(tuple(stops)) if stopped else sent == text
+    assert (matched in stops) == any(stop in text for stop in stops)
+    assert text[len(sent) :].startswith(matched) if matched else sent == text
 
 
 def test_text_is_held_back_only_while_it_may_become_a_stop_string():
-    assert run([b"a<", b"e", b"x <", b"end> b"], ["<end>"]) == (["a", "", "<ex ", "", ""], True)
+    pieces = [b"a<", b"e", b"x <", b"end> b"]
+    assert run(pieces, ["<end>"]) == (["a", "", "<ex ", "", ""], "<end>")
 
 
 @pytest.fixture(scope="module")

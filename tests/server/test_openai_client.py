@@ -106,15 +106,15 @@ async def test_required_calls_stream_as_they_come_whole(client, parallel):
 async def test_the_models_own_thought_and_call_reach_the_client(client, monkeypatch):
     """A grammar that the API does not know of makes the random model say a given text."""
     text = '<think>Ask.</think>Wait. <tool_call>{"name": "Runner", "arguments": {"name": "A\\k"}}'
-    prepare = ServedModel.prepare
+    prepare = ServedModel.prepare_chat
 
-    def dictate(*arguments):
-        order = prepare(*arguments)
+    def dictate(*arguments, **options):
+        prepared = prepare(*arguments, **options)
         sampling = Sampling(grammar=f"start: {json.dumps(text + '</tool_call>')}")
-        order.generations[0] = replace(order.generations[0], sampling=sampling)
-        return order
+        prepared.generations[0] = replace(prepared.generations[0], sampling=sampling)
+        return prepared
 
-    monkeypatch.setattr(ServedModel, "prepare", dictate)
+    monkeypatch.setattr(ServedModel, "prepare_chat", dictate)
     ask = {"model": "tiny", "messages": MESSAGES, "tools": TOOLS}
     (whole,) = (await client.chat.completions.create(**ask)).choices
     chunks = [c.choices[0] async for c in await client.chat.completions.create(**ask, stream=True)]

@@ -28,7 +28,7 @@ async def test_a_failed_generation_is_not_retried(servers, tmp_path, stream):
 
 
 async def test_an_internal_error_is_not_retried(servers, monkeypatch):
-    monkeypatch.setattr(ServedModel, "prepare", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(ServedModel, "prepare_prompts", lambda *arguments, **options: 1 / 0)
     assert await fail(await servers.gateway()) == (500, 1)
 
 

@@ -1,27 +1,13 @@
 """Splits an assistant's text into reasoning, content and tool calls, as it streams."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from baton.api.output import OutputEvent, Reasoning, Text, ToolCall, append_event
 from baton.api.text import start_of_partial
 from baton.api.tool_formats import ToolFormat, is_inside_string, read_calls
 
 THINK, END_THINK = "<think>", "</think>"
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    index: int
-    id: str
-    name: str
-    arguments: str
-
-
-@dataclass
-class Parts:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -52,23 +38,26 @@ class AssistantParser:
         self._config = config
         self._format = config.tool_format or ToolFormat(())
         self._state = self._thought if config.is_thinking else self._start
+        self._events: list[OutputEvent] = []  # of the current push
         self._text = ""  # not yet given out
         self._opener = ""  # of the call that is being read, with the white space before it
         self._num_scanned = 0  # of that call's text
         self._trims = False  # White space after a marker belongs to the marker.
 
-    def push(self, text: str, *, final: bool = False) -> Parts:
-        parts = Parts()
+    def push(self, text: str, *, final: bool = False) -> list[OutputEvent]:
         self._text += text
-        while self._state(parts, final):
+        while self._state(final):
             pass
-        if not self._config.shows_thought:
-            parts.reasoning = ""
-        return parts
+        events, self._events = self._events, []
+        return events
+
+    def _emit(self, event: OutputEvent) -> None:
+        if self._config.shows_thought or not isinstance(event, Reasoning):
+            append_event(self._events, event)
 
     # Each state takes what it can from the text, and returns True if another state follows.
 
-    def _start(self, parts: Parts, final: bool) -> bool:
+    def _start(self, final: bool) -> bool:
         text = self._text.lstrip()
         if self._config.may_think and text.startswith(THINK):
             self._text, self._state, self._trims = text[len(THINK) :], self._thought, True
@@ -78,34 +67,34 @@ class AssistantParser:
             self._state = self._lead
         return True
 
-    def _thought(self, parts: Parts, final: bool) -> bool:
+    def _thought(self, final: bool) -> bool:
         if (end := self._text.find(END_THINK)) < 0:
-            parts.reasoning += self._take_safe((END_THINK,), final)
+            self._emit(Reasoning(self._take_safe((END_THINK,), final)))
             return False
-        parts.reasoning += self._take(end).rstrip()
+        self._emit(Reasoning(self._take(end).rstrip()))
         self._text, self._state, self._trims = self._text[len(END_THINK) :], self._lead, True
         return True
 
-    def _lead(self, parts: Parts, final: bool) -> bool:
+    def _lead(self, final: bool) -> bool:
         first = self._text.lstrip()[:1]
         if self._format.may_lead and not (first or final):
             return False
         self._state = self._call if first and first in self._format.may_lead else self._content
         return True
 
-    def _content(self, parts: Parts, final: bool) -> bool:
+    def _content(self, final: bool) -> bool:
         found = [(self._text.find(opener), opener) for opener in self._format.openers]
         if not (found := [place for place in found if place[0] >= 0]):
-            parts.content += self._take_safe(self._format.openers, final)
+            self._emit(Text(self._take_safe(self._format.openers, final)))
             return False
         start, opener = min(found)
         before = self._take(start)
-        parts.content += before.rstrip()
+        self._emit(Text(before.rstrip()))
         self._opener = before[len(before.rstrip()) :] + opener
         self._text, self._state = self._text[len(opener) :], self._call
         return True
 
-    def _call(self, parts: Parts, final: bool) -> bool:
+    def _call(self, final: bool) -> bool:
         end, closer = self._find_end()
         if end is None and not final:
             return False
@@ -115,11 +104,11 @@ class AssistantParser:
             calls = [call for call in calls if call[0] in self._config.tool_names]
         if not calls:
             self._text, text = self._opener + body + closer, self._text
-            parts.content += self._take(len(self._text))
+            self._emit(Text(self._take(len(self._text))))
             self._text = text
         for name, arguments in calls:
             if self._config.many_calls or not self.num_calls:
-                parts.calls.append(ToolCall(self.num_calls, self._new_id(), name, arguments))
+                self._emit(ToolCall(self.num_calls, self._new_id(), name, arguments))
                 self.num_calls += 1
         self._state, self._num_scanned, self._trims = self._content, 0, bool(calls)
         return True

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.api.schemas import Prompt
+from baton.api.params import Prompt
 from baton.api.text import TextStream
 from baton.model.tokenizer import Tokenizer
 

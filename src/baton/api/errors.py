@@ -1,21 +1,7 @@
-"""Errors in OpenAI's shape."""
-
-from typing import Any
+"""Why a request was refused or failed. Each dialect encodes this in its own shape."""
 
 from baton.core.protocol.messages import Outcome, Reason
 
-_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    404: "not_found_error",
-    405: "invalid_request_error",
-    408: "timeout_error",
-    413: "invalid_request_error",
-    429: "rate_limit_error",
-    499: "aborted_error",
-    503: "service_unavailable_error",
-    504: "timeout_error",
-}
 _OUTCOMES = {
     Reason.ABORT: (499, "aborted"),
     Reason.CANCELLED: (499, "cancelled"),
@@ -55,10 +41,3 @@ class ApiError(Exception):
         if self.would_recur:
             return {"x-should-retry": "false"}
         return {"Retry-After": "1"} if self.status == 429 else {}
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "server_error")
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }

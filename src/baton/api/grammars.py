@@ -1,14 +1,14 @@
 """Turns a request's constraints into one llguidance grammar, and proves that it can be used."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, grammar_from
 
 from baton.api.conversation import Conversation
 from baton.api.errors import ApiError
 from baton.api.grammar_trials import GrammarTrials
-from baton.api.schemas import GenerationBody
+from baton.api.params import GenerationParams
 
 MAX_GRAMMAR_BYTES = 256 << 10
 
@@ -17,12 +17,18 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _ANY_OBJECT = {"type": "object"}
 
 
-def find_constraint(body: GenerationBody) -> tuple[str, str] | None:
-    """The field that constrains the output, and its grammar in Lark's syntax."""
+class Constraint(NamedTuple):
+    param: str  # the request's field that asked for it
+    grammar: str  # in Lark's syntax
+
+
+def find_constraint(
+    params: GenerationParams, conversation: Conversation | None = None
+) -> Constraint | None:
     found = []
-    wanted, structured = body.response_format, body.structured_outputs
-    if isinstance(body, Conversation) and body.tool_choice.mode == "required":
-        found.append(("tools", _calls(body)))
+    wanted, structured = params.response_format, params.structured_outputs
+    if conversation and conversation.tool_choice.mode == "required":
+        found.append(("tools", _calls(conversation)))
     elif wanted.type == "json_object":
         found.append(("response_format", f"start: {_json(_ANY_OBJECT)}"))
     elif wanted.type == "json_schema":
@@ -44,7 +50,7 @@ def find_constraint(body: GenerationBody) -> tuple[str, str] | None:
     if not found:
         return None
     _check_size(*found[0])
-    return found[0]
+    return Constraint(*found[0])
 
 
 async def check_grammar(param: str, grammar: str, trials: GrammarTrials) -> None:

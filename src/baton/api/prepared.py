@@ -1,21 +1,28 @@
-"""A request that is valid and tokenized."""
+"""A request that has been validated and tokenized. It is the same for every dialect."""
 
 from dataclasses import dataclass
 
 from baton.api.assistant import ParserConfig
 from baton.api.echo import Echo
-from baton.api.schemas import ChatBody, CompletionBody
+from baton.api.grammars import Constraint
+from baton.api.params import RouterHints
 from baton.core.protocol.messages import Generation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
     id: str
     created: int
     model: str
-    body: ChatBody | CompletionBody
-    generations: list[Generation]  # one for each choice, prompt by prompt
-    parser_config: ParserConfig | None = None  # for chats
-    echoes: tuple[Echo, ...] = ()  # one for each prompt, where they are to be repeated
-    constraint: tuple[str, str] | None = None  # the field that gives a grammar, and the grammar
-    num_cached: int | None = None  # where a router's prefill leg has counted them
+    generations: list[Generation]  # one for each choice, grouped by prompt
+    n: int  # choices for each prompt
+    stream: bool
+    stop_strings: list[str]
+    keeps_stop: bool  # whether the stop string or stop token stays in the text
+    skips_special_tokens: bool
+    constraint: Constraint | None
+    router_hints: RouterHints
+    parser_config: ParserConfig | None = None  # None leaves all output as plain text
+    strips_first_space: bool = False  # which SentencePiece puts before a text's first word
+    echoes: tuple[Echo, ...] = ()  # one for each prompt, if the reply repeats the prompts
+    max_cached_tokens: int | None = None  # the cache hits of an external router's prefill leg

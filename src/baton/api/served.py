@@ -3,40 +3,30 @@
 The methods that are not coroutines render and tokenize, so they belong off the event loop.
 """
 
+import dataclasses
 import secrets
 import time
-import uuid
 from collections.abc import Collection
-from typing import Any
 
 from msgspec.structs import replace
 
 from baton.api.adapters import Adapters
 from baton.api.assistant import THINK, ParserConfig
 from baton.api.conversation import Conversation
-from baton.api.echo import Echo, make_echo
+from baton.api.echo import make_echo
 from baton.api.errors import ApiError
 from baton.api.grammar_trials import GrammarTrials
-from baton.api.grammars import check_grammar, find_constraint
+from baton.api.grammars import Constraint, check_grammar, find_constraint
+from baton.api.params import MAX_GENERATIONS, MAX_TOTAL_TOKENS, GenerationParams, Prompt
 from baton.api.prepared import PreparedRequest
-from baton.api.schemas import (
-    MAX_GENERATIONS,
-    MAX_TOTAL_TOKENS,
-    ChatBody,
-    CompletionBody,
-    GenerationBody,
-    Prompt,
-)
 from baton.api.template import ChatTemplate
 from baton.api.tool_formats import FORCED
 from baton.core.protocol.messages import Generation, Labels
-from baton.core.protocol.step import Sampling
+from baton.core.protocol.step import Adapter, Sampling
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
 from baton.model.tokenizer import Tokenizer
 from baton.settings import Settings
-
-_DEFAULT_COMPLETION_TOKENS = 16  # as OpenAI's
 
 
 class ServedModel:
@@ -53,68 +43,78 @@ class ServedModel:
         }
         self._trials = GrammarTrials(self.tokenizer.describe_for_grammars)
         self._max_positions = config.max_positions
-        self._reasoning_parser = settings.reasoning_parser
+        # "qwen3" and "deepseek_r1" are vLLM's names, and select the same parser as "auto".
+        self._parses_reasoning = settings.reasoning_parser != "none"
         self._defaults = checkpoint.read_json("generation_config.json")
 
-    def prepare(self, body: ChatBody | CompletionBody, client_id: str | None) -> PreparedRequest:
-        """The request must still pass `check_grammar` before any worker sees it."""
-        adapter = self.adapters.find(body.model)
-        max_tokens = _first(body.max_completion_tokens, body.max_tokens)
-        parser_config: ParserConfig | None = None
-        echoes: tuple[Echo, ...] = ()
-        if isinstance(body, ChatBody):
-            _check_tool_choice(body)
-            if body.tool_choice.mode == "required":  # A stop would break what the grammar ensures.
-                self.check_ids(body.stop_token_ids, "stop_token_ids")
-                body = body.model_copy(update={"stop": [], "stop_token_ids": []})
-            id, text = f"chatcmpl-{uuid.uuid4().hex}", self.template.render(body)
-            logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-            prompts = self._encode_all([text], "messages", bool(body.add_special_tokens), body.n)
-            constraint = find_constraint(body)
-            parser_config = self._parser_config(body, text, is_constrained=bool(constraint))
-        else:
-            if len(body.prompt) * body.n > MAX_GENERATIONS:
-                problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
-                raise ApiError(400, problem, param="n")
-            id, adds = f"cmpl-{uuid.uuid4().hex}", body.add_special_tokens is not False
-            logprobs, max_tokens = body.logprobs, _first(max_tokens, _DEFAULT_COMPLETION_TOKENS)
-            num_copies = body.n * (1 + (logprobs or 0) * body.echo)
-            prompts = self._encode_all(body.prompt, "prompt", adds, num_copies)
-            constraint = find_constraint(body)
-            if body.echo:
-                echoes = tuple(
-                    make_echo(sent, ids, self.tokenizer, skip_special=body.skip_special_tokens)
-                    for sent, ids in zip(body.prompt, prompts, strict=True)
-                )
-        sampling = self._sampling(body, logprobs, constraint[1] if constraint else None)
-        self.check_ids(body.stop_token_ids, "stop_token_ids")
-        stop_ids = frozenset(body.stop_token_ids)
-        if sampling.grammar:  # Once it is complete, there is nothing but EOS to write.
-            stop_ids |= self.tokenizer.eos_ids or {*self.tokenizer.grammar_vocabulary().eos_tokens}
-        elif not body.ignore_eos:
-            stop_ids |= self.tokenizer.eos_ids
-        generations = [
-            Generation(
-                labels=Labels(id, client_id),
-                prompt=prompt,
-                max_tokens=max_tokens,
-                sampling=replace(sampling, choice=choice),
-                stop_ids=stop_ids,
-                priority=body.priority,
-                salt=body.cache_salt,
-                scores_prompt=body.echo and logprobs is not None and choice == 0,
-                adapter=adapter,
-            )
-            for prompt in prompts
-            for choice in range(body.n)
-        ]
-        name = adapter.name if adapter else self.name
-        return PreparedRequest(
-            id, int(time.time()), name, body, generations, parser_config, echoes, constraint
+    def prepare_chat(
+        self,
+        conversation: Conversation,
+        params: GenerationParams,
+        labels: Labels,
+        *,
+        logprobs: int | None = None,
+        separates_reasoning: bool = True,
+        includes_reasoning: bool = True,
+    ) -> PreparedRequest:
+        adapter = self.adapters.find(params.model)
+        _check_tool_choice(conversation)
+        must_call = conversation.tool_choice.mode == "required"
+        if must_call:  # A stop could cut the call short, so stops are validated and then dropped.
+            self.check_ids(params.stop_token_ids, "stop_token_ids")
+            params = params.model_copy(update={"stop": [], "stop_token_ids": []})
+        text = self.template.render(conversation)
+        prompts = self._encode_all([text], "messages", bool(params.add_special_tokens), params.n)
+        constraint = find_constraint(params, conversation)
+        # Under a grammar, the model writes no reasoning, and no tool calls but the required ones.
+        may_think = self._parses_reasoning and separates_reasoning and not constraint
+        may_call = conversation.offered_tools and not constraint
+        tool_format = self.template.tool_format
+        config = ParserConfig(
+            may_think=may_think,
+            is_thinking=may_think and text.rstrip().endswith(THINK),
+            shows_thought=includes_reasoning,
+            tool_format=FORCED if must_call else tool_format if may_call else None,
+            tool_names=frozenset(tool.function.name for tool in conversation.offered_tools),
+            many_calls=conversation.allows_many_calls,
+            id_length=tool_format.id_length,
+        )
+        return dataclasses.replace(
+            self._prepare(prompts, params, labels, adapter, constraint, logprobs),
+            parser_config=config,
+            # The first space matters if the reply continues a message or must match a grammar.
+            strips_first_space=not (conversation.continue_final_message or constraint),
         )
 
+    def prepare_prompts(
+        self,
+        sent: list[Prompt],
+        params: GenerationParams,
+        labels: Labels,
+        *,
+        logprobs: int | None = None,
+        echo: bool = False,
+    ) -> PreparedRequest:
+        adapter = self.adapters.find(params.model)
+        if len(sent) * params.n > MAX_GENERATIONS:
+            problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
+            raise ApiError(400, problem, param="n")
+        num_copies = params.n * (1 + (logprobs or 0) * echo)
+        prompts = self._encode_all(
+            sent, "prompt", params.add_special_tokens is not False, num_copies
+        )
+        constraint = find_constraint(params)
+        prepared = self._prepare(prompts, params, labels, adapter, constraint, logprobs, echo=echo)
+        if not echo:
+            return prepared
+        echoes = tuple(
+            make_echo(prompt, ids, self.tokenizer, skip_special=params.skip_special_tokens)
+            for prompt, ids in zip(sent, prompts, strict=True)
+        )
+        return dataclasses.replace(prepared, echoes=echoes)
+
     async def check_grammar(self, prepared: PreparedRequest) -> None:
-        """Refuses a request whose grammar cannot be enforced. The wait occupies no thread."""
+        """Every request must pass this before a worker sees it. The wait occupies no thread."""
         if prepared.constraint:
             await check_grammar(*prepared.constraint, self._trials)
 
@@ -155,13 +155,61 @@ class ServedModel:
                 raise ApiError(400, problem, param=param)
         return prompts
 
+    def _prepare(
+        self,
+        prompts: list[list[int]],
+        params: GenerationParams,
+        labels: Labels,
+        adapter: Adapter | None,
+        constraint: Constraint | None,
+        logprobs: int | None,
+        *,
+        echo: bool = False,
+    ) -> PreparedRequest:
+        sampling = self._sampling(params, logprobs, constraint.grammar if constraint else None)
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+        stop_ids = frozenset(params.stop_token_ids)
+        if sampling.grammar:  # A completed grammar allows only EOS, so ignore_eos cannot apply.
+            stop_ids |= self.tokenizer.eos_ids or {*self.tokenizer.grammar_vocabulary().eos_tokens}
+        elif not params.ignore_eos:
+            stop_ids |= self.tokenizer.eos_ids
+        generations = [
+            Generation(
+                labels=labels,
+                prompt=prompt,
+                max_tokens=params.max_tokens,
+                sampling=replace(sampling, choice=choice),
+                stop_ids=stop_ids,
+                priority=params.priority,
+                salt=params.cache_salt,
+                scores_prompt=echo and logprobs is not None and choice == 0,
+                adapter=adapter,
+            )
+            for prompt in prompts
+            for choice in range(params.n)
+        ]
+        return PreparedRequest(
+            id=labels.response_id,
+            created=int(time.time()),
+            model=adapter.name if adapter else self.name,
+            generations=generations,
+            n=params.n,
+            stream=params.stream,
+            stop_strings=params.stop,
+            keeps_stop=params.include_stop_str_in_output,
+            skips_special_tokens=params.skip_special_tokens,
+            constraint=constraint,
+            router_hints=params.router_hints,
+        )
+
     def _sampling(
-        self, body: GenerationBody, logprobs: int | None, grammar: str | None
+        self, params: GenerationParams, logprobs: int | None, grammar: str | None
     ) -> Sampling:
         def given(name: str, fallback: float) -> float:
-            return float(_first(getattr(body, name), self._defaults.get(name), fallback))
+            values = (getattr(params, name), self._defaults.get(name))
+            return float(next((value for value in values if value is not None), fallback))
 
-        bias = {int(id): value for id, value in body.logit_bias.items()}
+        bias = {int(id): value for id, value in params.logit_bias.items()}
         self.check_ids(bias, "logit_bias")
         top_k = given("top_k", 0)
         return Sampling(
@@ -169,30 +217,14 @@ class ServedModel:
             top_p=given("top_p", 1),
             top_k=int(top_k) if 0 < top_k < self.tokenizer.vocab_size else 0,
             min_p=given("min_p", 0),
-            seed=secrets.randbits(63) if body.seed is None or body.seed == -1 else body.seed,
+            seed=secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed,
             logprobs=logprobs,
-            presence_penalty=float(body.presence_penalty),
-            frequency_penalty=float(body.frequency_penalty),
+            presence_penalty=float(params.presence_penalty),
+            frequency_penalty=float(params.frequency_penalty),
             repetition_penalty=given("repetition_penalty", 1),
             logit_bias=tuple((id, float(value)) for id, value in bias.items()),
-            min_tokens=body.min_tokens,
+            min_tokens=params.min_tokens,
             grammar=grammar,
-        )
-
-    def _parser_config(self, body: ChatBody, prompt: str, *, is_constrained: bool) -> ParserConfig:
-        """Constrained output is what the grammar says and nothing else: no thought, no markers."""
-        parser, tool_format = self._reasoning_parser, self.template.tool_format
-        may_think = parser != "none" and body.separate_reasoning and not is_constrained
-        is_forced = body.tool_choice.mode == "required"
-        may_call = bool(body.offered_tools) and not is_constrained
-        return ParserConfig(
-            may_think=may_think,
-            is_thinking=may_think and prompt.rstrip().endswith(THINK),
-            shows_thought=body.include_reasoning,
-            tool_format=FORCED if is_forced else tool_format if may_call else None,
-            tool_names=frozenset(tool.function.name for tool in body.offered_tools),
-            many_calls=body.allows_many_calls,
-            id_length=tool_format.id_length,
         )
 
 
@@ -203,7 +235,3 @@ def _check_tool_choice(conversation: Conversation) -> None:
             raise ApiError(400, f"tool_choice: {name!r:.200} is not in tools.", param="tool_choice")
     if choice.mode == "required" and not conversation.offered_tools:
         raise ApiError(400, "tool_choice: there is no tool to require.", param="tool_choice")
-
-
-def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)

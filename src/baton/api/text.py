@@ -7,7 +7,7 @@ class TextStream:
     """Holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(self, stops: list[str], *, keep_stop: bool = False) -> None:
-        self.stopped = False
+        self.matched_stop: str | None = None
         self.length = 0  # of all the text so far, held or not
         self._stops = stops
         self._keep_stop = keep_stop
@@ -15,15 +15,15 @@ class TextStream:
         self._held = ""
 
     def push(self, data: bytes, *, final: bool = False, may_stop: bool = True) -> str:
-        if self.stopped:
+        if self.matched_stop:
             return ""
         text = self._held + self._decoder.decode(data, final)
         self.length += len(text) - len(self._held)
-        found = [(index, len(stop)) for stop in self._stops if (index := text.find(stop)) >= 0]
+        found = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
         if found and may_stop:
-            self.stopped = True
-            start, length = min(found)
-            return text[: start + length * self._keep_stop]
+            start, stop = min(found)
+            self.matched_stop = stop
+            return text[: start + len(stop) * self._keep_stop]
         safe = len(text)
         if not final:
             safe = min((start_of_partial(text, stop) for stop in self._stops), default=safe)

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from baton.api.choice import Choice, Delta
+from baton.api.choice import Choice
 from baton.api.errors import ApiError
+from baton.api.output import Delta, FinishReason, Usage
 from baton.api.prepared import PreparedRequest
-from baton.api.replies import Reply
 from baton.core.protocol.events import Deliver, PromptScored, StreamEnded
 from baton.core.protocol.messages import Outcome, Reason
 from baton.core.protocol.step import Token
+from baton.model.tokenizer import Tokenizer
 from baton.server.metrics import Metrics
 from baton.server.router_shell import Inbox, RouterShell
 
@@ -26,19 +27,19 @@ _CLIENT_LEFT = Outcome(Reason.CANCELLED, "The client left.")
 
 class Exchange:
     def __init__(
-        self, prepared: PreparedRequest, reply: Reply, shell: RouterShell, metrics: Metrics
+        self, prepared: PreparedRequest, tokenizer: Tokenizer, shell: RouterShell, metrics: Metrics
     ) -> None:
-        self.prepared = prepared
-        self.reply = reply
+        self._prepared = prepared
+        self._choices = [Choice(i, prepared, tokenizer) for i in range(len(prepared.generations))]
         self._shell = shell
         self._metrics = metrics
         self._scores: dict[int, tuple[Token, ...]] = {}  # by prompt
-        self._fed_at = [time.monotonic()] * len(reply.choices)
+        self._fed_at = [time.monotonic()] * len(self._choices)
 
     @contextmanager
     def open(self, age_s: float) -> Iterator[AsyncIterator[Delta]]:
         """However the block is left, the request ends on all workers and is accounted for."""
-        inbox = self._shell.open(self.prepared.generations, age_s)
+        inbox = self._shell.open(self._prepared.generations, age_s)
         try:
             if refusal := _failure(inbox):  # of one prompt, before another's reply can begin
                 raise ApiError.from_outcome(refusal)
@@ -49,16 +50,28 @@ class Exchange:
                 self._shell.close(stream, outcome)
             self._account([inbox.endings[s] for s in inbox.streams if s in inbox.endings])
 
+    def usage(self) -> Usage:
+        # Only each prompt's first choice counts, since the others reuse the blocks it computed.
+        firsts = self._choices[:: self._prepared.n]
+        num_cached = sum(choice.num_cached for choice in firsts)
+        if (limit := self._prepared.max_cached_tokens) is not None:
+            num_cached = min(num_cached, limit)  # What the prefill leg computed is no cache hit.
+        return Usage(
+            num_prompt_tokens=sum(len(choice.generation.prompt) for choice in firsts),
+            num_cached_tokens=num_cached,
+            num_output_tokens=sum(choice.num_tokens for choice in self._choices),
+        )
+
     async def _deltas(self, inbox: Inbox) -> AsyncIterator[Delta]:
-        unfinished = dict(zip(inbox.streams, self.reply.choices, strict=True))
+        unfinished = dict(zip(inbox.streams, self._choices, strict=True))
         early: list[Deliver | StreamEnded] = []  # from choices that await their prompt's scores
         due: deque[Deliver | StreamEnded] = deque()
         while unfinished:
             update = due.popleft() if due else await inbox.updates.get()
             if (choice := unfinished.get(update.stream)) is None:
                 continue  # It came before the stop string was seen.
-            prompt = choice.index // self.prepared.body.n
-            scorer = self.reply.choices[prompt * self.prepared.body.n]
+            prompt = choice.index // self._prepared.n
+            scorer = self._choices[prompt * self._prepared.n]
             if isinstance(update, PromptScored):
                 self._scores[prompt] = update.tokens
             elif (
@@ -79,7 +92,7 @@ class Exchange:
     def _push(
         self, index: int, update: Deliver | StreamEnded, scores: tuple[Token, ...] | None
     ) -> Delta:
-        choice, now = self.reply.choices[index], time.monotonic()
+        choice, now = self._choices[index], time.monotonic()
         is_first, choice.num_cached = not choice.num_tokens, update.num_cached
         outcome = update.outcome if isinstance(update, StreamEnded) else None
         delta = choice.push(update.tokens, outcome, scores)
@@ -92,23 +105,22 @@ class Exchange:
         return delta
 
     def _account(self, endings: list[StreamEnded]) -> None:
-        endings = list(map(_as_told, self.reply.choices, endings))
-        for choice, ended in zip(self.reply.choices, endings, strict=False):
+        endings = list(map(_as_told, self._choices, endings))
+        for choice, ended in zip(self._choices, endings, strict=False):
             self._metrics.count_ending(choice.generation, ended, choice.num_tokens)
         if not endings:
             return  # The router has crashed.
-        if all(choice.finish_reason for choice in self.reply.choices):
+        if all(choice.finish_reason for choice in self._choices):
             self._metrics.count_request(
-                self.prepared.generations, [c.num_tokens for c in self.reply.choices]
+                self._prepared.generations, [c.num_tokens for c in self._choices]
             )
-        usage, client_id = self.reply.usage(), self.prepared.generations[0].labels.client_id
+        usage, client_id = self.usage(), self._prepared.generations[0].labels.client_id
         t = max((ended.timing for ended in endings), key=lambda timing: timing.total_s)
         log.info(
-            f"{log_name(self.prepared.id, client_id)} "
+            f"{log_name(self._prepared.id, client_id)} "
             f"outcome={','.join(sorted({ended.outcome.reason for ended in endings}))} "
-            f"prompt={usage['prompt_tokens']} "
-            f"cached={usage['prompt_tokens_details']['cached_tokens']} "
-            f"output={usage['completion_tokens']} queue={t.queue_s:.3f}s "
+            f"prompt={usage.num_prompt_tokens} cached={usage.num_cached_tokens} "
+            f"output={usage.num_output_tokens} queue={t.queue_s:.3f}s "
             f"handoff={t.handoff_s:.3f}s prefill={t.prefill_s:.3f}s decode={t.decode_s:.3f}s"
         )
 
@@ -119,7 +131,8 @@ def log_name(id: str, client_id: str | None) -> str:
 
 def _as_told(choice: Choice, ended: StreamEnded) -> StreamEnded:
     """Workers do not see stop strings, so one in the last tokens is a length ending to them."""
-    if ended.outcome.reason == Reason.LENGTH and choice.finish_reason in ("stop", "tool_calls"):
+    has_stopped = choice.finish_reason in (FinishReason.STOP, FinishReason.TOOL_CALLS)
+    if ended.outcome.reason == Reason.LENGTH and has_stopped:
         return replace(ended, outcome=Outcome(Reason.STOP))
     return ended
 

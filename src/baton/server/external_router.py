@@ -36,28 +36,26 @@ class ExternalRouter:
         self._has_warned = False
 
     def adapt(self, prepared: PreparedRequest) -> PreparedRequest:
-        body = prepared.body
         if self._router.home is None:
             return prepared
-        room = _first(body.bootstrap_room)
-        room = str(room) if isinstance(room, int) and room.bit_length() <= 64 else None
+        hints = prepared.router_hints
+        room = hints.bootstrap_room
         is_prefill = self._router.workers[self._router.home].role == "prefill"
-        if body.kv_transfer_params.do_remote_decode or (room and is_prefill):
+        if hints.do_remote_decode or (room and is_prefill):
             return _prefill_leg(prepared, room)
         if ticket := self._read_ticket(prepared):
             prepared = _with_peer(prepared, ticket.url, None)
-            return dataclasses.replace(prepared, num_cached=ticket.num_cached)
+            return dataclasses.replace(prepared, max_cached_tokens=ticket.num_cached)
         if room:
-            return _with_peer(
-                prepared, self._find_given(body.bootstrap_host, body.bootstrap_port), room
-            )
+            peer = self._find_given(hints.bootstrap_host, hints.bootstrap_port)
+            return _with_peer(prepared, peer, room)
         return prepared
 
     def extras(
         self, prepared: PreparedRequest, url: Callable[[], str], num_cached: int
     ) -> dict[str, Any]:
         """What the reply to a prefill leg adds, for the router to pass on."""
-        if self._router.home is None or not prepared.body.kv_transfer_params.do_remote_decode:
+        if self._router.home is None or not prepared.router_hints.do_remote_decode:
             return {}
         content = msgspec.json.encode(Ticket(url(), num_cached)).decode()
         params = {"do_remote_prefill": True, "do_remote_decode": False}
@@ -69,7 +67,7 @@ class ExternalRouter:
 
     def _read_ticket(self, prepared: PreparedRequest) -> Ticket | None:
         """Without a secret anyone can sign, so a ticket may then only name a given peer."""
-        if not (text := prepared.body.kv_transfer_params.baton_ticket):
+        if not (text := prepared.router_hints.ticket):
             return None
         signature, content = text[:64], text[64:]
         try:
@@ -93,9 +91,9 @@ class ExternalRouter:
 
     def _find_given(self, host: Any, port: Any) -> str | None:
         """None leaves the choice among the given peers to our own router."""
-        on_host = [url for url in self._given if urlsplit(url).hostname == _first(host)]
+        on_host = [url for url in self._given if urlsplit(url).hostname == host]
         if len(on_host) > 1:
-            on_host = [url for url in on_host if urlsplit(url).port == _first(port)]
+            on_host = [url for url in on_host if urlsplit(url).port == port]
         return on_host[0] if on_host else None
 
 
@@ -112,19 +110,14 @@ def _prefill_leg(prepared: PreparedRequest, room: str | None) -> PreparedRequest
             scores_prompt=False,
             room=room and f"{room}.{index}",
         )
-        for index, generation in enumerate(prepared.generations[:: prepared.body.n])
+        for index, generation in enumerate(prepared.generations[:: prepared.n])
     ]
-    body = prepared.body.model_copy(update={"n": 1})
-    return dataclasses.replace(prepared, body=body, generations=generations, echoes=())
+    return dataclasses.replace(prepared, n=1, generations=generations, echoes=())
 
 
 def _with_peer(prepared: PreparedRequest, peer: str | None, room: str | None) -> PreparedRequest:
     generations = [
-        replace(generation, peer=peer, room=room and f"{room}.{index // prepared.body.n}")
+        replace(generation, peer=peer, room=room and f"{room}.{index // prepared.n}")
         for index, generation in enumerate(prepared.generations)
     ]
     return dataclasses.replace(prepared, generations=generations)
-
-
-def _first(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and value else value

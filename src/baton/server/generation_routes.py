@@ -1,20 +1,20 @@
-"""/v1/chat/completions and /v1/completions."""
+"""The routes that generate text. One handler serves every dialect."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from aiohttp import web
 
 from baton.api import json_pieces
-from baton.api.body import parse_body
-from baton.api.choice import Delta
+from baton.api.dialects import DIALECTS
+from baton.api.dialects.interface import Dialect
 from baton.api.errors import ApiError
-from baton.api.prepared import PreparedRequest
-from baton.api.replies import Reply
-from baton.api.schemas import ChatBody, CompletionBody
+from baton.api.output import Delta, FinishReason
 from baton.api.served import ServedModel
 from baton.core.protocol import outcomes
 from baton.core.protocol.messages import Reason
@@ -56,31 +56,16 @@ class GenerationRoutes:
 
     @property
     def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post("/v1/chat/completions", self.chat),
-            web.post("/v1/completions", self.completion),
-        ]
+        return [web.post(path, partial(self._generate, kind)) for path, kind in DIALECTS.items()]
 
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatBody)
-
-    async def completion(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody)
-
-    async def _generate(
-        self, request: web.Request, kind: type[ChatBody] | type[CompletionBody]
-    ) -> web.StreamResponse:
+    async def _generate(self, kind: type[Dialect[Any]], request: web.Request) -> web.StreamResponse:
         arrived_at, client_id = time.monotonic(), request.headers.get("X-Request-Id")
         if client_id and not is_client_id(client_id):
             raise ApiError(400, f"X-Request-Id may have {MAX_CLIENT_ID} printable characters.")
-
-        def prepare(raw: bytes) -> PreparedRequest:
-            body: Any = parse_body(raw, kind)
-            return self._model.prepare(body, client_id)
-
+        parse = partial(kind.parse, model=self._model, client_id=client_id)
         try:
             async with self._reader.request_timeout() as deadline:
-                prepared = await self._reader.read(request, prepare)
+                body, prepared = await self._reader.read(request, parse)
                 await self._model.check_grammar(prepared)
         except ApiError as error:  # Its message may quote the prompt, so it is not logged.
             reason = _REFUSALS.get(error.status, Reason.INVALID)
@@ -88,17 +73,16 @@ class GenerationRoutes:
             log.info(f"{log_name('refused', client_id)} outcome={reason} status={error.status}")
             raise
         prepared = self._external_router.adapt(prepared)
-        exchange = Exchange(
-            prepared, Reply(prepared, self._model.tokenizer), self._shell, self._metrics
-        )
+        exchange = Exchange(prepared, self._model.tokenizer, self._shell, self._metrics)
+        dialect = kind(body, prepared, self._model.tokenizer, exchange.usage)
         headers = {"X-Request-Id": client_id or prepared.id}
         response = web.StreamResponse(headers=headers)
         # A client that never reads would hold this task and its socket for ever.
         try:
             async with asyncio.timeout_at(deadline + _LAST_WRITE_S):
                 with exchange.open(age_s=time.monotonic() - arrived_at) as deltas:
-                    send = self._stream if prepared.body.stream else self._whole
-                    await send(request, response, exchange, deltas)
+                    send = self._stream if prepared.stream else self._whole
+                    await send(request, response, dialect, deltas)
         except (TimeoutError, ConnectionError):
             if request.transport:
                 request.transport.abort()
@@ -108,39 +92,36 @@ class GenerationRoutes:
         self,
         request: web.Request,
         response: web.StreamResponse,
-        exchange: Exchange,
+        dialect: Dialect[Any],
         deltas: AsyncIterator[Delta],
     ) -> None:
-        reply = exchange.reply
-        wholes = [Delta(choice.index) for choice in reply.choices]
+        choices = [Delta(index) for index in range(len(dialect.prepared.generations))]
         async for delta in deltas:
-            wholes[delta.index].extend(_unless_aborted(delta))
-        num_cached = reply.usage()["prompt_tokens_details"]["cached_tokens"]
-        extras = self._external_router.extras(
-            exchange.prepared, lambda: _own_url(request), num_cached
+            choices[delta.index].extend(_unless_aborted(delta))
+        content = dialect.encode_whole(choices) | self._external_router.extras(
+            dialect.prepared, lambda: _own_url(request), dialect.usage().num_cached_tokens
         )
         response.content_type = "application/json"
-        await ReplyWriter(request, response).end(json_pieces.encode(reply.whole(wholes) | extras))
+        await ReplyWriter(request, response).end(json_pieces.encode(content))
 
     async def _stream(
         self,
         request: web.Request,
         response: web.StreamResponse,
-        exchange: Exchange,
+        dialect: Dialect[Any],
         deltas: AsyncIterator[Delta],
     ) -> None:
-        reply = exchange.reply
         first = _unless_aborted(await anext(deltas))  # Until then, a failure is a status code.
         response.headers.update(_EVENT_STREAM)
         writer = ReplyWriter(request, response)
-        await writer.write(_events(*reply.opening_chunks(), reply.chunk(first)))
+        await writer.write(chain(dialect.encode_start(), dialect.encode_events(first)))
+        failure = None
         try:
             async for delta in deltas:
-                await writer.write(_events(reply.chunk(delta)))
-            last = reply.closing_chunks()
+                await writer.write(dialect.encode_events(delta))
         except ApiError as error:
-            last = [error.body]
-        await writer.end([*_events(*last), b"data: [DONE]\n\n"])
+            failure = error
+        await writer.end(dialect.encode_end(failure))
 
 
 def _own_url(request: web.Request) -> str:
@@ -150,13 +131,6 @@ def _own_url(request: web.Request) -> str:
 
 
 def _unless_aborted(delta: Delta) -> Delta:
-    if delta.finish_reason == Reason.ABORT:
+    if delta.finish_reason == FinishReason.ABORT:
         raise ApiError.from_outcome(outcomes.ABORTED)
     return delta
-
-
-def _events(*payloads: Any) -> Iterator[bytes]:
-    for payload in payloads:
-        yield b"data: "
-        yield from json_pieces.encode(payload)
-        yield b"\n\n"

@@ -9,6 +9,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
+from baton.api.dialects import DIALECTS
+from baton.api.dialects.openai import OpenAIDialect
 from baton.api.errors import ApiError
 from baton.settings import Settings
 
@@ -33,6 +35,7 @@ def is_worth_logging(record: logging.LogRecord) -> bool:
 
 @web.middleware
 async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Encodes errors in OpenAI's shape, unless the route's dialect has a shape of its own."""
     try:
         return await handler(request)
     except ApiError as caught:
@@ -42,7 +45,8 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except Exception:
         log.exception(f"Internal error in {request.method} {request.path}")
         error = ApiError(500, "Internal error. The server's log has the details.", would_recur=True)
-    response = json_response(error.body, error.status)
+    dialect = DIALECTS.get(request.path, OpenAIDialect)
+    response = json_response(dialect.encode_error(error), error.status)
     response.headers.update(error.headers)
     if (client_id := request.headers.get("X-Request-Id")) and is_client_id(client_id):
         response.headers["X-Request-Id"] = client_id

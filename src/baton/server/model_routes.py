@@ -1,18 +1,31 @@
 """/v1/models, /tokenize and /detokenize."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from aiohttp import web
+from pydantic import Field
 
-from baton.api.body import parse_body
+from baton.api.body import Body, parse_body
 from baton.api.conversation import Conversation
 from baton.api.errors import ApiError
-from baton.api.schemas import DetokenizeBody, TokenizeBody
 from baton.api.served import ServedModel
 from baton.core.protocol.step import Adapter
 from baton.core.router.router import Router
 from baton.server.bodies import BodyReader
 from baton.server.http import json_response
+
+
+class TokenizeBody(Body):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Any = None  # With these, the body is a Conversation as well.
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
 class ModelRoutes:

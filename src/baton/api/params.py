@@ -1,11 +1,11 @@
-"""The bodies of the API's routes. Parameters are read strictly, and all are bounded."""
+"""The generation parameters that all dialects share, under vLLM's names. All are bounded."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from baton.api.body import Body, FieldError
-from baton.api.conversation import Conversation
 
 MAX_CHOICES = 128  # n
 MAX_GENERATIONS = 1024  # n times the prompts
@@ -25,45 +25,10 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Prompt = str | list[int]
 
-# Parameters of other servers that would change the answer, with the values that would not.
-_UNSUPPORTED: dict[str, list[Any]] = {
-    **{name: [] for name in ("allowed_token_ids", "prompt_embeds", "prompt_logprobs")},
-    **{name: [] for name in ("audio", "truncate_prompt_tokens", "web_search_options")},
-    **{name: [] for name in ("input_ids", "repetition_detection", "thinking_token_budget")},
-    **{name: [{}] for name in ("custom_params", "vllm_xargs")},
-    **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors")},
-    **{name: [""] for name in ("chat_template", "custom_logit_processor", "lora_path", "suffix")},
-    **{name: [""] for name in ("ebnf", "json_schema", "regex", "stop_regex", "structural_tag")},
-    **{name: [""] for name in ("guided_choice", "guided_grammar", "guided_json", "guided_regex")},
-    **{name: [False] for name in ("return_hidden_states", "use_beam_search")},
-    "function_call": ["none", "auto"],
-    "length_penalty": [1],
-    "logprob_token_ids": [[]],
-    "modalities": [["text"]],
-    "verbosity": ["medium"],
-}
-
 
 def _read_stops(stop: Any) -> Any:
     stops = [stop] if isinstance(stop, str) else stop
     return [s for s in stops if s != ""] if isinstance(stops, list) else stops
-
-
-def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and {*map(type, value)} <= {int})
-
-
-def _read_prompts(prompt: Any) -> Any:
-    if _is_prompt(prompt):
-        return [prompt]
-    if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
-        return prompt
-    raise ValueError("should be a string, a list of token ids, or a list of either")
-
-
-class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
 
 
 class JsonSchema(Body):
@@ -98,13 +63,22 @@ class KvTransferParams(Body):
     baton_ticket: Annotated[str, Field(max_length=4096)] | None = None
 
 
-class GenerationBody(Body):
+@dataclass(frozen=True)
+class RouterHints:
+    """What an external router has added to a request. `server/external_router.py` acts on it."""
+
+    do_remote_decode: bool
+    ticket: str | None
+    bootstrap_host: Any
+    bootstrap_port: Any
+    bootstrap_room: str | None
+
+
+class GenerationParams(Body):
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), _WHOLE] = 1
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     max_tokens: NumTokens | None = None
-    max_completion_tokens: NumTokens | None = None
     min_tokens: NumTokens = 0
     temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
     top_p: Fraction | None = None
@@ -137,46 +111,16 @@ class GenerationBody(Body):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     priority: Int64 = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
 
     kv_transfer_params: KvTransferParams = KvTransferParams()
     bootstrap_host: Any = None  # sglang-router's three, which are lists for several choices
     bootstrap_port: Any = None
     bootstrap_room: Any = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, harmless in (_UNSUPPORTED | {"best_of": [data.get("n") or 1]}).items():
-            if data.get(name) is not None and data[name] not in harmless:
-                hint = "; use structured_outputs" if name.startswith("guided_") else ""
-                raise FieldError(name, f"this parameter is not supported{hint}")
-        return data
-
-
-class CompletionBody(GenerationBody):
-    prompt: Annotated[list[Any], Field(max_length=MAX_GENERATIONS), BeforeValidator(_read_prompts)]
-    logprobs: NumLogprobs | None = None
-    echo: bool = False
-
-
-class ChatBody(GenerationBody, Conversation):
-    logprobs: bool = False
-    top_logprobs: NumLogprobs = 0
-    echo: Literal[False] = False
-    separate_reasoning: bool = True
-    include_reasoning: bool = True
-
-
-class TokenizeBody(Body):
-    model: str | None = None
-    prompt: str | None = None
-    messages: Any = None  # With these, the body is a Conversation as well.
-    add_special_tokens: bool | None = None
-    return_token_strs: bool = False
-
-
-class DetokenizeBody(Body):
-    model: str | None = None
-    tokens: Annotated[list[int], Field(fail_fast=True)]
+    @property
+    def router_hints(self) -> RouterHints:
+        sent = (self.bootstrap_host, self.bootstrap_port, self.bootstrap_room)
+        host, port, room = (v[0] if isinstance(v, list) and v else v for v in sent)
+        room = str(room) if isinstance(room, int) and room.bit_length() <= 64 else None
+        transfer = self.kv_transfer_params
+        return RouterHints(transfer.do_remote_decode, transfer.baton_ticket, host, port, room)

@@ -1,0 +1,53 @@
+"""A dialect is one API's wire format. No other code knows which API a client has called."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from baton.api.errors import ApiError
+from baton.api.output import Delta, Usage
+from baton.api.prepared import PreparedRequest
+from baton.api.served import ServedModel
+from baton.model.tokenizer import Tokenizer
+
+Json = dict[str, Any]  # It may hold the lazy arrays of `json_pieces`.
+BodyT = TypeVar("BodyT")
+
+
+@dataclass
+class Dialect(ABC, Generic[BodyT]):
+    """The class parses requests. An instance encodes the reply to one request."""
+
+    body: BodyT
+    prepared: PreparedRequest
+    tokenizer: Tokenizer
+    usage: Callable[[], Usage]  # of the output so far
+
+    @staticmethod
+    @abstractmethod
+    def parse(
+        raw: bytes, model: ServedModel, client_id: str | None
+    ) -> tuple[BodyT, PreparedRequest]:
+        """Validates and tokenizes a request, so it must run off the event loop."""
+
+    @staticmethod
+    @abstractmethod
+    def encode_error(error: ApiError) -> Json:
+        """The body of a reply with an error status."""
+
+    @abstractmethod
+    def encode_whole(self, choices: list[Delta]) -> Json:
+        """The body of a reply that is not streamed."""
+
+    def encode_start(self) -> Iterator[bytes]:
+        """The server-sent events that open a stream."""
+        return iter(())
+
+    @abstractmethod
+    def encode_events(self, delta: Delta) -> Iterator[bytes]:
+        """The server-sent events for one step's output of one choice."""
+
+    @abstractmethod
+    def encode_end(self, error: ApiError | None) -> Iterator[bytes]:
+        """The server-sent events that close a stream, which has finished or failed."""

@@ -1,0 +1,175 @@
+"""What OpenAI's completions and chat completions share: fields, envelope, usage and errors."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import model_validator
+
+from baton.api import json_pieces
+from baton.api.body import Body, FieldError
+from baton.api.dialects.interface import Dialect, Json
+from baton.api.errors import ApiError
+from baton.api.output import Delta
+from baton.api.params import GenerationParams, NumTokens
+from baton.core.protocol.step import Token
+
+_TOKENS_PER_PIECE = 32  # With 20 alternatives each, they take about a millisecond to encode.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    408: "timeout_error",
+    413: "invalid_request_error",
+    429: "rate_limit_error",
+    499: "aborted_error",
+    503: "service_unavailable_error",
+    504: "timeout_error",
+}
+
+# Parameters of other servers that would change the answer. Each maps to its harmless values.
+_UNSUPPORTED: dict[str, list[Any]] = {
+    **{name: [] for name in ("allowed_token_ids", "prompt_embeds", "prompt_logprobs")},
+    **{name: [] for name in ("audio", "truncate_prompt_tokens", "web_search_options")},
+    **{name: [] for name in ("input_ids", "repetition_detection", "thinking_token_budget")},
+    **{name: [{}] for name in ("custom_params", "vllm_xargs")},
+    **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors")},
+    **{name: [""] for name in ("chat_template", "custom_logit_processor", "lora_path", "suffix")},
+    **{name: [""] for name in ("ebnf", "json_schema", "regex", "stop_regex", "structural_tag")},
+    **{name: [""] for name in ("guided_choice", "guided_grammar", "guided_json", "guided_regex")},
+    **{name: [False] for name in ("return_hidden_states", "use_beam_search")},
+    "function_call": ["none", "auto"],
+    "length_penalty": [1],
+    "logprob_token_ids": [[]],
+    "modalities": [["text"]],
+    "verbosity": ["medium"],
+}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIBody(GenerationParams):
+    stream_options: StreamOptions = StreamOptions()
+    max_completion_tokens: NumTokens | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, harmless in (_UNSUPPORTED | {"best_of": [data.get("n") or 1]}).items():
+            if data.get(name) is not None and data[name] not in harmless:
+                hint = "; use structured_outputs" if name.startswith("guided_") else ""
+                raise FieldError(name, f"this parameter is not supported{hint}")
+        return data
+
+    @property
+    def params(self) -> GenerationParams:
+        if self.max_completion_tokens is None:
+            return self
+        return self.model_copy(update={"max_tokens": self.max_completion_tokens})
+
+
+_BodyT = TypeVar("_BodyT", bound=OpenAIBody)
+
+
+class OpenAIDialect(Dialect[_BodyT]):
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json:
+        """The fields of a choice that hold what the model wrote."""
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> Json: ...
+
+    @staticmethod
+    def encode_error(error: ApiError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "server_error")
+        return {
+            "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+        }
+
+    def encode_whole(self, choices: list[Delta]) -> Json:
+        lazy_choices = ([self._choice(delta)] for delta in choices)
+        return self._envelope(self.WHOLE_OBJECT, lazy_choices, has_usage=True)
+
+    def encode_events(self, delta: Delta) -> Iterator[bytes]:
+        return self._chunk([self._choice(delta)])
+
+    def encode_end(self, error: ApiError | None) -> Iterator[bytes]:
+        if error:
+            yield from _server_sent(self.encode_error(error))
+        elif self.body.stream_options.include_usage:
+            yield from _server_sent(self._envelope(self.CHUNK_OBJECT, [], has_usage=True))
+        yield b"data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[Json]) -> Iterator[bytes]:
+        has_usage = self.body.stream_options.continuous_usage_stats
+        return _server_sent(self._envelope(self.CHUNK_OBJECT, choices, has_usage=has_usage))
+
+    def _envelope(
+        self, kind: str, choices: list[Json] | json_pieces.LazyArray, *, has_usage: bool
+    ) -> Json:
+        envelope: Json = {
+            "id": self.prepared.id,
+            "object": kind,
+            "created": self.prepared.created,
+            "model": self.prepared.model,
+            "choices": choices,
+        }
+        if has_usage:
+            usage = self.usage()
+            envelope["usage"] = {
+                "prompt_tokens": usage.num_prompt_tokens,
+                "completion_tokens": usage.num_output_tokens,
+                "total_tokens": usage.num_prompt_tokens + usage.num_output_tokens,
+                "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
+            }
+        return envelope
+
+    def _choice(self, delta: Delta) -> Json:
+        has_logprobs = self.prepared.generations[delta.index].sampling.logprobs is not None
+        choice = {
+            "index": delta.index,
+            **self._content(delta),
+            "logprobs": self._logprobs(delta) if has_logprobs else None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self.body.return_token_ids:
+            choice["token_ids"] = [token.id for token in delta.tokens]
+        return choice
+
+    def _spell(self, id: int) -> str:
+        as_id = self.body.return_tokens_as_token_ids
+        return f"token_id:{id}" if as_id else self.tokenizer.spell(id)
+
+
+def per_token(
+    tokens: list[Token], build: Callable[[Token], Any]
+) -> list[Any] | json_pieces.LazyArray:
+    """An array with an element for each token. A long one is built while it is being sent."""
+    if len(tokens) <= _TOKENS_PER_PIECE:
+        return list(map(build, tokens))
+    return (list(map(build, piece)) for piece in in_pieces(tokens))
+
+
+def in_pieces(tokens: list[Token]) -> Iterator[list[Token]]:
+    return (tokens[i : i + _TOKENS_PER_PIECE] for i in range(0, len(tokens), _TOKENS_PER_PIECE))
+
+
+def finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, _MIN_LOGPROB)
+
+
+def _server_sent(payload: Json) -> Iterator[bytes]:
+    yield b"data: "
+    yield from json_pieces.encode(payload)
+    yield b"\n\n"
