@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 
 from baton.runner import grammars
 from tests.client import completion, eventually, token_prompt
-from tests.tiny import EOS, VOCAB_SIZE
+from tests.tiny import EOS, VOCAB_SIZE, write_checkpoint
 
 PROMPT = token_prompt(50)
 LENGTH = 400
@@ -167,6 +167,28 @@ async def test_no_stop_cuts_a_required_call_short(gateway):
         (choice,) = (await gateway.post("/v1/chat/completions", body | stop))["choices"]
         (call,) = choice["message"]["tool_calls"]
         assert call["function"]["arguments"] == '{"city": "Aas"}'
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mistral3"])
+async def test_an_image_is_refused_also_by_a_multimodal_checkpoint(servers, tmp_path, family):
+    worker = await servers.worker("decode", model=str(write_checkpoint(tmp_path, family)))
+    text = {"type": "text", "text": "What is this?"}
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+    def chat(*parts, **fields):
+        return {"messages": [{"role": "user", "content": parts}], "max_tokens": 1, **fields}
+
+    for path, body in [
+        ("/v1/chat/completions", chat(text, image)),
+        ("/v1/chat/completions", chat(image, stream=True)),
+        ("/tokenize", chat(text, image)),
+    ]:
+        status, answer = await worker.call("POST", path, body)
+        assert (status, answer["error"]["param"]) == (400, "messages[0].content")
+        assert "takes no images" in answer["error"]["message"]
+    assert (await worker.post("/v1/chat/completions", chat(text)))["usage"][
+        "completion_tokens"
+    ] == 1
 
 
 async def test_a_list_of_prompts_gives_each_its_own_choices_in_order(gateway):

@@ -35,7 +35,10 @@ def _read_content(content: Any, info: ValidationInfo) -> str:
     if None not in texts:
         return "\n".join(text or "" for text in texts)
     if _has_media(content) or (isinstance(content, list) and info.data.get("role") != "tool"):
-        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+        raise ValueError(
+            "this server takes no images, audio, video or files, even for a multimodal model; "
+            'only parts like {"type": "text", "text": "..."} are supported'
+        )
     return json.dumps(content, ensure_ascii=False)  # as tools return them
 
 
