@@ -78,7 +78,7 @@ async def test_every_feature_survives_a_handoff_a_preemption_and_a_resume(server
         assert merge((await stream.finished()).choices) == expected[name], name
     worker = (await first.idle())["decode-0"]
     assert worker["preemptions"] >= num_choices
-    assert worker["handoffs"]["completed"] >= len(bodies) - 1  # Decode itself scores an echo.
+    assert worker["handoffs"]["completed"] >= len(bodies) - 1  # Echoed logprobs need no handoff.
     assert (await gateway.metrics())("baton:resumes_total") == num_choices
     await gateway.idle()
 
@@ -138,7 +138,7 @@ async def test_each_kind_of_constraint_is_enforced(gateway):
     assert await text(structured_outputs={"choice": options}, min_tokens=99) in options
     assert await text(structured_outputs={"grammar": 'root ::= "a" ("b" | "c")'}) in ("ab", "ac")
     assert await text(structured_outputs={"grammar": 'start: "a" ("b" | "c")'}) in ("ab", "ac")
-    closing = {"logit_bias": {"95": 100}}  # The brace; a random model would never come to an end.
+    closing = {"logit_bias": {"95": 100}}  # Favours "}", or a random model would never finish.
     assert json.loads(await text(response_format={"type": "json_object"}, **closing)) == {}
     tree = {"properties": {"left": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}}
     tree |= {"type": "object", "required": ["left"], "additionalProperties": False}

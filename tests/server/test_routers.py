@@ -150,7 +150,7 @@ async def prefill_leg(prefill, prompt):
 async def test_a_signed_ticket_names_a_peer_and_pins_nothing(servers):
     prefill, decode = await servers.worker("prefill"), await servers.worker("decode")
     params = await prefill_leg(prefill, token_prompt(50))
-    await idle(prefill)  # The client may leave here, and nobody would say so.
+    await idle(prefill)  # If the client left between the legs, prefill would not be told.
     await decode.generate(token_prompt(50), kv_transfer_params=params)
     assert (await idle(decode))["handoffs"]["completed"] == 1
 

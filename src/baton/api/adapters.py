@@ -10,13 +10,14 @@ from baton.system import absolute_path
 
 
 class Adapters:
-    """A request carries its adapter's path and digest, so workers need no list of their own.
+    """Each request carries its adapter's path and digest, so workers keep no list of adapters.
 
-    One that was accepted therefore ends with its adapter, even if that is unloaded meanwhile.
+    An accepted request therefore finishes with its adapter, even if that is unloaded meanwhile.
     """
 
     def __init__(self, base_name: str, spec: ModelSpec, paths: dict[str, str]) -> None:
-        self.by_name: dict[str, Adapter] = {}  # Replaced, never changed: other threads read it.
+        # Other threads read this dict without the lock, so it is replaced and never mutated.
+        self.by_name: dict[str, Adapter] = {}
         self._base_name = base_name
         self._spec = spec
         self._lock = threading.Lock()
@@ -27,7 +28,7 @@ class Adapters:
                 raise SetupError(f"Cannot load {name} in --lora-modules. {error}") from error
 
     def load(self, name: str, path: str, *, replaces: bool = False) -> None:
-        """Reads and checks the whole adapter, so it belongs off the event loop."""
+        """Reads and checks the whole adapter, so it must run off the event loop."""
         from baton.model.adapters import AdapterFiles  # Without adapters, a gateway needs no torch.
 
         try:
@@ -48,7 +49,7 @@ class Adapters:
             self.by_name = {n: adapter for n, adapter in self.by_name.items() if n != name}
 
     def find(self, name: str | None) -> Adapter | None:
-        """None for the base model."""
+        """The adapter that a request names as its model, or None for the base model."""
         if not name or name == self._base_name:
             return None
         if adapter := self.by_name.get(name):

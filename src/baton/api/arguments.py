@@ -1,4 +1,4 @@
-"""Reads tool-call arguments as they were meant, however a model or a client has mangled them."""
+"""Parses tool-call arguments, and repairs the malformed JSON that models and clients write."""
 
 import json
 import math
@@ -7,15 +7,15 @@ from typing import Any
 
 from baton.api.body import check_depth, replace_surrogates
 
-# A valid escape is matched first, so that its second backslash never begins another.
+# Valid escapes are matched first, so that the second half of "\\" is not read as a new escape.
 _ESCAPE = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
 _MAX_WRAPPINGS = 3
 
 
 def read_arguments(arguments: Any) -> dict[str, Any]:
-    """Always a mapping, since chat templates iterate over it. What cannot be read is `_raw`."""
+    """Always a dict, since chat templates iterate over it. Bad input becomes {"_raw": text}."""
     value = arguments
-    for _ in range(_MAX_WRAPPINGS):  # Some clients encode JSON that is JSON already.
+    for _ in range(_MAX_WRAPPINGS):  # Some clients JSON-encode the arguments twice.
         if isinstance(value, str):
             value = _parse(value) if value.strip() else None
     if value is None:
@@ -39,7 +39,7 @@ def _parse(text: str) -> Any:
         check_depth(value)
         return replace_surrogates(value, text)
     except (ValueError, RecursionError):
-        return ...  # It is neither a mapping, a string nor null.
+        return ...  # Ellipsis marks a failure, because None is JSON's null.
 
 
 def _finite(text: str) -> float:

@@ -1,4 +1,13 @@
-"""Splits an assistant's text into reasoning, content and tool calls, as it streams."""
+"""Splits an assistant's text into reasoning, content and tool calls, as it streams.
+
+The parser is a state machine over a buffer of text:
+
+    _start -> [_thought] -> _lead -> _content <-> _call
+
+`_start` looks for <think>, and `_lead` for a call without a marker, such as Llama's bare JSON. Text
+that could be the beginning of a marker stays in the buffer until later text decides it. The events
+are therefore the same however the text is cut into pieces.
+"""
 
 import secrets
 from dataclasses import dataclass
@@ -12,15 +21,15 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """What to look for in the replies to one request."""
+    """Which reasoning and tool-call markers to parse in the output of one request."""
 
     may_think: bool = False
-    is_thinking: bool = False  # the prompt has opened the thought already
+    is_thinking: bool = False  # True if the prompt ends with <think>
     shows_thought: bool = True
     tool_format: ToolFormat | None = None
     tool_names: frozenset[str] = frozenset()
     many_calls: bool = True
-    id_length: int | None = None
+    id_length: int | None = None  # of call ids, if the chat template requires one length
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -31,7 +40,7 @@ class ParserConfig:
 
 
 class AssistantParser:
-    """The parts are the same however the text is cut. A call is given out whole, once it ends."""
+    """A tool call is emitted whole, once it has ended, so that its JSON can be repaired."""
 
     def __init__(self, config: ParserConfig) -> None:
         self.num_calls = 0
@@ -39,10 +48,10 @@ class AssistantParser:
         self._format = config.tool_format or ToolFormat(())
         self._state = self._thought if config.is_thinking else self._start
         self._events: list[OutputEvent] = []  # of the current push
-        self._text = ""  # not yet given out
-        self._opener = ""  # of the call that is being read, with the white space before it
-        self._num_scanned = 0  # of that call's text
-        self._trims = False  # White space after a marker belongs to the marker.
+        self._text = ""  # the buffer: received, but not yet emitted
+        self._opener = ""  # the current call's marker, with the white space before it
+        self._num_scanned = 0  # characters of the current call already searched for its end
+        self._trims = False  # True while the white space after a marker is being dropped
 
     def push(self, text: str, *, final: bool = False) -> list[OutputEvent]:
         self._text += text
@@ -55,7 +64,7 @@ class AssistantParser:
         if self._config.shows_thought or not isinstance(event, Reasoning):
             append_event(self._events, event)
 
-    # Each state takes what it can from the text, and returns True if another state follows.
+    # Each state consumes what it can of the buffer, and returns False if it needs more text.
 
     def _start(self, final: bool) -> bool:
         text = self._text.lstrip()
@@ -114,7 +123,7 @@ class AssistantParser:
         return True
 
     def _find_end(self) -> tuple[int | None, str]:
-        """Where the call ends, and its closer if it has one. An argument may quote a marker."""
+        """Where the call ends, and its closer if any. Markers inside JSON strings do not count."""
         markers = [*self._format.openers, *filter(None, [self._format.closer])]
         while markers:
             found = [(self._text.find(marker, self._num_scanned), marker) for marker in markers]
@@ -135,7 +144,7 @@ class AssistantParser:
         return text
 
     def _take_safe(self, markers: tuple[str, ...], final: bool) -> str:
-        """All but what may yet become a marker, or the white space before one."""
+        """Takes the buffer, except a tail that may become a marker or white space before one."""
         if final or not markers:
             return self._take(len(self._text))
         end = min(start_of_partial(self._text, marker) for marker in markers)

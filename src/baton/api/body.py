@@ -10,14 +10,14 @@ from baton.api.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
-MAX_VALUES = 1_100_000  # Parsing holds the GIL, for a time that follows their count.
+MAX_VALUES = 1_100_000  # JSON parsing holds the GIL for a time proportional to this count.
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class FieldError(ValueError):
-    """For a validator that sees the whole body, and yet blames one field."""
+    """Lets a validator of the whole body name the field that is wrong."""
 
     def __init__(self, param: str, problem: str) -> None:
         super().__init__(problem)
@@ -25,7 +25,7 @@ class FieldError(ValueError):
 
 
 class Body(BaseModel):
-    """Strict about types; a null or unknown field is as if absent."""
+    """Types are checked strictly. Null and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
 
@@ -69,7 +69,7 @@ def parse_body(raw: bytes, kind: type[_B]) -> _B:
 
 
 def check_depth(data: Any) -> None:
-    """Raises RecursionError here, rather than somewhere in a validator or a template."""
+    """Raises RecursionError for deep nesting, before a validator or a template can overflow."""
     level = [data] if isinstance(data, dict | list) else []
     for _ in range(MAX_DEPTH):
         level = [

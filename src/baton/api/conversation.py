@@ -1,4 +1,8 @@
-"""A conversation and its tools. History comes again every turn, so it is read leniently."""
+"""A conversation and its tools, in the form that chat templates expect.
+
+Messages are read leniently. A client sends the history again on every turn, so one refused message
+would end the conversation for good.
+"""
 
 import json
 from typing import Annotated, Any, Literal
@@ -39,11 +43,11 @@ def _read_content(content: Any, info: ValidationInfo) -> str:
             "this server takes no images, audio, video or files, even for a multimodal model; "
             'only parts like {"type": "text", "text": "..."} are supported'
         )
-    return json.dumps(content, ensure_ascii=False)  # as tools return them
+    return json.dumps(content, ensure_ascii=False)  # Tools may return any JSON.
 
 
 def _read_part(part: Any) -> str | None:
-    """None unless the text is all that it has to say."""
+    """The text of a content part, or None if the part holds anything other than text."""
     if not isinstance(part, dict):
         return part if isinstance(part, str) else None
     kind = part.get("type") or "text"
@@ -61,7 +65,7 @@ def _has_media(content: Any) -> bool:
     return any(isinstance(part, dict) and part.get("type") in _MEDIA_PARTS for part in parts)
 
 
-# Some clients number the calls themselves.
+# Some clients send integers as call ids.
 CallId = Annotated[str, BeforeValidator(lambda id: str(id) if type(id) is int else id)]
 
 
@@ -77,7 +81,7 @@ class PastCall(Body):
 
 
 class ChatMessage(Body):
-    # Templates drop a message with another role, and say nothing.
+    # Other roles are refused, because chat templates would silently drop their messages.
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_read_role)]
     content: Annotated[str, BeforeValidator(_read_content)] = ""
     name: str | None = None

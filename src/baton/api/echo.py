@@ -1,4 +1,4 @@
-"""A prompt as a reply repeats it."""
+"""The prompt's text and token offsets, for a completion with `echo`."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,7 @@
-"""Tries grammars in other processes.
+"""Test-compiles each new grammar in a subprocess, before any worker compiles it.
 
 A long chain of references overflows llguidance's stack, and some short patterns compile for
-minutes. Neither can be caught or interrupted, so neither may happen in a server.
+minutes. Neither can be caught or interrupted, so neither may happen in a server process.
 
 A new grammar first gets a short trial, which nearly all pass. One that needs more time moves to the
 queue of a second process, so slow grammars delay a quick one only by their short trials.
@@ -27,7 +27,7 @@ from baton.api.lane import Lane
 
 log = logging.getLogger(__name__)
 
-# These two are CPU time, so that a busy machine gives the same verdict.
+# Both limits are in CPU time, so that the verdict does not depend on the machine's load.
 SHORT_TRIAL_S = 0.1
 MAX_COMPILE_S = 2
 
@@ -47,7 +47,7 @@ class GrammarTrials:
         self._stages = [_Stage(vocabulary, limit_s) for limit_s in (SHORT_TRIAL_S, MAX_COMPILE_S)]
 
     async def find_problem(self, grammar: str) -> str:
-        """Why the grammar cannot be enforced; empty if it can. Cancelling leaves the queue."""
+        """Why the grammar cannot be enforced, or "" if it can. A cancelled call is dequeued."""
         for stage in self._stages:
             if (problem := await stage.judge(grammar)) is not None:
                 return problem
@@ -55,7 +55,7 @@ class GrammarTrials:
 
 
 class _Stage:
-    """The trials under one limit of CPU time. The process starts with the first of them."""
+    """Runs trials under one limit of CPU time. Its subprocess starts at the first trial."""
 
     def __init__(self, vocabulary: Vocabulary, limit_s: float) -> None:
         self._vocabulary = vocabulary
@@ -79,7 +79,7 @@ class _Stage:
 
     def _judge(self, digest: bytes, grammar: str) -> str | None:
         with suppress(KeyError):
-            return self._recall(digest)  # Another request may have brought it while this waited.
+            return self._recall(digest)  # The same grammar may have been tried during our wait.
         verdict = self._try(grammar)
         with self._verdicts_lock:
             self._verdicts[digest] = verdict

@@ -1,4 +1,4 @@
-"""Turns a request's constraints into one llguidance grammar, and proves that it can be used."""
+"""Turns a request's constraints into one llguidance grammar, and checks that it compiles."""
 
 import json
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from baton.api.params import GenerationParams
 
 MAX_GRAMMAR_BYTES = 256 << 10
 
-# With free white space, a model that is unsure writes line breaks until it runs out of tokens.
+# White space is fixed, because a model that may choose it can write line breaks up to max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
 
@@ -65,7 +65,7 @@ def _check_size(param: str, grammar: str) -> None:
 
 
 def _read_grammar(grammar: str) -> str:
-    """Lark's syntax, or the GBNF that vLLM's clients send."""
+    """Accepts Lark's syntax, and the GBNF that vLLM's clients send."""
     _check_size("structured_outputs", grammar)
     try:
         return grammar_from("grammar", grammar)
@@ -77,7 +77,7 @@ def _read_grammar(grammar: str) -> str:
 
 
 def _calls(conversation: Conversation) -> str:
-    """Each tool's schema stands alone, so that its references still resolve."""
+    """The grammar of required calls. Each schema is its own rule, so that its $refs resolve."""
     options, rules = [], []
     for index, tool in enumerate(conversation.offered_tools):
         head = f'{{"name": {json.dumps(tool.function.name, ensure_ascii=False)}, "arguments": '

@@ -11,7 +11,7 @@ LazyArray = Iterator[list[Any] | bytes]
 A batch is a list, which may hold lazy arrays in turn, or the result of `encode_elements`.
 """
 
-_GAP = b"\0"  # JSON escapes this byte, so no text of a user's can be mistaken for it.
+_GAP = b"\0"  # JSON escapes this byte, so it can mark where a lazy array goes.
 
 
 def encode(value: Any) -> Iterator[bytes]:
@@ -20,7 +20,7 @@ def encode(value: Any) -> Iterator[bytes]:
 
 
 def encode_elements(elements: list[Any]) -> bytes:
-    """A batch that several lazy arrays can share."""
+    """Encodes a batch ahead of time, so that several lazy arrays can share it."""
     return msgspec.json.encode(elements)[1:-1]
 
 

@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 
 
 class Lane:
-    """A few threads that take work in its order of arrival.
+    """A small thread pool that runs work in its order of arrival.
 
     Callers wait on the event loop and not in the executor's queue, so a caller that is cancelled
     gives up its place and its memory at once. Work that has begun runs to its end.
@@ -38,4 +38,4 @@ class Lane:
 
     def _release_thread(self, done: asyncio.Future[_T]) -> None:
         self._idle_threads.release()
-        done.exception()  # If the caller has left, asyncio would log an error that quotes a prompt.
+        done.exception()  # Otherwise asyncio logs an unread error, which may quote a prompt.

@@ -9,7 +9,7 @@ from baton.api.body import Body, FieldError
 
 MAX_CHOICES = 128  # n
 MAX_GENERATIONS = 1024  # n times the prompts
-MAX_TOTAL_TOKENS = 1 << 21  # n times the prompts' tokens, times their logprobs where echoed
+MAX_TOTAL_TOKENS = 1 << 21  # n times the prompts' tokens; with echo, times (logprobs + 1)
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -57,7 +57,7 @@ class StructuredOutputs(Body):
 
 
 class KvTransferParams(Body):
-    """vllm-router's: it marks the prefill leg, and passes that leg's reply on to decode."""
+    """vllm-router marks its prefill request with this, and copies the reply's value to decode."""
 
     do_remote_decode: bool = False
     baton_ticket: Annotated[str, Field(max_length=4096)] | None = None
@@ -106,14 +106,15 @@ class GenerationParams(Body):
     )
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    add_special_tokens: bool | None = None  # by default, for prompts but not for chats
+    add_special_tokens: bool | None = None  # None means true for prompts and false for chats.
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     priority: Int64 = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
     kv_transfer_params: KvTransferParams = KvTransferParams()
-    bootstrap_host: Any = None  # sglang-router's three, which are lists for several choices
+    # sglang-router sets these three, as lists if there are several choices.
+    bootstrap_host: Any = None
     bootstrap_port: Any = None
     bootstrap_room: Any = None
 

@@ -1,6 +1,6 @@
 """The model as clients see it: turns their requests into generations for the router.
 
-The methods that are not coroutines render and tokenize, so they belong off the event loop.
+The methods that are not coroutines render and tokenize, so they must run off the event loop.
 """
 
 import dataclasses

@@ -28,10 +28,10 @@ class ChatTemplate:
         self._is_given = bool(settings.chat_template)
         if settings.chat_template:
             self._tokenizer.chat_template = _read(settings.chat_template)
-        source = str(self._tokenizer.chat_template or "")  # There may be several, by name.
+        source = str(self._tokenizer.chat_template or "")  # It may be a dict of named templates.
         name = settings.tool_call_parser
         self.tool_format: ToolFormat = guess_format(source) if name == "auto" else FORMATS[name]
-        # Templates drop what they do not know, and say nothing. So each is asked what it shows.
+        # Templates silently drop what they do not support, so each feature is probed with a marker.
         user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": _PROBE}
         self._knows_system = self._shows([system, user])
         self._knows_tools = self._shows([user], [_example_tool(_PROBE)])
@@ -89,14 +89,16 @@ class ChatTemplate:
             return False
 
     def _fit_roles(self, messages: list[Json]) -> list[Json]:
-        """The user says what this template has no role for. Many insist that turns alternate."""
+        """Turns messages whose role the template lacks into user messages.
+
+        They are merged with adjacent user messages, as many templates require alternating turns.
+        """
         fitted: list[Json] = []
         was_changed = False
+        is_known = {"system": self._knows_system, "tool": self._knows_results}
         for message in messages:
             role, text = message["role"], message["content"]
-            is_changed = not {"system": self._knows_system, "tool": self._knows_results}.get(
-                role, 1
-            )
+            is_changed = not is_known.get(role, True)
             if is_changed:
                 text = f"<tool_response>\n{text}\n</tool_response>" if role == "tool" else text
                 message = {"role": "user", "content": text}
@@ -121,7 +123,7 @@ class ChatTemplate:
                 texts = [message["content"], *spelled]
                 fitted.append({"role": message["role"], "content": "\n".join(filter(None, texts))})
             elif calls and self.tool_format.one_call_a_message:
-                if message["content"]:  # Beside a call, it would not be shown.
+                if message["content"]:  # The template drops text that stands beside a call.
                     fitted.append({"role": message["role"], "content": message["content"]})
                 fitted += [message | {"content": "", "tool_calls": [call]} for call in calls]
             else:

@@ -4,11 +4,11 @@ import codecs
 
 
 class TextStream:
-    """Holds back half a character, and whatever may yet become a stop string."""
+    """Holds back incomplete UTF-8 characters, and text that may yet become a stop string."""
 
     def __init__(self, stops: list[str], *, keep_stop: bool = False) -> None:
         self.matched_stop: str | None = None
-        self.length = 0  # of all the text so far, held or not
+        self.length = 0  # characters decoded so far, including those held back
         self._stops = stops
         self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -32,7 +32,7 @@ class TextStream:
 
 
 def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
+    """The start of the longest suffix of `text` that is a prefix of `stop`, else len(text)."""
     index = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while index >= 0 and not stop.startswith(text[index:]):
         index = text.find(stop[0], index + 1)

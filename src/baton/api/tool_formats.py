@@ -19,10 +19,10 @@ class ToolFormat:
 
     openers: tuple[str, ...]
     closer: str | None = None
-    may_lead: str = ""  # Text that begins with one of these characters may be calls, unmarked.
-    special_tokens: tuple[str, ...] = ()  # beside the openers, those that the parser must see
-    id_length: int | None = None  # where the template insists on one
-    one_call_a_message: bool = False  # in the template
+    may_lead: str = ""  # A reply that starts with one of these may be calls without an opener.
+    special_tokens: tuple[str, ...] = ()  # other special tokens that the parser needs to see
+    id_length: int | None = None  # of call ids, if the chat template requires one length
+    one_call_a_message: bool = False  # True if the chat template renders only one per message
 
     def spell(self, call: str) -> str:
         """A call's JSON as text, for a template that knows nothing of tools."""
@@ -35,7 +35,7 @@ FORMATS = {
     "mistral": ToolFormat(("[TOOL_CALLS]",), special_tokens=("[ARGS]", "[CALL_ID]"), id_length=9),
 }
 FORCED = ToolFormat((), may_lead="[")
-"""What a grammar makes any model write where a call is required: a JSON list of calls."""
+"""The format of required calls: a grammar makes every model write them as a JSON list."""
 
 
 def guess_format(template: str) -> ToolFormat:
@@ -47,7 +47,7 @@ def guess_format(template: str) -> ToolFormat:
 
 
 def read_calls(text: str) -> list[tuple[str, str]]:
-    """Names, and arguments that are always a JSON object. Empty if the text holds no call."""
+    """The (name, arguments) of each call in the text. Arguments are always a JSON object."""
     if named := _NAME_THEN_ARGUMENTS.match(text):
         return [(named[1], _dump(read_arguments(text[named.end() :])))]
     return [call for part in _objects(text) if (call := _read_call(part))]
@@ -57,14 +57,14 @@ def _read_call(text: str) -> tuple[str, str] | None:
     call = read_arguments(text)
     if isinstance(name := call.get("name"), str) and name:
         return name, _dump(read_arguments(call.get("arguments", call.get("parameters"))))
-    if "_raw" in call and (named := _NAME.match(text)):  # It is broken or cut off, after its name.
+    if "_raw" in call and (named := _NAME.match(text)):  # The JSON breaks off after the name.
         rest = _ARGUMENTS.search(text, named.end())
         return named[1], _dump(read_arguments(text[rest.end() :] if rest else None))
     return None
 
 
 def _objects(text: str) -> Iterator[str]:
-    """The outermost {...} in the text. The last may lack its end."""
+    """Yields each top-level {...} in the text. The last one may be unclosed."""
     depth = start = 0
     for match in _STRING_OR_BRACE.finditer(text):
         if match[0] == '"':

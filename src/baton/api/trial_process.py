@@ -1,4 +1,4 @@
-"""The program that compiles grammars on trial. It imports nothing of Baton's, to start at once.
+"""The subprocess that test-compiles grammars. It imports nothing of Baton's, to start quickly.
 
 Its argument is the CPU time that a grammar may take. Its input is lines of JSON: LLTokenizer's
 arguments, and then grammars. It answers each grammar with a line of JSON: why the grammar cannot be
@@ -14,21 +14,21 @@ import threading
 
 from llguidance import LLMatcher, LLTokenizer
 
-_STACK_BYTES = 1 << 20  # less than a worker's thread has, so that what passes here fits there
+_STACK_BYTES = 1 << 20  # less than a worker's thread has, so an accepted grammar fits there too
 
 
 def _serve(limit_s: float) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     if not (first := sys.stdin.buffer.readline()).endswith(b"\n"):
-        return  # The server ended while it wrote.
+        return  # The server exited before it had sent the vocabulary.
     vocabulary = LLTokenizer(*json.loads(first))
     while (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         print(json.dumps(_try_in_fork(vocabulary, json.loads(line), limit_s)), flush=True)
 
 
 def _try_in_fork(vocabulary: LLTokenizer, grammar: str, limit_s: float) -> str | None:
-    """A fork, so that a crash does not cost the vocabulary, which is slow to build."""
+    """Compiles in a fork, so that a crash does not lose the vocabulary, which is slow to build."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
 
@@ -49,9 +49,8 @@ def _try_in_fork(vocabulary: LLTokenizer, grammar: str, limit_s: float) -> str |
     if status == -signal.SIGPROF:
         return None
     if status in (-signal.SIGKILL, -signal.SIGTERM):
-        sys.exit(
-            1
-        )  # A kill from outside says nothing about the grammar, so the server tries again.
+        # A kill from outside says nothing about the grammar, so the server tries again.
+        sys.exit(1)
     return "its references or rules are nested too deeply" if status else problem
 
 

@@ -1,8 +1,9 @@
 """Reads the bodies of requests, within bounds that stalled uploads cannot use up.
 
-Large bodies share a budget of bytes from their arrival until they have been worked on. When the
-budget or the room for uploads runs out, the upload that has stalled longest gives way. Small bodies
-are bounded by their number alone, and have their own threads, so they never wait for large ones.
+Large bodies share a budget of bytes from their arrival until they have been worked on. When that
+budget or the limit on concurrent uploads is reached, the upload that has stalled longest is evicted
+with a 408. Small bodies are limited only in number and have their own threads, so they never wait
+for large ones.
 """
 
 import asyncio
@@ -34,11 +35,11 @@ class _Upload:
     def __init__(self) -> None:
         self.data = bytearray()
         self.interrupt = asyncio.timeout(None)
-        self.is_put_out = False
+        self.is_evicted = False
 
-    def put_out(self) -> None:
-        if not self.is_put_out:
-            self.is_put_out = True
+    def evict(self) -> None:
+        if not self.is_evicted:
+            self.is_evicted = True
             self.interrupt.reschedule(0)
 
 
@@ -49,7 +50,7 @@ class BodyReader:
         self._large_lane = Lane("prepare-large", _NUM_THREADS, max_pending)
         self._room = WaitingRoom(BODY_TIMEOUT_S)
         self._large: OrderedDict[_Upload, int] = OrderedDict()  # bytes, the longest stalled first
-        self._num_large_bytes = 0  # of those uploads, and of the large bodies that have arrived
+        self._num_large_bytes = 0  # in large uploads, and in large bodies that are being parsed
 
     @asynccontextmanager
     async def request_timeout(self) -> AsyncIterator[float]:
@@ -63,7 +64,7 @@ class BodyReader:
             raise ApiError.from_outcome(timed_out) from error
 
     async def parse(self, request: web.Request, kind: type[_B]) -> _B:
-        """For operators, whose calls must not queue behind the requests of clients."""
+        """Parses an operator's request. A small one skips the queue in which clients wait."""
         raw = await self._receive(request)
         if len(raw) <= SMALL_BODY_BYTES:
             return parse_body(raw, kind)
@@ -89,13 +90,13 @@ class BodyReader:
         try:
             async with upload.interrupt:
                 if not request.content.is_eof():
-                    self._room.enter(upload.put_out)
+                    self._room.enter(upload.evict)
                 async for chunk in request.content.iter_any():
-                    if upload.is_put_out:
+                    if upload.is_evicted:
                         raise TimeoutError
                     self._add(upload, chunk)
-                    del chunk  # An upload that stalls now would hold it, outside the budget.
-            if upload.is_put_out:
+                    del chunk  # Otherwise a stalled upload would keep this chunk, uncounted.
+            if upload.is_evicted:
                 raise TimeoutError
             return bytes(upload.data)
         except TimeoutError as error:
@@ -108,7 +109,7 @@ class BodyReader:
         except (web.RequestPayloadError, HttpProcessingError) as error:
             raise ApiError(400, "The body's encoding is broken.") from error
         finally:
-            self._room.leave(upload.put_out)
+            self._room.leave(upload.evict)
             self._release(upload)
 
     def _add(self, upload: _Upload, chunk: bytes) -> None:
@@ -119,14 +120,15 @@ class BodyReader:
             return
         self._num_large_bytes += size - self._large.get(upload, 0)
         self._large[upload] = size
-        if size // SMALL_BODY_BYTES > before // SMALL_BODY_BYTES:  # A trickle counts as a stall.
+        # Only each further 64 KiB counts as progress, so sending single bytes avoids no eviction.
+        if size // SMALL_BODY_BYTES > before // SMALL_BODY_BYTES:
             self._large.move_to_end(upload)
-            self._room.move_to_back(upload.put_out)
+            self._room.move_to_back(upload.evict)
         while self._num_large_bytes > LARGE_BODIES_BYTES:
             if (stalled := next(iter(self._large))) is upload:
                 problem = "The server holds too many large bodies. Try again shortly."
                 raise ApiError(429, problem, code="queue_full")
-            stalled.put_out()
+            stalled.evict()
             self._release(stalled)
 
     def _release(self, upload: _Upload) -> None:

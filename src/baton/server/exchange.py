@@ -1,4 +1,4 @@
-"""One request's streams, turned into the deltas of its reply, its metrics and its log line."""
+"""Runs one request: opens a router stream for each choice, yields deltas, and records metrics."""
 
 import json
 import logging
@@ -33,15 +33,15 @@ class Exchange:
         self._choices = [Choice(i, prepared, tokenizer) for i in range(len(prepared.generations))]
         self._shell = shell
         self._metrics = metrics
-        self._scores: dict[int, tuple[Token, ...]] = {}  # by prompt
+        self._prompt_logprobs: dict[int, tuple[Token, ...]] = {}  # by prompt
         self._fed_at = [time.monotonic()] * len(self._choices)
 
     @contextmanager
     def open(self, age_s: float) -> Iterator[AsyncIterator[Delta]]:
-        """However the block is left, the request ends on all workers and is accounted for."""
+        """On any exit from the `with` block, the request is ended on all workers and logged."""
         inbox = self._shell.open(self._prepared.generations, age_s)
         try:
-            if refusal := _failure(inbox):  # of one prompt, before another's reply can begin
+            if refusal := _failure(inbox):  # One refused prompt fails the whole request, at once.
                 raise ApiError.from_outcome(refusal)
             yield self._deltas(inbox)
         finally:
@@ -63,26 +63,31 @@ class Exchange:
         )
 
     async def _deltas(self, inbox: Inbox) -> AsyncIterator[Delta]:
+        """Yields output as it arrives, except where the prompt's logprobs are echoed.
+
+        Only a prompt's first choice computes those. The updates of its other choices are held in
+        `early` until the logprobs are known, and are then replayed through `due`.
+        """
         unfinished = dict(zip(inbox.streams, self._choices, strict=True))
-        early: list[Deliver | StreamEnded] = []  # from choices that await their prompt's scores
+        early: list[Deliver | StreamEnded] = []
         due: deque[Deliver | StreamEnded] = deque()
         while unfinished:
             update = due.popleft() if due else await inbox.updates.get()
             if (choice := unfinished.get(update.stream)) is None:
-                continue  # It came before the stop string was seen.
+                continue  # A stop string has ended this choice, but the worker had run ahead.
             prompt = choice.index // self._prepared.n
             scorer = self._choices[prompt * self._prepared.n]
             if isinstance(update, PromptScored):
-                self._scores[prompt] = update.tokens
+                self._prompt_logprobs[prompt] = update.tokens
             elif (
                 scorer.generation.scores_prompt
                 and choice is not scorer
-                and not (prompt in self._scores or scorer.finish_reason)
+                and not (prompt in self._prompt_logprobs or scorer.finish_reason)
             ):
                 early.append(update)
                 continue
             else:
-                yield self._push(choice.index, update, self._scores.get(prompt))
+                yield self._push(choice.index, update, self._prompt_logprobs.get(prompt))
                 if choice.finish_reason:
                     del unfinished[update.stream]
             if choice is scorer:
@@ -90,12 +95,12 @@ class Exchange:
                 early.clear()
 
     def _push(
-        self, index: int, update: Deliver | StreamEnded, scores: tuple[Token, ...] | None
+        self, index: int, update: Deliver | StreamEnded, prompt_logprobs: tuple[Token, ...] | None
     ) -> Delta:
         choice, now = self._choices[index], time.monotonic()
         is_first, choice.num_cached = not choice.num_tokens, update.num_cached
         outcome = update.outcome if isinstance(update, StreamEnded) else None
-        delta = choice.push(update.tokens, outcome, scores)
+        delta = choice.push(update.tokens, outcome, prompt_logprobs)
         if delta.tokens:
             gap_s, self._fed_at[index] = now - self._fed_at[index], now
             num_tokens = len(delta.tokens)
@@ -105,7 +110,7 @@ class Exchange:
         return delta
 
     def _account(self, endings: list[StreamEnded]) -> None:
-        endings = list(map(_as_told, self._choices, endings))
+        endings = list(map(_as_client_saw_it, self._choices, endings))
         for choice, ended in zip(self._choices, endings, strict=False):
             self._metrics.count_ending(choice.generation, ended, choice.num_tokens)
         if not endings:
@@ -129,8 +134,8 @@ def log_name(id: str, client_id: str | None) -> str:
     return f"{id} client_id={json.dumps(client_id)}" if client_id else id
 
 
-def _as_told(choice: Choice, ended: StreamEnded) -> StreamEnded:
-    """Workers do not see stop strings, so one in the last tokens is a length ending to them."""
+def _as_client_saw_it(choice: Choice, ended: StreamEnded) -> StreamEnded:
+    """Workers do not see stop strings, so they report "length" for one in the last tokens."""
     has_stopped = choice.finish_reason in (FinishReason.STOP, FinishReason.TOOL_CALLS)
     if ended.outcome.reason == Reason.LENGTH and has_stopped:
         return replace(ended, outcome=Outcome(Reason.STOP))
@@ -138,6 +143,6 @@ def _as_told(choice: Choice, ended: StreamEnded) -> StreamEnded:
 
 
 def _failure(inbox: Inbox) -> Outcome | None:
-    """What has ended one choice, and with it the request."""
+    """The outcome of the first choice that failed, if any. It ends the whole request."""
     outcomes = (ended.outcome for ended in inbox.endings.values())
     return next((o for o in outcomes if o.reason not in (Reason.STOP, Reason.LENGTH)), None)

@@ -1,7 +1,12 @@
-"""Requests from routers that call a prefill worker and a decode worker themselves.
+"""Serves vllm-router and sglang-router, which take the gateway's place.
 
-The prefill leg only warms that worker's prefix cache. The decode leg names that worker as its
-peer, and does the usual handoff. Nothing is pinned between the legs, so nothing can leak there.
+Such a router sends each request twice: to a prefill worker (the prefill leg) and to a decode worker
+(the decode leg). The prefill leg only warms that worker's prefix cache. The decode leg then fetches
+the KV from that worker by the usual handoff. No memory is reserved between the legs, so none leaks
+if the second never comes.
+
+The decode leg learns the prefill worker's address from a signed ticket that vllm-router copies from
+the prefill leg's reply, or from sglang-router's bootstrap host and port.
 """
 
 import dataclasses
@@ -28,7 +33,7 @@ class Ticket(Struct, frozen=True, array_like=True):
 
 
 class ExternalRouter:
-    """For a worker's own front end. A gateway is the router, and ignores these fields."""
+    """Acts on a request's `RouterHints`. Only workers do so; a gateway ignores the hints."""
 
     def __init__(self, router: Router, secret: str | None) -> None:
         self._router = router
@@ -54,7 +59,7 @@ class ExternalRouter:
     def extras(
         self, prepared: PreparedRequest, url: Callable[[], str], num_cached: int
     ) -> dict[str, Any]:
-        """What the reply to a prefill leg adds, for the router to pass on."""
+        """The fields to add to a prefill leg's reply, which vllm-router passes on to decode."""
         if self._router.home is None or not prepared.router_hints.do_remote_decode:
             return {}
         content = msgspec.json.encode(Ticket(url(), num_cached)).decode()
@@ -66,7 +71,7 @@ class ExternalRouter:
         return hmac.digest(key, b"ticket" + content.encode(), "sha256").hex()
 
     def _read_ticket(self, prepared: PreparedRequest) -> Ticket | None:
-        """Without a secret anyone can sign, so a ticket may then only name a given peer."""
+        """Without a cluster secret anyone can sign, so a ticket must then name a --prefill URL."""
         if not (text := prepared.router_hints.ticket):
             return None
         signature, content = text[:64], text[64:]
@@ -90,7 +95,7 @@ class ExternalRouter:
         return [url for url in self._router.workers if url != self._router.home]
 
     def _find_given(self, host: Any, port: Any) -> str | None:
-        """None leaves the choice among the given peers to our own router."""
+        """The --prefill URL at this host and port. If there is none, our own router chooses."""
         on_host = [url for url in self._given if urlsplit(url).hostname == host]
         if len(on_host) > 1:
             on_host = [url for url in on_host if urlsplit(url).port == port]
@@ -98,9 +103,9 @@ class ExternalRouter:
 
 
 def _prefill_leg(prepared: PreparedRequest, room: str | None) -> PreparedRequest:
-    """One token for each prompt, whatever the decode leg is asked for.
+    """Cuts the request down to one choice of one token for each prompt, to fill the cache.
 
-    None where decode scores the prompt, and so has to compute it in any case.
+    A request for the prompt's logprobs gets max_tokens=0, as decode computes that prompt itself.
     """
     generations = [
         replace(

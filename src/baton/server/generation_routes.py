@@ -77,7 +77,7 @@ class GenerationRoutes:
         dialect = kind(body, prepared, self._model.tokenizer, exchange.usage)
         headers = {"X-Request-Id": client_id or prepared.id}
         response = web.StreamResponse(headers=headers)
-        # A client that never reads would hold this task and its socket for ever.
+        # Without this timeout, a client that never reads would hold its socket for ever.
         try:
             async with asyncio.timeout_at(deadline + _LAST_WRITE_S):
                 with exchange.open(age_s=time.monotonic() - arrived_at) as deltas:
@@ -111,7 +111,8 @@ class GenerationRoutes:
         dialect: Dialect[Any],
         deltas: AsyncIterator[Delta],
     ) -> None:
-        first = _unless_aborted(await anext(deltas))  # Until then, a failure is a status code.
+        # Headers wait for the first output, so that an earlier failure gets its own status code.
+        first = _unless_aborted(await anext(deltas))
         response.headers.update(_EVENT_STREAM)
         writer = ReplyWriter(request, response)
         await writer.write(chain(dialect.encode_start(), dialect.encode_events(first)))
@@ -125,7 +126,7 @@ class GenerationRoutes:
 
 
 def _own_url(request: web.Request) -> str:
-    """The address at which the router has reached us. Unlike a header, no client can forge it."""
+    """The local address of the connection. Unlike the Host header, no client can forge it."""
     assert request.transport is not None
     return format_url(*request.transport.get_extra_info("sockname")[:2])
 

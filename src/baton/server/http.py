@@ -1,4 +1,4 @@
-"""What all routes share: JSON replies, OpenAI's errors and keys."""
+"""What all routes share: JSON replies, error replies and API keys."""
 
 import hmac
 import logging
@@ -29,7 +29,7 @@ def is_client_id(text: str) -> bool:
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
-    """Malformed HTTP gets its 400 without a traceback; some routers probe with HTTP/2."""
+    """Drops aiohttp's traceback for malformed HTTP, since some routers probe with HTTP/2."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
@@ -74,7 +74,7 @@ def require_keys(
             elif not on_loopback:
                 raise ApiError(401, "Beyond loopback, operator routes need --admin-key to be set.")
             elif request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
-                # A browser on this machine reaches loopback on behalf of any page that it shows.
+                # Any web page can make a browser on this machine send requests to loopback.
                 raise ApiError(
                     401, "From another site, operator routes need --admin-key to be set."
                 )

@@ -9,9 +9,9 @@ _BYTES_PER_TURN = 64 << 10
 
 
 class ReplyWriter:
-    """Lets other tasks run after every 64 KiB, which a write alone does only on a full socket.
+    """Yields to the event loop after every 64 KiB; aiohttp yields only when the socket is full.
 
-    Pieces are built as they are taken from their iterator, so this bounds the building too.
+    The pieces come from a lazy iterator, so this also bounds the encoding done between yields.
     """
 
     def __init__(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -24,7 +24,7 @@ class ReplyWriter:
             await self._send(rest)
 
     async def end(self, pieces: Iterable[bytes]) -> None:
-        """A reply that fits into one turn gets a Content-Length, and a longer one is chunked."""
+        """Ends the reply. A reply under 64 KiB gets a Content-Length; a longer one is chunked."""
         rest = await self._send_full_turns(pieces)
         if not self._response.prepared:
             self._response.content_length = len(rest)
