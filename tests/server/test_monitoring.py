@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from baton.api.schemas import _UNSUPPORTED, ChatBody, CompletionBody, TokenizeBody
+from baton.api.dialects.chat import ChatBody
+from baton.api.dialects.completions import CompletionBody
+from baton.api.dialects.openai import _UNSUPPORTED
 from baton.api.template import ChatTemplate
+from baton.server.model_routes import TokenizeBody
 from tests.client import completion, token_prompt
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}

@@ -90,7 +90,9 @@ class Settings(BaseModel):
         "Model", "auto", "How the model writes tool calls; auto tells from its chat template."
     )
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] = _setting(
-        "Model", "auto", "All but none give a leading <think> block as reasoning content."
+        "Model",
+        "auto",
+        "auto returns a leading <think> block as reasoning; qwen3 and deepseek_r1 are its aliases.",
     )
 
     device: Annotated[str, AfterValidator(_check_device)] = _setting(
