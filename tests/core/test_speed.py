@@ -36,7 +36,7 @@ def test_the_next_step_is_launched_before_the_last_has_sampled():
     assert len(steps) == 10, "no step goes past max_tokens"
 
 
-def test_a_follow_on_does_not_preempt():
+def test_a_row_that_is_planned_ahead_does_not_preempt():
     """The first request asks early for a block that the second is about to give back."""
     script = Script(worker("decode-0", num_blocks=6, **OVERLAP))
     engine, grown = script.engine("decode-0"), []
@@ -63,7 +63,7 @@ def test_drafts_leave_each_request_its_next_block(lengths, overlap):
     assert script.engine("decode-0").counters.preemptions == 0
 
 
-def test_follow_ons_and_drafts_take_no_block_beyond_max_tokens():
+def test_lookahead_and_drafts_take_no_block_beyond_max_tokens():
     script = Script(worker("decode-0", num_blocks=6, max_drafts=4, acceptance_rate=0, **OVERLAP))
     clients = [script.send(prompt(5, stem), 7) for stem in (0, 1)]
     assert script.finish(*clients) == ["length", "length"]

@@ -161,7 +161,10 @@ class Settings(BaseModel):
     )
 
     target_itl_ms: Annotated[float, Field(gt=0, le=1e9)] | None = _setting(
-        "Speed", None, "Size steps so that streams get a token this often; spare time does prompts."
+        "Speed",
+        None,
+        "Size steps so that streams get a token this often, and compute prompts in the spare time. "
+        "By default, prompts may double the time between two tokens, or stretch it to 50 ms.",
     )
     speculative_tokens: Annotated[int, Field(ge=0, le=15)] | None = _setting(
         "Speed", None, "The most draft tokens for a request in a step; 4 with a draft model."
