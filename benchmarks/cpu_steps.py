@@ -1,6 +1,6 @@
 """Times whole steps on the CPU kernels, from `Runner.run` to sampled tokens.
 
-Usage: python benchmarks/cpu_steps.py [--threads N] [--model NAME] [CASE ...]
+Usage: python -m benchmarks.cpu_steps [--threads N] [--model NAME] [CASE ...]
 """
 
 import argparse
