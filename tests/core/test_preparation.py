@@ -91,3 +91,21 @@ def test_a_request_without_an_adapter_passes_one_that_lacks_an_adapter_slot():
     script.until(lambda: plain.outcome, 1)
     assert script.finish(*adapted) == ["length"] * 3
     assert adapted[1].ended_at < adapted[2].ended_at, "a loaded adapter cannot keep its slot"
+
+
+def pass_an_adapter_request():
+    """While its adapter loads, a later prompt takes the load slot that the request needs."""
+    script = Script(worker("decode-0", max_inflight_loads=1), worker("prefill-0"))
+    passed = script.send(prompt(100), adapter=ADAPTER)
+    script.until(lambda: script.phase("decode-0", passed))
+    later = [script.send(prompt(100, stem)) for stem in range(1, 6)]
+    for _ in range(20):
+        script.send(prompt(3), 1, adapter=Adapter("other", "", "2"))
+        script.world.run(0.1)
+    script.finish()
+    return passed, later
+
+
+def test_a_request_that_waits_for_a_load_slot_keeps_its_adapter_loaded():
+    passed, later = pass_an_adapter_request()
+    assert later[0].ended_at < passed.ended_at < later[1].ended_at

@@ -29,6 +29,7 @@ from baton.core.router.streams import Streams
 from baton.sim import cluster
 from baton.sim.simulation import simulate
 from baton.sim.world import Violation
+from tests.core.test_preparation import pass_an_adapter_request
 from tests.scripted import Script, prompt, worker
 
 
@@ -214,8 +215,8 @@ def test_a_free_before_the_last_hold_ends_shows_as_wrong_tokens(plant, without_a
 
 def test_caching_blocks_before_they_are_written_shows_as_wrong_tokens(plant, without_audit):
     @plant(Admission, "_try_admit")
-    def _(try_admit, admission, request):
-        shortage = try_admit(admission, request)
+    def _(try_admit, admission, request, kept):
+        shortage = try_admit(admission, request, kept)
         if request.allocation:
             admission._cache.pool.publish(request.allocation, request.hashes, len(request.hashes))
         return shortage
@@ -297,8 +298,8 @@ def test_a_prefix_hash_without_the_adapter_shows_as_wrong_tokens(plant):
     assert_caught("got the wrong tokens")
 
 
-def take_any_slot(find, slots, digest):
-    return find(slots, digest) or 0
+def take_any_slot(find, slots, *arguments):
+    return find(slots, *arguments) or 0
 
 
 def test_giving_away_an_adapter_slot_in_use_is_caught_by_the_audit(plant):
@@ -383,7 +384,7 @@ def test_suggesting_a_prefill_worker_with_other_weights_is_caught(plant):
 
 
 def test_running_a_request_before_its_adapter_is_loaded_is_caught(plant, without_audit):
-    plant(Preparation, "await_adapter")(lambda *arguments: False)
+    plant(Preparation, "await_adapter")(lambda *arguments: None)
     assert_caught("needs an adapter that is not loaded")
 
 
@@ -416,7 +417,7 @@ def test_admitting_small_requests_past_one_that_does_not_fit_is_caught(plant):
     def _(admit_waiting, admission):
         admit_waiting(admission)
         for request in [r for r in admission._waiting if not r.may_hand_off]:
-            request.shortage = admission._try_admit(request)
+            request.shortage = admission._try_admit(request, set())
 
     assert_caught("was admitted before")
 
@@ -430,3 +431,9 @@ def test_a_runner_that_is_not_told_of_a_seats_new_occupant_shows_as_wrong_tokens
         launch_step(in_flight, slices)
 
     assert_caught("got the wrong tokens")
+
+
+def test_evicting_the_adapter_of_a_request_that_was_passed_is_caught(plant):
+    plant(AdapterSlots, "find")(lambda find, slots, digest, kept=(): find(slots, digest))
+    with pytest.raises(Violation, match="was evicted for a later request"):
+        pass_an_adapter_request()

@@ -3,17 +3,19 @@
 Most masks take well under a millisecond, and the step thread computes them itself. Some grammars
 need a tenth of a second for each, and one request may have 128 choices. So the step thread computes
 a mask only if the grammar's recent masks were fast and the step has time left for masks. Any other
-mask is computed on a background thread, and its sequence skips the steps until it is ready.
+mask is computed on a background thread, and its sequence skips the steps until it is ready. Each
+grammar may queue only a little work for that thread, so that grammars take turns there.
 """
 
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llguidance import LLMatcher, LLTokenizer
 
 SLOW_MASK_S = 0.01
 MASKS_PER_STEP_S = 0.05
+_IDLE_STEP_S = 0.005  # It is short, since other steps may be queued behind it.
 _DECAY = 0.5  # One fast mask does not make a slow grammar count as fast.
 
 Mask = bytes
@@ -25,6 +27,11 @@ class CompiledGrammar:
     matcher: LLMatcher  # Each sequence advances a copy of its own.
     first_mask: Mask
     mask_s: float = 0.0  # how long its recent masks took, in any sequence
+    jobs: list[Future[Mask]] = field(default_factory=list)  # on the background thread
+
+    def may_queue_job(self) -> bool:
+        self.jobs = [job for job in self.jobs if not job.done()]
+        return len(self.jobs) * self.mask_s < MASKS_PER_STEP_S
 
 
 def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> CompiledGrammar:
@@ -91,7 +98,10 @@ class Grammars:
                 return state.grammar.first_mask
             if self._has_time_for(state):
                 return self._advance(state, new)
+            if not state.grammar.may_queue_job():
+                return None
             state.pending = self._background.submit(state.advance, new)
+            state.grammar.jobs.append(state.pending)
         if not state.pending.done():
             return None
         mask, state.pending = state.pending.result(), None
@@ -112,7 +122,8 @@ class Grammars:
 
     def await_any(self, states: list[GrammarState]) -> None:
         """A step in which every sequence waits for its mask calls this, so as not to spin."""
-        wait([s.pending for s in states if s.pending], MASKS_PER_STEP_S, FIRST_COMPLETED)
+        jobs = [job for state in states for job in state.grammar.jobs if not job.done()]
+        wait(jobs, _IDLE_STEP_S, FIRST_COMPLETED)
 
     def _has_time_for(self, state: GrammarState) -> bool:
         return self._left_s > 0 and state.grammar.mask_s < SLOW_MASK_S

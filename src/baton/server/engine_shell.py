@@ -117,7 +117,7 @@ class EngineShell:
 
     def _compile(self, grammar: str) -> None:
         compiled = {grammar: compile_grammar(self._vocabulary(), grammar)}
-        # The step thread may still have to drop an earlier copy, which must not take this one.
+        # Going through the step thread orders this after any DropGrammar for the same text.
         self._step_thread.submit(self._runner.grammars.compiled.update, compiled)
         self._loop.call_soon_threadsafe(self.driver.feed, GrammarCompiled(grammar))
 

@@ -5,9 +5,10 @@ from typing import Any
 from baton.core.engine.blocks import OWNER, Allocation
 from baton.core.engine.engine import Engine
 from baton.core.engine.request import Request
-from baton.core.protocol.events import Effect
+from baton.core.protocol.events import Effect, LoadAdapter
 from baton.core.protocol.state import Phase
 from baton.sim.process import Process
+from baton.sim.scenario import BROKEN_ADAPTER
 from baton.sim.world import Violation
 
 
@@ -17,6 +18,7 @@ class FairnessCheck:
     def __init__(self) -> None:
         self._holders: dict[Request, tuple[Allocation | None, bool]] = {}  # with `is_long`
         self._waiting: dict[Request, tuple[Phase, float]] = {}  # with when they began to wait
+        self._adapters: dict[int, str] = {}  # digests, by slot
         self._num_preemptions = 0
 
     def __call__(self, worker: Process, event: Any, effects: list[Effect]) -> None:
@@ -25,6 +27,8 @@ class FairnessCheck:
         if engine.counters.preemptions > self._num_preemptions and not engine.is_paused:
             self._check_preemptions(engine)
         self._check_admissions(engine)
+        for load in (effect for effect in effects if isinstance(effect, LoadAdapter)):
+            self._check_eviction(engine, load)
         table = engine.table
         self._holders = {r: (r.allocation, r.is_long) for r in table.holders}
         self._waiting = {r: r.timeline.entries[-1] for r in table.in_phase[Phase.WAITING]}
@@ -51,6 +55,20 @@ class FairnessCheck:
             if has_kept_waiting and not (request.may_hand_off or request.adapter):
                 for other in (r for r in admitted if r.order_key > request.order_key):
                     raise Violation(f"{_name(other)} was admitted before {_name(request)}")
+
+    def _check_eviction(self, engine: Engine, load: LoadAdapter) -> None:
+        """An adapter keeps its slot against a request that is behind one of its own."""
+        evicted = self._adapters.get(load.slot)
+        self._adapters[load.slot] = load.adapter.digest
+        taker = min(r.order_key for r in engine.table if r.adapter == load.adapter)
+        for request, entry in self._waiting.items():
+            is_user = request.adapter not in (None, BROKEN_ADAPTER) and _digest(request) == evicted
+            if is_user and request.timeline.entries[-1] is entry and request.order_key < taker:
+                raise Violation(f"the adapter of {_name(request)} was evicted for a later request")
+
+
+def _digest(request: Request) -> str | None:
+    return request.adapter.digest if request.adapter else None
 
 
 def _name(request: Request) -> str:

@@ -1,6 +1,7 @@
 """The slots in which a runner keeps LoRA adapters."""
 
 from collections import OrderedDict
+from collections.abc import Container
 
 
 class AdapterSlots:
@@ -10,9 +11,11 @@ class AdapterSlots:
         self.digests: OrderedDict[int, str | None] = OrderedDict.fromkeys(range(num_slots))
         self.num_users = [0] * num_slots
 
-    def find(self, digest: str) -> int | None:
-        own = (slot for slot, held in self.digests.items() if held == digest)
-        idle = (slot for slot in self.digests if not self.num_users[slot])
+    def find(self, digest: str, kept: Container[str | None] = ()) -> int | None:
+        """The slot that has the adapter, or else an idle one whose adapter is not in `kept`."""
+        slots = self.digests.items()
+        own = (slot for slot, held in slots if held == digest)
+        idle = (slot for slot, held in slots if not (self.num_users[slot] or held in kept))
         return next(own, next(idle, None))
 
     def take(self, slot: int, digest: str) -> None:

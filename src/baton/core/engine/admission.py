@@ -1,9 +1,11 @@
 """Decides which requests get memory, and where the KV of their prompts comes from.
 
 Requests are admitted in the order of priority and age, and one that lacks something holds up all
-behind it, so that a large request cannot starve. There are two exceptions. A request that lacks a
-load slot, or an adapter slot, is passed by those that need no such slot. And a READY request, which
-already holds memory, runs before any that waits.
+behind it, so that a large request cannot starve. The exceptions are these:
+
+- A request that lacks a load slot, or an adapter slot, is passed by those that need no such slot.
+- A PREPARING or FOLLOWING request is passed until it is WAITING again, at its old place.
+- A READY request, which already holds memory, runs before any that waits.
 """
 
 import math
@@ -86,18 +88,21 @@ class Admission:
 
     def _admit_waiting(self) -> None:
         has_load_slot, has_adapter_slot, is_cached = self._has_load_slot, True, self._cache.has
+        passed: set[str | None] = set()  # The adapters of passed requests must stay loaded.
         for request in self._waiting.copy():
             if not (has_load_slot or (block := request.handoff_block) is None or is_cached(block)):
                 request.shortage = Wait.LOAD_SLOT
             elif has_adapter_slot or request.adapter is None:
-                request.shortage = self._try_admit(request)
+                request.shortage = self._try_admit(request, passed)
                 if request.shortage not in (None, Wait.LOAD_SLOT, Wait.ADAPTER_SLOT):
                     return
                 has_load_slot = self._has_load_slot
                 # Later requests for a loaded adapter wait too, or it could keep its slot for ever.
                 has_adapter_slot &= request.shortage is not Wait.ADAPTER_SLOT
+            if request.shortage and request.adapter:
+                passed.add(request.adapter.digest)
 
-    def _try_admit(self, request: Request) -> Wait | None:
+    def _try_admit(self, request: Request, kept_adapters: set[str | None]) -> Wait | None:
         """Returns what the request lacks, or None if it is no longer WAITING."""
         crowding = self._find_crowding(request)
         if crowding and not (request.may_hand_off and request.peers):
@@ -110,8 +115,8 @@ class Admission:
             return Wait.LOAD_SLOT
         if crowding and not sources.peer:  # With a peer, its prompt needs no place in our steps.
             return crowding
-        if self._preparation.await_adapter(request):
-            return None
+        if wait := self._preparation.await_adapter(request, kept_adapters):
+            return None if wait is Wait.ADAPTER else wait
         return self._commit(request, sources)
 
     def _plan_sources(self, request: Request, prefix: Prefix) -> Sources:

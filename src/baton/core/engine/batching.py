@@ -90,7 +90,8 @@ class Batcher:
             pairs=largest.pairs - base.pairs,
             seconds=self._spare_seconds(requests, base),
         )
-        if budget.seconds < math.inf:  # Far beyond the steps that it has seen, the model guesses.
+        if budget.seconds < math.inf:
+            # The cost model cannot be trusted for a step much larger than those it has seen.
             budget.rows = min(budget.rows, max(FIRST_ROWS, 2 * self._costs.most_rows))
         extras = {r: self._take_prompt(r, budget) for r in requests if r.has_prompt_left}
         drafts = self._take_drafts(requests, budget) if self._limits.max_drafts else {}

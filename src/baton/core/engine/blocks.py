@@ -72,8 +72,8 @@ class BlockPool:
             return Wait.KV_BLOCKS
         slot = None
         if adapter is not None:
-            if (slot := self.adapters.find(adapter)) is None:
-                return Wait.ADAPTER_SLOT
+            slot = self.adapters.find(adapter)
+            assert slot is not None, "an adapter is loaded before its request is admitted"
             self.adapters.take(slot, adapter)
         for block in prefix:
             self.cached.pop(block, None)

@@ -166,7 +166,7 @@ class Engine:
         if copy.kind is CopyKind.WRITE and copy.is_current:
             self.cache.commit(request, copy.end)
             self.receiver.settle(request)
-        elif copy.kind is CopyKind.SEND:  # It counts after a preemption too: it held its blocks.
+        elif copy.kind is CopyKind.SEND:  # A send holds its blocks, so it survives a preemption.
             request.num_sent = copy.end
             if copy.end == len(request.tokens):
                 self.scheduler.finish(request, Outcome(Reason.STOP))

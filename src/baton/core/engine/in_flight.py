@@ -116,7 +116,8 @@ class InFlight:
     def _watch(self, kind: str, num_in_flight: int) -> None:
         """Restart the watchdog for steps or for copies. It times only the oldest of them.
 
-        A timeout does not prove that a writer has stopped, so only exiting frees its blocks.
+        Work that is overdue may still write to its blocks, so they cannot be given to another
+        request. The worker exits instead.
         """
         context = self._context
         context.deadlines.clear((kind, None))

@@ -9,13 +9,14 @@ queue's order.
 """
 
 from collections import Counter
+from collections.abc import Container
 
 from baton.core.engine.adapters import AdapterSlots
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import CompileGrammar, DropGrammar, LoadAdapter
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.state import Phase
+from baton.core.protocol.state import Phase, Wait
 
 MAX_COMPILING = 2  # Each takes a core from the steps.
 _MAX_UNUSED = 16  # So many grammars are kept for requests to come.
@@ -79,21 +80,23 @@ class Preparation:
         if grammar not in self.num_users:
             self._retire(grammar)
 
-    def await_adapter(self, request: Request) -> bool:
-        """True if the request has left the queue until its adapter is loaded.
+    def await_adapter(self, request: Request, kept: Container[str | None]) -> Wait | None:
+        """What the request's adapter lacks: a slot, or the end of its load. None if it is loaded.
 
-        It stays if it has no adapter, if the adapter is loaded, or if no slot is free for it.
+        During the load the request is PREPARING. No adapter in `kept` loses its slot to it.
         """
-        adapter = request.adapter
-        if adapter is None or (slot := self._slots.find(adapter.digest)) is None:
-            return False
+        if (adapter := request.adapter) is None:
+            return None
+        if (slot := self._slots.find(adapter.digest, kept)) is None:
+            return Wait.ADAPTER_SLOT
         if self._slots.digests[slot] != adapter.digest:
             self._slots.take(slot, adapter.digest)  # The load is the slot's first user.
             self.loading.add(slot)
             self._context.emit(LoadAdapter(slot, adapter))
-        if slot in self.loading:
-            self._table.move(request, Phase.PREPARING)
-        return slot in self.loading
+        if slot not in self.loading:
+            return None
+        self._table.move(request, Phase.PREPARING)
+        return Wait.ADAPTER
 
     def end_load(self, slot: int, *, has_failed: bool) -> list[Request]:
         """Returns the requests that cannot run, because the load has failed."""

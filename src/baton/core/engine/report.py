@@ -127,6 +127,6 @@ def _spans(entries: list[tuple[Phase, float]]) -> list[PhaseSpan]:
 
 def _recent_steps(engine: "Engine") -> list[StepRecord]:
     return [
-        StepRecord(terms.rows, terms.pairs, terms.context, terms.logit_rows, duration_s)
-        for terms, duration_s in engine.costs.recent
+        StepRecord(int(t.rows), int(t.pairs), int(t.context), int(t.logit_rows), duration_s)
+        for t, duration_s in engine.costs.recent
     ]

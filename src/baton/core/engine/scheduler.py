@@ -30,6 +30,7 @@ from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Finished, Outcome, Output, Reason, Scored
+from baton.core.protocol.outcomes import FAILURES
 from baton.core.protocol.state import Counters, HandoffEnd, Phase
 from baton.core.protocol.step import Result, Slice, Token
 
@@ -178,7 +179,7 @@ class Scheduler:
 
     def _take_result(self, request: Request, s: Slice, result: Result) -> None:
         if result.error:
-            self.finish(request, Outcome(Reason.ERROR, result.error.value), result.tokens)
+            self.finish(request, FAILURES[result.error], result.tokens)
             return
         if request.prompt_logprobs is not None:
             request.prompt_logprobs += result.prompt_logprobs

@@ -1,6 +1,7 @@
 """The ways to refuse or cut short a request, in the same words on a gateway and on a worker."""
 
 from baton.core.protocol.messages import Outcome, Reason
+from baton.core.protocol.step import Failure
 
 
 def refuse_oversize(
@@ -39,3 +40,11 @@ ADAPTER_FAILED = Outcome(
     Reason.ERROR, "The worker cannot load the adapter, or its files have changed; see its log."
 )
 SHUTTING_DOWN = Outcome(Reason.UNAVAILABLE, "The server is shutting down.")
+FAILURES = {
+    Failure.NOT_FINITE: Outcome(
+        Reason.ERROR, "The model's logits were not finite; a wider --kv-cache-dtype may help."
+    ),
+    Failure.GRAMMAR: Outcome(
+        Reason.ERROR, "The grammar became too complex to follow, or allows no next token."
+    ),
+}

@@ -112,10 +112,10 @@ class TimelineState(Struct, frozen=True):
 class StepRecord(Struct, frozen=True):
     """A past step: the terms of the cost model, and how long it took."""
 
-    rows: float
-    pairs: float
-    context: float
-    logit_rows: float
+    rows: int
+    pairs: int
+    context: int
+    logit_rows: int
     duration_s: float
 
 

@@ -6,7 +6,7 @@ samples. A `Slice` therefore names only positions, and may name one whose token 
 yet to sample.
 """
 
-from enum import StrEnum
+from enum import StrEnum, auto
 
 from msgspec import Struct
 
@@ -91,10 +91,10 @@ class Token(Struct, frozen=True, array_like=True):
 
 
 class Failure(StrEnum):
-    """Why a sequence can have no next token, in the words that its client gets."""
+    """Why a sequence can have no next token."""
 
-    NOT_FINITE = "The model's logits were not finite; a wider --kv-cache-dtype may help."
-    GRAMMAR = "The grammar became too complex to follow, or allows no next token."
+    NOT_FINITE = auto()
+    GRAMMAR = auto()
 
 
 class Result(Struct, frozen=True):
