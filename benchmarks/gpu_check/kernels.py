@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cuda import CudaKernels
-from baton.kernels.interface import Backend, Batch, Cache, Draws, Heads, Norm, Plan, StepShape
+from baton.kernels.interface import (
+    Backend,
+    Batch,
+    Cache,
+    Heads,
+    Norm,
+    Plan,
+    SamplingParams,
+    StepShape,
+)
 from baton.kernels.options import GELU_TANH, SILU, Activation
 from baton.kernels.reference import ReferenceKernels
 from benchmarks.gpu_check.report import Report
@@ -111,14 +120,14 @@ def check_sampling(vocab_size: int, repeats: int, device: torch.device) -> str:
     )
     logits, choices = torch.cat([logits, broken]), choices + choices[:4]
     temperature, top_k, top_p = zip(*choices, strict=True)
-    draws = Draws(
+    params = SamplingParams(
         np.array(temperature, np.float32),
         np.array(top_k, np.int32),
         np.array(top_p, np.float32),
         np.random.default_rng(0).integers(2**32, size=(len(choices), 2), dtype=np.uint32),
     )
-    actual = CudaKernels(device, F32).sample(logits, draws).tolist()
-    expected = ReferenceKernels(device, F32).sample(logits, draws).tolist()
+    actual = CudaKernels(device, F32).sample(logits, params).tolist()
+    expected = ReferenceKernels(device, F32).sample(logits, params).tolist()
     wrong = [row for row in zip(choices, actual, expected, strict=True) if row[1] != row[2]]
     assert not wrong, f"(temperature, top_k, top_p), token, reference's token: {wrong}"
     return f"{len(choices)} equal tokens"

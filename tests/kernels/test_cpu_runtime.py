@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from baton.kernels.cpu import CpuKernels, instruction_sets
-from baton.kernels.interface import Batch, Cache, Draws, Heads, Norm
+from baton.kernels.interface import Batch, Cache, Heads, Norm, SamplingParams
 from baton.kernels.options import SILU
 from tests.kernels.caches import new_cache
 
@@ -166,11 +166,11 @@ def test_a_matrix_packed_for_another_instruction_set_is_refused(kernels):
         (1, 1, 1, 0, "top_p 0"),
     ],
 )
-def test_bad_draws_are_refused(kernels, num_rows, temperature, top_k, top_p, message):
+def test_bad_params_are_refused(kernels, num_rows, temperature, top_k, top_p, message):
     keys = np.zeros((1, 2), np.uint32)
-    draws = Draws(np.float32([temperature]), np.int32([top_k]), np.float32([top_p]), keys)
+    params = SamplingParams(np.float32([temperature]), np.int32([top_k]), np.float32([top_p]), keys)
     with pytest.raises(ValueError, match=message):
-        kernels.sample(torch.ones(num_rows, 5), draws)
+        kernels.sample(torch.ones(num_rows, 5), params)
 
 
 def test_impossible_threads_and_instruction_sets_are_refused():

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from baton.core.protocol.limits import Limits
 from baton.errors import SetupError
 from baton.kernels import cuda
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.select import select_kernels
 from baton.model.decoder import Decoder
 from baton.runner.runner import Runner
@@ -31,9 +31,9 @@ from tests.model.test_parity import assert_matches_transformers, generate
 from tests.tiny import VOCAB_SIZE, write_checkpoint
 
 CPU = torch.device("cpu")
-A100 = Card(capability=80, num_multiprocessors=108, shared_memory=163 << 10)
-RTX_4090 = Card(capability=89, num_multiprocessors=128, shared_memory=99 << 10)
-H100 = Card(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
+A100 = DeviceInfo(capability=80, num_multiprocessors=108, shared_memory=163 << 10)
+RTX_4090 = DeviceInfo(capability=89, num_multiprocessors=128, shared_memory=99 << 10)
+H100 = DeviceInfo(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
 WINDOW = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 0}
 FEW_EXPERTS = {"num_local_experts": 4}
 PARTLY_ROTATED = {"use_qk_norm": True, "partial_rotary_factor": 0.5, "rope_parameters": None}
@@ -97,7 +97,7 @@ def compile_for(card, dtype, changes):
             args[2].zero_()  # The runner uses the tokens as indices.
 
     kernels = cuda.CudaKernels(CPU, dtype)
-    kernels.card = card
+    kernels.device_info = card
     spec = replace(TINY, config=TINY.config | {"num_attention_heads": 4} | changes).model_spec()
     zeros = mock.MagicMock(take=lambda name, *shape: torch.zeros(shape))
     decoder = Decoder(spec, kernels, zeros, dtype)

@@ -1,4 +1,4 @@
-"""The lists of work that the kernels get, and the room that graphs keep for them."""
+"""The lists of work that the kernels get, and the buckets of CUDA graphs that must hold them."""
 
 import numpy as np
 import torch
@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.kernels.cuda import plan
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.interface import Batch, Cache
 
-H100 = Card(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
+H100 = DeviceInfo(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
 BLOCK_SIZE = 1024
 
 cached = st.integers(0, 300) | st.integers(0, 130_000)
@@ -33,12 +33,12 @@ def list_work(slices, num_kv_heads):
 
 @settings(deadline=None)
 @given(slices, st.sampled_from([1, 8, 40]))
-def test_a_graph_has_room_for_any_contexts(slices, num_kv_heads):
+def test_a_bucket_fits_any_context_lengths(slices, num_kv_heads):
     lists, cache = list_work(slices, num_kv_heads)
     decodes = [num_new for _, num_new in slices if num_new <= plan.DECODE_ROWS]
     num_chunks = len(slices) - len(decodes)
-    room = plan.room_for(len(lists.tokens), sum(decodes) + num_chunks, num_chunks, cache, H100)
-    assert all(need <= size for need, size in zip(plan.exact_sizes(lists), room, strict=True))
+    bucket = plan.bucket_for(len(lists.tokens), sum(decodes) + num_chunks, num_chunks, cache, H100)
+    assert all(need <= size for need, size in zip(plan.exact_sizes(lists), bucket, strict=True))
 
 
 @settings(deadline=None)

@@ -104,17 +104,17 @@ OwnPlan = TypeVar("OwnPlan", bound=Plan)
 
 
 @dataclass(frozen=True)
-class Draws:
-    """How to sample each row of logits."""
+class SamplingParams:
+    """The sampling parameters of a batch, with one entry for each row of logits."""
 
     temperature: NDArray[np.float32]  # 0 takes the first largest logit; else at least 1e-5
     top_k: NDArray[np.int32]  # 1 to the vocabulary's size
     top_p: NDArray[np.float32]  # above 0, at most 1
-    keys: NDArray[np.uint32]  # [rows, 2], all the randomness there is
+    keys: NDArray[np.uint32]  # [rows, 2]; the random numbers depend on nothing else
 
 
 class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
-    name: str  # as /state shows it
+    name: str  # /state shows this name.
     device: torch.device
     dtype: torch.dtype  # of activations
 
@@ -144,9 +144,9 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     def bind(
         self, forward: Callable[[list[OwnPlan]], Tensor], caches: list[Cache], largest: StepShape
     ) -> Callable[[Batch], Tensor]:
-        """A function that plans a batch and runs `forward` on it, or replays a record of that.
+        """A function that plans a batch and runs `forward` on it, perhaps as a CUDA graph.
 
-        Wait for one step, with `download`, before starting the next.
+        The caller must wait for each step, with `download`, before it starts the next.
         """
         return lambda batch: forward([self.plan(batch, cache) for cache in caches])
 
@@ -221,7 +221,7 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
         """One token id for each row, or -1 where the row holds NaN or its maximum is infinite.
 
         With z = (logits - their maximum) / temperature, a token stays if fewer than top_k tokens

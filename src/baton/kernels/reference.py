@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.interface import Batch, Cache, Draws, Heads, Kernels, Norm, OwnPlan, Plan
+from baton.kernels.interface import (
+    Batch,
+    Cache,
+    Heads,
+    Kernels,
+    Norm,
+    OwnPlan,
+    Plan,
+    SamplingParams,
+)
 from baton.kernels.options import Activation, Routing
 
 _WORD = 0xFFFFFFFF
@@ -139,13 +148,13 @@ class ReferenceKernels(TorchKernels[ReferencePlan]):
             mixed[rows] = _attend(q[rows], keys[seen], values[seen], visible, heads)
         return mixed.flatten(1)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
         peaks = logits.amax(dim=-1)
         tokens = logits.argmax(dim=-1)
-        for row in draws.temperature.nonzero()[0]:
-            z = (logits[row] - peaks[row]) / float(draws.temperature[row])
-            floor = _lowest_staying(z, int(draws.top_k[row]), float(draws.top_p[row]))
-            noise = gumbel_noise(draws.keys[row].tolist(), len(z), self.device)
+        for row in params.temperature.nonzero()[0]:
+            z = (logits[row] - peaks[row]) / float(params.temperature[row])
+            floor = _lowest_staying(z, int(params.top_k[row]), float(params.top_p[row]))
+            noise = gumbel_noise(params.keys[row].tolist(), len(z), self.device)
             tokens[row] = torch.where(z >= floor, z + noise, -torch.inf).argmax()
         return torch.where(peaks.isfinite(), tokens, -1)
 
@@ -156,7 +165,7 @@ class ReferenceKernels(TorchKernels[ReferencePlan]):
 def gumbel_noise(key: list[int], vocab_size: int, device: torch.device) -> Tensor:
     """Standard Gumbel noise for each token id, as a function of the key's two 32-bit words."""
     bits = _mix((_mix(torch.arange(vocab_size, device=device) ^ key[0]) + key[1]) & _WORD)
-    # Winners come from uniform values near 0, where float32 is dense and log1p is exact.
+    # The largest noise comes from uniform values near 0, where float32 is dense and log1p is exact.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform))
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # The launcher checks a layout without importing torch.
 
 @dataclass(frozen=True)
 class Shard:
-    """Ranks count through a stage's tensor shards, then through the stages.
+    """One rank's place: rank = pipeline stage * tensor_size + tensor shard.
 
     Rank 0 also has the embedding and the head, so that a step begins and ends with the engine.
     """
@@ -69,7 +69,7 @@ class Shard:
         return spec.cache(dtype).narrow(self.layers(spec), self.tensor_size)
 
     def count_parameters(self, spec: ModelSpec, num_in_all: int) -> int:
-        """A bound for the rank that has the most."""
+        """An upper bound on the parameters that any one rank holds."""
         sizes = [layer.num_parameters for layer in spec.layers]
         largest = max(sum(sizes[i] for i in shard.layers(spec)) for shard in self.all_ranks)
         return num_in_all - sum(sizes) + largest // self.tensor_size

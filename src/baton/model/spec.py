@@ -71,7 +71,7 @@ class AttentionSpec:
     rope: Rope | None
     head_norms: tuple[NormSpec, NormSpec] | None = None  # on each query head and each key head
     row_norms: tuple[NormSpec, NormSpec] | None = None  # on all query heads and all key heads
-    sinks: str | None = None  # a score for each head that takes part in the softmax alone
+    sinks: str | None = None  # the tensor of attention sinks: one more softmax logit for each head
     # With (beta, period), queries grow by the factor 1 + beta * ln(1 + position // period).
     query_growth: tuple[float, int] | None = None
 
@@ -150,7 +150,7 @@ class LayerSpec:
 
     @property
     def num_parameters(self) -> int:
-        """Of the matrices that ranks divide."""
+        """The parameters of the matrices, which tensor parallelism divides."""
         return self.mixer.num_parameters + self.ffn.num_parameters
 
 
@@ -183,7 +183,7 @@ class ModelSpec:
 
     @property
     def short_context(self) -> int | None:
-        """With long rope, a sequence of more tokens than this has other KV from its start."""
+        """With long rope, a sequence that outgrows this length needs all its KV computed anew."""
         ropes = (layer.mixer.rope for layer in self.layers)
         return next((rope.short_context for rope in ropes if rope and rope.short_context), None)
 

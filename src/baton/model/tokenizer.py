@@ -68,7 +68,10 @@ class Tokenizer:
         return [0] * num_before + starts + [len(text)] * (num_added - num_before)
 
     def is_far_beyond(self, text: str, num_tokens: int) -> bool:
-        """Tells early what would take seconds and gigabytes to tokenize. A cut adds few tokens."""
+        """Whether a long text has far more than `num_tokens` tokens, without tokenizing all of it.
+
+        That could take seconds and gigabytes. Cutting the text into pieces adds only a few tokens.
+        """
         if len(text) <= _LONG_TEXT:
             return False
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
@@ -79,7 +82,7 @@ class Tokenizer:
         return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
 
     def ids_of(self, tokens: tuple[str, ...]) -> set[int]:
-        """Of those strings that are one token."""
+        """The ids of those strings that are a single token."""
         return {id for token in tokens if (id := self._backend.token_to_id(token)) is not None}
 
     def grammar_vocabulary(self) -> LLTokenizer:

@@ -13,13 +13,13 @@ from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 
 DRIVER_BYTES = 1 << 30
-"""Room for what torch does not count: the CUDA context, loaded kernels and instantiated graphs.
+"""Memory that torch does not count: the CUDA context, loaded kernels and instantiated graphs.
 
 The card's free memory cannot measure this, because another worker may be starting beside this one.
 """
 
-_COPY_BYTES = 128 << 20  # Handoffs gather and scatter in buffers of the copy stream's own.
-_FRAGMENTATION = 1.25  # Steps of odd sizes use the allocator's cache less well than warm-up's.
+_COPY_BYTES = 128 << 20  # Handoffs stage KV in buffers that belong to the copy stream.
+_FRAGMENTATION = 1.25  # Real steps fragment torch's allocator more than the warm-up does.
 _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
 
 
@@ -30,7 +30,7 @@ def measure_peak(
     draft_decoder: Decoder | None = None,
     group: Group | None = None,
 ) -> int:
-    """The most that this process will hold without a pool, from a warm-up on a single block.
+    """The peak GPU memory of this process apart from its KV pool, by a warm-up on one block.
 
     No other rank of a group needs more than rank 0, which also has the embedding and the head.
     """

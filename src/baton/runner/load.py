@@ -102,7 +102,7 @@ def start_runner(
 def load_shard(
     settings: Settings, spec: ModelSpec, weights: Weights, device: torch.device, shard: Shard
 ) -> Decoder:
-    """For a rank after the first."""
+    """Load the share of a rank other than rank 0, which has no runner."""
     dtype = _weight_dtype(settings, weights, device)
     kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
     return Decoder(spec, kernels, weights, dtype, shard)
@@ -121,7 +121,7 @@ def find_device(name: str) -> torch.device:
 def _open_model(
     checkpoint: Checkpoint, spec: ModelSpec, on_progress: Callable[[float], None]
 ) -> tuple[ModelSpec, Weights]:
-    """Only the rank that holds the head needs this; the later ranks read layers alone."""
+    """Open the weights, and untie the head if it differs. Only rank 0 holds the head."""
     weights = Weights(checkpoint.weight_files(), spec.names, on_progress)
     if spec.tied_embeddings and not weights.tie_head():
         log.warning(

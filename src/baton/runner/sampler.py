@@ -7,7 +7,7 @@ import xxhash
 from torch import Tensor
 
 from baton.core.protocol.step import Sampling, Token
-from baton.kernels.interface import Backend, Draws
+from baton.kernels.interface import Backend, SamplingParams
 
 NO_TOKEN = -1
 """The id that the kernels give for a row whose logits are not finite."""
@@ -23,21 +23,22 @@ def sample(
     raw: Tensor | None = None,
     given: dict[int, int] | None = None,
 ) -> list[Token]:
-    """One token for each row of `logits`, given how to draw it and the position it will have.
+    """One token for each row of `logits`, given its parameters and the token's position.
 
-    Log-probabilities come from `raw` where `logits` were edited. A row in `given` has its token
-    already, and is only scored.
+    If a logits processor has edited `logits`, `raw` holds the originals, from which the
+    log-probabilities come. `given` maps a row to a token that is already known, such as a prompt
+    token; that row is not sampled and only gets log-probabilities.
     """
     raw = logits if raw is None else raw
     vocab_size = logits.shape[1]
     keys = [0 if _is_greedy(s) else _key(s, position) for s, position in rows]
-    draws = Draws(
+    params = SamplingParams(
         temperature=np.array([0 if _is_greedy(s) else s.temperature for s, _ in rows], np.float32),
         top_k=np.array([min(s.top_k or vocab_size, vocab_size) for s, _ in rows], np.int32),
         top_p=np.array([max(s.top_p, _MIN_TOP_P) for s, _ in rows], np.float32),
         keys=np.array(keys, np.uint64).view(np.uint32).reshape(-1, 2),
     )
-    ids = kernels.sample(logits, draws)
+    ids = kernels.sample(logits, params)
     if given:
         where, known = (kernels.upload(np.array(list(part))) for part in (given, given.values()))
         ids[where] = known.to(ids.dtype).where(ids[where] != NO_TOKEN, NO_TOKEN)
@@ -72,5 +73,5 @@ def _score(logits: Tensor, ids: Tensor, num_top: int) -> list[Tensor]:
     """For each row: its token's log-probability, the likeliest ids, and theirs."""
     logprobs = logits.log_softmax(dim=1)
     top = logprobs.topk(min(num_top, logprobs.shape[1]))
-    own = logprobs.gather(1, ids.clamp(min=0)[:, None])[:, 0]  # NO_TOKEN is no index.
+    own = logprobs.gather(1, ids.clamp(min=0)[:, None])[:, 0]  # NO_TOKEN is negative.
     return [own, top.indices, top.values]

@@ -22,7 +22,7 @@ def count_threads(settings: Settings) -> int:
 def memory_budget(settings: Settings, device: torch.device) -> int:
     """The bytes of its device that each rank of this worker may use."""
     if device.type == "cuda":
-        # A share of the total, not of what is free, so that it is the same whoever starts first.
+        # The budget is a share of all memory, not of free memory, so start order does not matter.
         total = torch.cuda.get_device_properties(device).total_memory
         return int(total * settings.gpu_memory_utilization / settings.workers_per_device)
     for_ranks = _host_memory(settings, device) - (settings.kv_offload_memory or 0)
@@ -38,7 +38,7 @@ def fit_limits(
     working_bytes: int = 0,
     draft: ModelSpec | None = None,
 ) -> Limits:
-    """For one rank. `working_bytes` is what it needs beside its weights and its pool."""
+    """The limits of one rank, which needs `working_bytes` beside its weights and its KV pool."""
     on_cpu = device.type == "cpu"
     shares = (shard.cache(spec, kv_dtype) for shard in shard_of(settings).all_ranks)
     token_bytes = max(share.bytes_per_token for share in shares)
@@ -77,7 +77,8 @@ def fit_limits(
         max_inflight_loads=settings.max_inflight_loads,
         max_queued_requests=settings.max_queued_requests,
         min_remote_tokens=settings.min_remote_tokens,
-        # Each stage has a step; or one runs, and the next is ready the moment that it ends.
+        # A pipeline needs a step for each stage. A single stage needs two: one that runs, and one
+        # that is ready the moment the first ends.
         steps_in_flight=max(2, num_stages),
         pipeline_parallel_size=num_stages,
         lookahead=num_stages == 1,
@@ -99,10 +100,12 @@ def _count_host_blocks(settings: Settings, block_bytes: int) -> int:
 
 
 def _check_offload(settings: Settings, device: torch.device) -> None:
-    if (wanted := settings.kv_offload_memory) and wanted > (room := _host_memory(settings, device)):
+    if (wanted := settings.kv_offload_memory) and wanted > (
+        limit := _host_memory(settings, device)
+    ):
         raise SetupError(
             f"Too little memory: --kv-offload-memory ({describe_size(wanted)}) exceeds this "
-            f"worker's {describe_size(room)} of host memory. Lower it, or raise --worker-memory."
+            f"worker's {describe_size(limit)} of host memory. Lower it, or raise --worker-memory."
         )
 
 

@@ -32,7 +32,7 @@ class Stage:
         spec = decoder.shard.cache(decoder.spec, kv_dtype)
         caches = [self._kernels.new_cache(g, num_blocks, limits.block_size) for g in spec.groups]
         self.pool = KVPool(spec, caches)
-        self._bound = None  # the back end's quickest way to run a step of the base model
+        self._bound = None  # It runs steps without adapters; on a GPU it replays CUDA graphs.
         if decoder.shard.num_ranks == 1 and not decoder.waits_for_device:
             largest = StepShape(
                 limits.max_num_batched_tokens,
@@ -46,7 +46,7 @@ class Stage:
         self._decoder.put_adapter(slot, files.factors(self._decoder.spec))
 
     def run_whole(self, batch: Batch, variants: list[Variant]) -> Tensor:
-        """Returns the logits. This is for a model on one rank."""
+        """Run a model that is not sharded, and return the logits."""
         if self._bound and all(variant == BASE for variant in variants):
             return self._bound(batch)
         return self._decoder(self._plan(batch, variants))
@@ -54,7 +54,7 @@ class Stage:
     def run_share(
         self, batch: Batch, variants: list[Variant], peers: Collectives
     ) -> tuple[Tensor, Forward]:
-        """Take the activations from the stage before, and pass them to the one after."""
+        """Run this rank's layers on the previous stage's activations, and pass the result on."""
         decoder, forward = self._decoder, self._plan(batch, variants)
         if decoder.shard.tensor_size > 1:
             forward = replace(forward, sum_shards=peers.sum_shards)

@@ -13,7 +13,7 @@ from torch import Tensor
 from baton.cache_spec import CacheGroup
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.memory import Arena, Result, as_array, reserve
-from baton.kernels.interface import Batch, Cache, Draws, Heads, Kernels, Norm, Plan
+from baton.kernels.interface import Batch, Cache, Heads, Kernels, Norm, Plan, SamplingParams
 from baton.kernels.options import Activation, Routing
 
 _DTYPES = {
@@ -190,11 +190,11 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         )
         return self._attended.tensor
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
         rows = np.ascontiguousarray(logits.numpy())
         tokens = np.empty(len(rows), np.int64)
         _native.sample(
-            self._context, rows, draws.temperature, draws.top_k, draws.top_p, draws.keys, tokens
+            self._context, rows, params.temperature, params.top_k, params.top_p, params.keys, tokens
         )
         return torch.from_numpy(tokens)
 

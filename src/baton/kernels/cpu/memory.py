@@ -17,19 +17,19 @@ _arrays_by_id: dict[int, NDArray[np.float32]] = {}
 
 
 def as_array(tensor: Tensor) -> NDArray[np.float32]:
-    """`tensor.numpy()`, remembered while the tensor lives: a step asks hundreds of times."""
+    """`tensor.numpy()`, cached while the tensor lives, because a step needs hundreds of these."""
     array = _arrays_by_id.get(id(tensor))
     if array is None:
-        # Detached, so that the array keeps the memory alive but not the tensor.
+        # The tensor is detached, so that the array keeps the memory alive but not the tensor.
         array = _arrays_by_id[id(tensor)] = tensor.detach().numpy()
         weakref.finalize(tensor, _arrays_by_id.pop, id(tensor))
     return array
 
 
 def reserve(num_bytes: int) -> NDArray[np.uint8]:
-    """Memory that takes up no room until it is written, in huge pages where the system has them."""
+    """Memory that is committed only when it is written, in huge pages where there are any."""
     pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    # A step streams through far more small pages than the processor can keep addresses for.
+    # A step streams through far more small pages than the TLB holds.
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(pages, np.uint8)
@@ -62,7 +62,7 @@ class Result:
     def resize(self, num_rows: int, width: int) -> NDArray[np.float32]:
         """Give `tensor` this shape, and return its memory."""
         if num_rows != self._num_rows or width not in self._views:
-            self._add_view(num_rows, width)  # That is slow, but only a step's first layer needs it.
+            self._add_view(num_rows, width)  # Only a step's first layer takes this slow path.
         self.tensor, array = self._views[width]
         return array
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.language import await_inputs, ceil_div, dot, padded, span
 from baton.kernels.cuda.plan import (
     MAX_PARTS,
@@ -34,19 +34,21 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a query that has seen no key yet gives no NaN.
 
 
-def attend(qkv: Tensor, heads: Heads, layer: int, plan: CudaPlan, card: Card) -> Tensor:
+def attend(
+    qkv: Tensor, heads: Heads, layer: int, plan: CudaPlan, device_info: DeviceInfo
+) -> Tensor:
     """Attend with the rotated queries in `qkv` to the cache, which holds this step's KV too."""
     num_heads, head_dim = heads.num_heads, heads.head_dim
     keys, values = plan.cache.keys[layer], plan.cache.values[layer]
     out = qkv.new_empty((len(qkv), num_heads * head_dim))
-    tile_dim, overlap = padded(head_dim), card.overlaps_launches
+    tile_dim, overlap = padded(head_dim), device_info.overlaps_launches
     itemsize = max(qkv.element_size(), keys.element_size())
 
     def launch(work: Tensor, partials: Tensor | None, log_totals: Tensor | None) -> None:
         if partials is None:
-            tiling, max_rows = card.chunk_tiling(tile_dim, itemsize), TILE_ROWS
+            tiling, max_rows = device_info.chunk_tiling(tile_dim, itemsize), TILE_ROWS
         else:
-            tiling, max_rows = card.decode_tiling(tile_dim, itemsize), PART_ROWS
+            tiling, max_rows = device_info.decode_tiling(tile_dim, itemsize), PART_ROWS
         num_shares = ceil_div(max_rows * num_heads // heads.num_kv_heads, tiling.queries)
         _attend[(len(work) // WORK_FIELDS * num_shares * heads.num_kv_heads,)](
             qkv,
@@ -63,7 +65,7 @@ def attend(qkv: Tensor, heads: Heads, layer: int, plan: CudaPlan, card: Card) ->
             head_dim=head_dim,
             block_size=keys.shape[1],
             window=heads.window,
-            scale=math.log2(math.e) * heads.scale,  # The kernel's powers are of two.
+            scale=math.log2(math.e) * heads.scale,  # The kernel uses exp2 in place of exp.
             num_shares=num_shares,
             tile_queries=tiling.queries,
             tile_keys=tiling.keys,
@@ -118,7 +120,7 @@ def _attend(
     tile_dim: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
-    """Each program takes one share of the queries that one item of work has for one KV head."""
+    """Each program takes up to `tile_queries` queries of one tile or part, for one KV head."""
     await_inputs(overlap)
     group: tl.constexpr = num_heads // num_kv_heads
     kv_head = tl.program_id(0) % num_kv_heads
@@ -140,7 +142,7 @@ def _attend(
     source = (row * (num_heads + 2 * num_kv_heads) + head) * head_dim
     q = tl.load(qkv + source[:, None] + dim, inside, 0.0)
 
-    # Between them, the queries see the positions from `start` to `end`.
+    # Taken together, this program's queries see the positions from `start` to `end`.
     earliest = first_position + first_query // group
     end = first_position + tl.minimum((first_query + tile_queries - 1) // group + 1, num_rows)
     start = 0 if window is None else tl.maximum(earliest + 1 - window, 0)
@@ -185,7 +187,7 @@ def _attend(
                 if window is not None:
                     visible &= distance < window
                 scores = tl.where(visible, scores, -float("inf"))
-            mixed, peak, total = _fold(mixed, peak, total, scores, v, scale)
+            mixed, peak, total = _online_softmax(mixed, peak, total, scores, v, scale)
 
     total = tl.maximum(total, 1e-30)  # A part may hold no key that a query sees.
     mixed /= total[:, None]
@@ -198,7 +200,7 @@ def _attend(
 
 
 @triton.jit
-def _fold(
+def _online_softmax(
     mixed: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,

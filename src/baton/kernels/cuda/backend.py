@@ -1,4 +1,7 @@
-"""The kernel interface on a GPU. Only `mix_experts`, the reference's, waits for the device."""
+"""The kernel interface on a GPU.
+
+`route` and `mix_experts` are the reference's. `mix_experts` alone synchronizes with the device.
+"""
 
 from collections.abc import Callable
 from subprocess import CalledProcessError
@@ -10,10 +13,10 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.cuda import attention as paged
 from baton.kernels.cuda import rotary, rowwise, sampling
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.graphs import Graphs
 from baton.kernels.cuda.plan import CudaPlan, exact_sizes, list_work, pack, unpack
-from baton.kernels.interface import Batch, Cache, Draws, Heads, Norm, StepShape
+from baton.kernels.interface import Batch, Cache, Heads, Norm, SamplingParams, StepShape
 from baton.kernels.options import Activation
 from baton.kernels.reference import TorchKernels, TorchMatrix
 
@@ -25,7 +28,7 @@ class CudaKernels(TorchKernels[CudaPlan]):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self.card = Card.of(device)
+        self.device_info = DeviceInfo.of(device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             _start_triton()
@@ -33,29 +36,29 @@ class CudaKernels(TorchKernels[CudaPlan]):
     def bind(
         self, forward: Callable[[list[CudaPlan]], Tensor], caches: list[Cache], largest: StepShape
     ) -> Callable[[Batch], Tensor]:
-        graphs = Graphs(forward, caches, largest, self.card)
+        graphs = Graphs(forward, caches, largest, self.device_info)
         eager = super().bind(forward, caches, largest)
         return lambda batch: eager(batch) if (logits := graphs.run(batch)) is None else logits
 
     def plan(self, batch: Batch, cache: Cache) -> CudaPlan:
-        lists = list_work(batch, cache, self.card)
+        lists = list_work(batch, cache, self.device_info)
         sizes = exact_sizes(lists)
         return unpack(self.upload(pack(lists, sizes)), sizes, cache)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.normalize(x, None, norm, self.card)
+        return rowwise.normalize(x, None, norm, self.device_info)
 
     def add_normalize(self, x: Tensor, addend: Tensor, norm: Norm) -> Tensor:
-        return rowwise.normalize(x, addend, norm, self.card)
+        return rowwise.normalize(x, addend, norm, self.device_info)
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        return rowwise.gate(gate_up, activation, self.card)
+        return rowwise.gate(gate_up, activation, self.device_info)
 
     def attend(
         self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: CudaPlan, layer: int
     ) -> Tensor:
-        rotary.rotate_and_write(qkv, heads, rotation, plan, layer, self.card)
-        return paged.attend(qkv, heads, layer, plan, self.card)
+        rotary.rotate_and_write(qkv, heads, rotation, plan, layer, self.device_info)
+        return paged.attend(qkv, heads, layer, plan, self.device_info)
 
     def logits(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         if x.is_cuda and x.element_size() == 2 and matrix.bias is None and len(x):
@@ -63,8 +66,8 @@ class CudaKernels(TorchKernels[CudaPlan]):
             return torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
         return super().logits(x, matrix)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(logits, self.upload(sampling.pack_draws(draws)))
+    def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
+        return sampling.sample(logits, self.upload(sampling.pack_params(params)))
 
 
 def _start_triton() -> None:

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.plan import (
     DECODE_ROWS,
     CudaPlan,
     Sizes,
+    bucket_for,
     exact_sizes,
     list_work,
     pack,
-    room_for,
     starts,
     unpack,
 )
@@ -30,10 +30,11 @@ _MAX_CHUNKS = 8
 
 
 class Graphs:
-    """Runs a step on the smallest graph that has room for it, padded with rows that do nothing.
+    """Runs a step on the smallest graph that fits it, padded with rows that do nothing.
 
-    A graph's addresses are fixed, so all read their lists from one buffer and leave their logits
-    in another. In the interpreter, the same padded steps run without a graph.
+    Each graph is captured for one bucket, which fixes the length of each of the step's lists. A
+    graph's addresses are fixed too, so all graphs read their lists from one buffer and write their
+    logits to another. In Triton's interpreter, the same padded steps run without a graph.
     """
 
     def __init__(
@@ -41,63 +42,66 @@ class Graphs:
         forward: Callable[[list[CudaPlan]], Tensor],
         caches: list[Cache],
         largest: StepShape,
-        card: Card,
+        device_info: DeviceInfo,
     ) -> None:
-        self._forward, self._caches, self._card = forward, caches, card
-        cache = caches[0]  # All have the same blocks, so one set of lists serves them.
+        self._forward, self._caches, self._device_info = forward, caches, device_info
+        cache = caches[0]  # All caches share their block tables, so one set of lists serves all.
         device, on_gpu = cache.keys.device, cache.keys.is_cuda
         most_decoded = min(largest.num_sequences * DECODE_ROWS, largest.num_rows)
         decodes = {min(rows, most_decoded) for rows in _DECODE_BUCKETS}
         mixed = {min(rows, largest.num_rows) for rows in _MIXED_BUCKETS}
-        self._rooms = sorted(
-            {room_for(rows, rows, 0, cache, card) for rows in decodes}
-            | {room_for(rows, largest.num_sequences, _MAX_CHUNKS, cache, card) for rows in mixed}
+        self._buckets = sorted(
+            {bucket_for(rows, rows, 0, cache, device_info) for rows in decodes}
+            | {
+                bucket_for(rows, largest.num_sequences, _MAX_CHUNKS, cache, device_info)
+                for rows in mixed
+            }
         )
-        capacity = max(starts(room)[-1] for room in self._rooms)
-        capacity += min(largest.num_sequences, self._rooms[-1].tokens) * largest.table_width
+        capacity = max(starts(bucket)[-1] for bucket in self._buckets)
+        capacity += min(largest.num_sequences, self._buckets[-1].tokens) * largest.table_width
         self._packed = torch.zeros(capacity, dtype=torch.int32, device=device)  # Zeros are padding.
         self._staged = torch.empty(capacity, dtype=torch.int32, pin_memory=on_gpu)
         self._staged_array = self._staged.numpy()
-        num_logit_rows = max(room.logit_rows for room in self._rooms)
+        num_logit_rows = max(bucket.logit_rows for bucket in self._buckets)
         self._logits = torch.empty(
             num_logit_rows, largest.vocab_size, dtype=torch.float32, device=device
         )
         self._replays: dict[Sizes, Callable[[], None]] = {
-            room: partial(self._step, room) for room in self._rooms
+            bucket: partial(self._step, bucket) for bucket in self._buckets
         }
         if on_gpu:
             self._capture()
 
     def run(self, batch: Batch) -> Tensor | None:
-        """The step's logits, or None if no graph has room for it."""
-        first = bisect_left(self._rooms, (len(batch.tokens),))
-        if first == len(self._rooms):
+        """The step's logits, or None if the step fits no graph."""
+        first = bisect_left(self._buckets, (len(batch.tokens),))
+        if first == len(self._buckets):
             return None
-        lists = list_work(batch, self._caches[0], self._card)
+        lists = list_work(batch, self._caches[0], self._device_info)
         needs = exact_sizes(lists)
-        for room in self._rooms[first:]:
-            if all(map(operator.le, needs, room)):
-                packed = pack(lists, room)
+        for bucket in self._buckets[first:]:
+            if all(map(operator.le, needs, bucket)):
+                packed = pack(lists, bucket)
                 self._staged_array[: len(packed)] = packed
                 self._packed[: len(packed)].copy_(self._staged[: len(packed)], non_blocking=True)
-                self._replays[room]()
+                self._replays[bucket]()
                 return self._logits[: needs.logit_rows]
         return None
 
-    def _step(self, room: Sizes) -> None:
-        plans = [unpack(self._packed, room, cache) for cache in self._caches]
+    def _step(self, bucket: Sizes) -> None:
+        plans = [unpack(self._packed, bucket, cache) for cache in self._caches]
         with np.errstate(all="ignore"):  # The interpreter would warn of garbage in padding rows.
-            self._logits[: room.logit_rows] = self._forward(plans)
+            self._logits[: bucket.logit_rows] = self._forward(plans)
 
     def _capture(self) -> None:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        for room in reversed(self._rooms):  # The small ones reuse the memory of the large.
+        for bucket in reversed(self._buckets):  # Small graphs reuse the memory of large ones.
             with torch.cuda.stream(stream):
-                self._step(room)  # Triton and cuBLAS cannot set themselves up during a capture.
+                self._step(bucket)  # Triton and cuBLAS cannot set themselves up during a capture.
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
-                self._step(room)
+                self._step(bucket)
             graph.replay()  # The first replay uploads the graph, which no request should wait for.
             torch.cuda.synchronize()
-            self._replays[room] = graph.replay
+            self._replays[bucket] = graph.replay

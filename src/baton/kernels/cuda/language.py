@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from baton.kernels.cuda.card import INTERPRETED
+from baton.kernels.cuda.device_info import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
@@ -30,14 +30,15 @@ def _count(start: tl.tensor, end: tl.tensor, step: int) -> Iterator[tl.tensor]:
 
 
 span = _count if INTERPRETED else tl.range
-"""`range` with run-time bounds, on which Triton 3.6's interpreter fails since NumPy 2.4."""
+"""`range` with run-time bounds. `tl.range` fails in Triton 3.6's interpreter since NumPy 2.4."""
 
 
 @triton.jit
 def await_inputs(overlap: tl.constexpr) -> None:
-    """Let the next kernel launch, and wait for the last one. Call it before touching memory.
+    """Let the next kernel launch, and wait for the previous one. Call it before touching memory.
 
-    A decode step is hundreds of kernels, most of which run no longer than their launch takes.
+    This is CUDA's programmatic dependent launch. It pays because a decode step has hundreds of
+    kernels, most of which run no longer than their launch takes.
     """
     if overlap:
         cuda.gdc_launch_dependents()

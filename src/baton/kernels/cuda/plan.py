@@ -11,26 +11,29 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.language import ceil_div
 from baton.kernels.interface import Batch, Cache, Plan
 
 Ints = NDArray[np.int32]
-_Rows = tuple[int, int, int, int]  # The first four of the fields of work.
+_Rows = tuple[int, int, int, int]  # first row, rows, first position, start in `tables`
 
-DECODE_ROWS = 16  # A sequence with more rows in a step is a chunk. A decode may bring drafts.
-TILE_ROWS = 128  # A chunk is cut into tiles of this many rows,
-PART_ROWS = 4  # and a decode into groups of this many, which read the cache together.
-MAX_PARTS = 64  # A group's context is cut into at most this many parts,
-_MIN_PART_TOKENS = 64  # none of them shorter than this.
+# A sequence with up to this many rows in a step counts as a decode, which may include draft tokens.
+# A sequence with more rows counts as a prefill chunk.
+DECODE_ROWS = 16
+TILE_ROWS = 128  # A chunk is cut into tiles of this many rows.
+PART_ROWS = 4  # A decode is cut into groups of this many rows, which read the cache together.
+# As in Flash-Decoding, a group's context is split into parts whose results are merged afterwards.
+MAX_PARTS = 64
+_MIN_PART_TOKENS = 64
 
 WORK_FIELDS = 6
-"""A tile or a part: first row, rows, first position, start in `tables`, part, number of parts."""
+"""The integers that describe a tile or a part: `_Rows`, the part's index, the number of parts."""
 
 MERGE_FIELDS = 3
-"""A row in several parts: the row, its first partial result, the number of its parts.
+"""The integers that describe a merge: the row, its first partial result, the number of its parts.
 
-Each part has room for `PART_ROWS` partial results.
+Each part writes up to `PART_ROWS` partial results, one for each of its rows.
 """
 
 _ALIGNMENT = 4  # Triton compiles a second kernel for a pointer that is not a multiple of 16 bytes.
@@ -41,20 +44,20 @@ class Lists(NamedTuple):
 
     tokens: Ints
     positions: Ints
-    homes: Ints  # one more than the block that takes each row's KV
+    slot_mapping: Ints  # the cache slot for each row's KV, plus one so that zero means padding
     logit_rows: Ints
     tiles: Ints
     parts: Ints
     merges: Ints
-    tables: Ints  # last, because no grid depends on its size
+    tables: Ints  # The block tables come last, because no kernel's grid depends on their size.
 
 
 class Sizes(NamedTuple):
-    """The room for each of the lists but the last, in integers."""
+    """The length of each of the `Lists` but `tables`. A CUDA graph's bucket is one of these."""
 
     tokens: int
     positions: int
-    homes: int
+    slot_mapping: int
     logit_rows: int
     tiles: int
     parts: int
@@ -65,16 +68,17 @@ class Sizes(NamedTuple):
 class CudaPlan(Plan):
     """The lists on the device."""
 
-    homes: Tensor
+    slot_mapping: Tensor
     tiles: Tensor
     parts: Tensor
     merges: Tensor
     tables: Tensor
 
 
-def list_work(batch: Batch, cache: Cache, card: Card) -> Lists:
-    positions = batch.positions()
+def list_work(batch: Batch, cache: Cache, device_info: DeviceInfo) -> Lists:
+    positions, block_size = batch.positions(), cache.keys.shape[2]
     sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
+    blocks = batch.block_tables[sequences, positions // block_size]
     chunks: list[_Rows] = []
     decodes: list[_Rows] = []
     row_starts, width = batch.row_starts.tolist(), batch.block_tables.shape[1]
@@ -82,11 +86,11 @@ def list_work(batch: Batch, cache: Cache, card: Card) -> Lists:
         row, num_rows = row_starts[i], row_starts[i + 1] - row_starts[i]
         rows = (row, num_rows, length - num_rows, i * width)
         (decodes if num_rows <= DECODE_ROWS else chunks).append(rows)
-    parts, merges = _cut_contexts(_cut_rows(decodes, PART_ROWS), _num_spare(cache, card))
+    parts, merges = _cut_contexts(_cut_rows(decodes, PART_ROWS), _num_spare(cache, device_info))
     return Lists(
         tokens=batch.tokens,
         positions=positions,
-        homes=batch.block_tables[sequences, positions // cache.keys.shape[2]] + 1,
+        slot_mapping=blocks * block_size + positions % block_size + 1,
         logit_rows=batch.logit_rows,
         tiles=_cut_chunks(chunks),
         parts=parts,
@@ -99,17 +103,19 @@ def exact_sizes(lists: Lists) -> Sizes:
     return Sizes(*(array.size for array in lists[:-1]))
 
 
-def room_for(num_rows: int, num_sampled: int, num_chunks: int, cache: Cache, card: Card) -> Sizes:
-    """Room for any step within these counts, however long its contexts.
+def bucket_for(
+    num_rows: int, num_sampled: int, num_chunks: int, cache: Cache, device_info: DeviceInfo
+) -> Sizes:
+    """Sizes that fit any step within these counts, however long its contexts are.
 
     `num_sampled` bounds both the rows that want logits and the rows of decodes.
     """
-    num_sampled, num_spare = min(num_sampled, num_rows), _num_spare(cache, card)
+    num_sampled, num_spare = min(num_sampled, num_rows), _num_spare(cache, device_info)
     num_tiles = num_chunks + num_rows // TILE_ROWS if num_chunks else 0
     return Sizes(
         tokens=num_rows,
         positions=num_rows,
-        homes=num_rows,
+        slot_mapping=num_rows,
         logit_rows=num_sampled,
         tiles=num_tiles * WORK_FIELDS,
         parts=min(num_sampled + num_spare, num_sampled * MAX_PARTS) * WORK_FIELDS,
@@ -142,9 +148,9 @@ def unpack(packed: Tensor, sizes: Sizes, cache: Cache) -> CudaPlan:
     return CudaPlan(cache, tables=packed[tables_start:], **lists)
 
 
-def _num_spare(cache: Cache, card: Card) -> int:
-    """How many parts fill the card, given that each KV head of a part is a program."""
-    return ceil_div(card.num_decode_programs, cache.keys.shape[3])
+def _num_spare(cache: Cache, device_info: DeviceInfo) -> int:
+    """How many parts fill the GPU, given that each KV head of a part is a program."""
+    return ceil_div(device_info.num_decode_programs, cache.keys.shape[3])
 
 
 def _cut_rows(sequences: list[_Rows], most: int) -> list[_Rows]:
@@ -157,14 +163,14 @@ def _cut_rows(sequences: list[_Rows], most: int) -> list[_Rows]:
 
 def _cut_chunks(chunks: list[_Rows]) -> Ints:
     tiles = [(*rows, 0, 1) for rows in _cut_rows(chunks, TILE_ROWS)]
-    # Late positions have most to read. Starting them first lets the short tiles fill the gaps.
+    # Tiles at late positions read the most KV. They start first, so that short ones fill the gaps.
     return np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32)
 
 
 def _cut_contexts(groups: list[_Rows], num_spare: int) -> tuple[Ints, Ints]:
     """Cut contexts into parts of like length, so that a long one does not hold up the step.
 
-    Rounding down keeps the parts of all the contexts that are cut to `num_spare`.
+    Each number of parts is rounded down, so the split contexts have at most `num_spare` in all.
     """
     num_tokens = sum(position for _, _, position, _ in groups)
     part_tokens = max(_MIN_PART_TOKENS, ceil_div(num_tokens, num_spare))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.language import await_inputs, ceil_div, padded
 from baton.kernels.cuda.plan import CudaPlan
 from baton.kernels.interface import Heads
@@ -16,7 +16,12 @@ _HEADS_PER_PROGRAM = 16
 
 
 def rotate_and_write(
-    qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: CudaPlan, layer: int, card: Card
+    qkv: Tensor,
+    heads: Heads,
+    rotation: Tensor | None,
+    plan: CudaPlan,
+    layer: int,
+    device_info: DeviceInfo,
 ) -> None:
     q_norm, k_norm = heads.q_norm, heads.k_norm
     num_all_heads = heads.num_heads + 2 * heads.num_kv_heads
@@ -25,8 +30,7 @@ def rotate_and_write(
         plan.cache.keys[layer],
         plan.cache.values[layer],
         rotation,
-        plan.positions,
-        plan.homes,
+        plan.slot_mapping,
         q_gain=q_norm.weight if q_norm else None,
         k_gain=k_norm.weight if k_norm else None,
         q_eps=q_norm.eps if q_norm else None,
@@ -35,11 +39,10 @@ def rotate_and_write(
         num_kv_heads=heads.num_kv_heads,
         half=heads.head_dim // 2,
         num_pairs=0 if rotation is None else rotation.shape[1] // 2,
-        block_size=plan.cache.keys.shape[2],
         tile_heads=_HEADS_PER_PROGRAM,
         tile_half=padded(heads.head_dim // 2),
-        overlap=card.overlaps_launches,
-        launch_pdl=card.overlaps_launches,
+        overlap=device_info.overlaps_launches,
+        launch_pdl=device_info.overlaps_launches,
     )
 
 
@@ -49,8 +52,7 @@ def _rotate_and_write(
     keys: tl.tensor,
     values: tl.tensor,
     rotation: tl.tensor | None,
-    positions: tl.tensor,
-    homes: tl.tensor,
+    slot_mapping: tl.tensor,
     q_gain: tl.tensor | None,
     k_gain: tl.tensor | None,
     q_eps: tl.constexpr,
@@ -59,7 +61,6 @@ def _rotate_and_write(
     num_kv_heads: tl.constexpr,
     half: tl.constexpr,
     num_pairs: tl.constexpr,
-    block_size: tl.constexpr,
     tile_heads: tl.constexpr,
     tile_half: tl.constexpr,
     overlap: tl.constexpr,
@@ -85,8 +86,7 @@ def _rotate_and_write(
     source = qkv + (row * num_all_heads + head) * (2 * half)
     a = tl.load(source + at_a, inside, 0.0).to(tl.float32)
     b = tl.load(source + at_b, inside, 0.0).to(tl.float32)
-    block = tl.load(homes + row).to(tl.int64) - 1
-    slot = block * block_size + tl.load(positions + row) % block_size
+    slot = tl.load(slot_mapping + row).to(tl.int64) - 1
     if q_gain is not None:
         a, b = _normalize_heads(a, b, is_query, q_gain, q_eps, at_a, at_b, i < half, half)
     if k_gain is not None:
@@ -97,7 +97,7 @@ def _rotate_and_write(
         sin = tl.load(rotation + (2 * row + 1) * num_pairs + i, turns, 0.0)
         turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
 
-    inside &= block >= 0  # A row that pads a graph has no block.
+    inside &= slot >= 0  # A row that only pads a CUDA graph's bucket has no slot.
     key = keys + (slot * num_kv_heads + head - num_heads) * (2 * half)
     value = values + (slot * num_kv_heads + head - first_value) * (2 * half)
     _store_heads(source, at_a, at_b, turned_a, turned_b, inside & is_query)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.card import Card
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.language import await_inputs, ceil_div, padded
 from baton.kernels.interface import Norm
 from baton.kernels.options import Activation
@@ -18,11 +18,11 @@ from baton.kernels.options import Activation
 _GATE_TILE = 1024
 
 
-def normalize(x: Tensor, addend: Tensor | None, norm: Norm, card: Card) -> Tensor:
+def normalize(x: Tensor, addend: Tensor | None, norm: Norm, device_info: DeviceInfo) -> Tensor:
     """An addend is first added to `x` in place."""
     num_rows, width = x.shape
     out = torch.empty_like(x)
-    tile, overlap = padded(width), card.overlaps_launches
+    tile, overlap = padded(width), device_info.overlaps_launches
     _normalize[(num_rows,)](
         x,
         addend,
@@ -38,11 +38,11 @@ def normalize(x: Tensor, addend: Tensor | None, norm: Norm, card: Card) -> Tenso
     return out
 
 
-def gate(gate_up: Tensor, activation: Activation, card: Card) -> Tensor:
+def gate(gate_up: Tensor, activation: Activation, device_info: DeviceInfo) -> Tensor:
     """Combines the two halves of each row."""
     num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((num_rows, width))
-    overlap = card.overlaps_launches
+    overlap = device_info.overlaps_launches
     grid = (num_rows * ceil_div(width, _GATE_TILE),)
     limit = activation.limit if activation.limit < math.inf else None
     terms = activation.alpha, activation.beta, activation.offset, limit

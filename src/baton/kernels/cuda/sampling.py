@@ -1,7 +1,8 @@
 """Sampling on the device: one program for each row, which scans the logits and never sorts them.
 
-A token's *depth* is -z of the interface: how far its logit lies below the peak, over the
-temperature. Both cuts keep the tokens down to some depth.
+It uses the Gumbel-max trick, as `Kernels.sample` defines it. A token's *depth* is how far its logit
+lies below the row's largest, divided by the temperature. Top-k and top-p each come down to a limit
+on the depth, and a token is "above" a limit if its depth is smaller.
 """
 
 # Triton has no type information.
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.cuda.language import padded
-from baton.kernels.interface import Draws
+from baton.kernels.interface import SamplingParams
 
 _MAX_TILE = 8192
 _NUM_FIELDS = tl.constexpr(5)
@@ -23,34 +24,34 @@ _INFINITY = tl.constexpr(float("inf"))
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
-def pack_draws(draws: Draws) -> NDArray[np.int32]:
+def pack_params(params: SamplingParams) -> NDArray[np.int32]:
     """The bits of each row's temperature, top_k, top_p and two key words."""
-    fields = [draws.temperature, draws.top_k, draws.top_p, draws.keys]
+    fields = [params.temperature, params.top_k, params.top_p, params.keys]
     return np.column_stack([field.view(np.int32) for field in fields])
 
 
-def sample(logits: Tensor, draws: Tensor) -> Tensor:
+def sample(logits: Tensor, params: Tensor) -> Tensor:
     num_rows, vocab_size = logits.shape
     tokens = logits.new_empty(num_rows, dtype=torch.int64)
     tile = min(_MAX_TILE, padded(vocab_size))
-    _sample[(num_rows,)](logits, draws, tokens, vocab_size, tile, num_warps=max(1, tile // 512))
+    _sample[(num_rows,)](logits, params, tokens, vocab_size, tile, num_warps=max(1, tile // 512))
     return tokens
 
 
 @triton.jit
 def _sample(
     logits: tl.tensor,
-    draws: tl.tensor,
+    params: tl.tensor,
     tokens: tl.tensor,
     vocab_size: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     logits += index * vocab_size
-    draw = draws + index * _NUM_FIELDS
-    temperature = tl.load(draw).to(tl.float32, bitcast=True)
-    top_k, top_p = tl.load(draw + 1), tl.load(draw + 2).to(tl.float32, bitcast=True)
-    key = (tl.load(draw + 3).to(tl.uint32), tl.load(draw + 4).to(tl.uint32))
+    own = params + index * _NUM_FIELDS
+    temperature = tl.load(own).to(tl.float32, bitcast=True)
+    top_k, top_p = tl.load(own + 1), tl.load(own + 2).to(tl.float32, bitcast=True)
+    key = (tl.load(own + 3).to(tl.uint32), tl.load(own + 4).to(tl.uint32))
 
     peak, token = _find_peak(logits, vocab_size, tile)
     if tl.abs(peak) == _INFINITY:
@@ -60,14 +61,15 @@ def _sample(
         limit = tl.full([], _INFINITY, tl.float32)
         if top_k < vocab_size:
             limit = _top_k_limit(row, top_k, vocab_size, tile)
-        token = _race(row, key, limit, vocab_size, tile)
+        token = _gumbel_max(row, key, limit, vocab_size, tile)
         if top_p < 1:
-            # If top_p cuts the winner, it cuts all that lie as deep. Each rerun without those
-            # halves the probability that is left, on average, so there are few.
+            # This is rejection sampling. If top_p excludes the sampled token, it also excludes all
+            # deeper ones, so the next try leaves them out. On average each try halves the
+            # probability that is left, so few tries are needed.
             allowed = top_p * _mass_above(row, limit, vocab_size, tile)
             limit = _depths(row, token, vocab_size)
             while _mass_above(row, limit, vocab_size, tile) >= allowed:
-                token = _race(row, key, limit, vocab_size, tile)
+                token = _gumbel_max(row, key, limit, vocab_size, tile)
                 limit = _depths(row, token, vocab_size)
     tl.store(tokens + index, token)
 
@@ -89,8 +91,8 @@ def _find_peak(
 
 @triton.jit
 def _depths(row: tl.tuple, ids: tl.tensor, vocab_size: tl.constexpr) -> tl.tensor:
-    logits, peak, coldness = row
-    return (peak - tl.load(logits + ids, ids < vocab_size, -_INFINITY)) * coldness
+    logits, peak, inverse_temperature = row
+    return (peak - tl.load(logits + ids, ids < vocab_size, -_INFINITY)) * inverse_temperature
 
 
 @triton.jit
@@ -128,14 +130,14 @@ def _mass_above(
 
 
 @triton.jit
-def _race(
+def _gumbel_max(
     row: tl.tuple,
     key: tl.tuple,
     limit: tl.tensor,
     vocab_size: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tokens above `limit`, the first with the largest noise less depth."""
+    """Of the tokens above `limit`, the first for which noise minus depth is largest."""
     best, best_ids = tl.full([tile], -_INFINITY, tl.float32), tl.zeros([tile], tl.int32)
     for first in range(0, vocab_size, tile):
         ids = first + tl.arange(0, tile)
@@ -147,7 +149,7 @@ def _race(
 
 @triton.jit
 def _gumbel_noise(key: tl.tuple, ids: tl.tensor) -> tl.tensor:
-    """As `reference.gumbel_noise`."""
+    """The same noise as `reference.gumbel_noise`."""
     bits = _mix(_mix(ids.to(tl.uint32) ^ key[0]) + key[1])
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # Triton has no log1p. This quotient cancels the error of rounding 1 - uniform.

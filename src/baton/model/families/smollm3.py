@@ -12,7 +12,7 @@ def describe(config: build.Config) -> ModelSpec:
     bias, mlp, layers = config.attention_bias, build.mlp(config, bias=config.mlp_bias), []
     for index, window in enumerate(build.windows(config)):
         attention = build.attention(config, qkv_bias=bias, output_bias=bias, window=window)
-        if not config.no_rope_layers[index]:  # Despite its name, it lists a 1 for each that has.
+        if not config.no_rope_layers[index]:  # Despite the name, 1 means that it has rope.
             attention = replace(attention, rope=None)
         layers.append(build.layer(config, attention, mlp))
     return build.model(config, layers)

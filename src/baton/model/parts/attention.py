@@ -46,13 +46,13 @@ class Attention:
 
 
 class _RowNorms:
-    """One RMS norm across all query heads and one across all key heads, on whichever shards."""
+    """One RMS norm across all query heads and one across all key heads, summed over the shards."""
 
     def __init__(self, specs: tuple[NormSpec, NormSpec], load: Loader) -> None:
         self._kernels, self._specs = load.kernels, specs
         self._gains = [load.shard.cut(load.norm(spec).weight, 0) for spec in specs]
         self._widths = [len(gain) for gain in self._gains]
-        # A product with ones is a sum whose order the kernels keep fixed.
+        # Multiplying by ones sums each row in the kernels' fixed order, which torch's sum lacks.
         self._summer = self._kernels.pack(torch.block_diag(*map(torch.ones, self._widths)))
 
     def apply(self, qkv: Tensor, forward: Forward) -> None:

@@ -55,8 +55,8 @@ class Linear:
         return forward.sum_shards(y) if self._is_partial_sum else y
 
     def put_adapter(self, slot: int, factors: Factors) -> None:
-        """The A's of the projections are stacked, and their B's lie on a diagonal."""
-        self._adapters.pop(slot, None)  # First, so that the old and the new never both take memory.
+        """Fuse the projections' factors: stack the A matrices, and make B block-diagonal."""
+        self._adapters.pop(slot, None)  # Free the old adapter before the new one takes memory.
         shapes = self._spec.shapes
         if not any(self._prefix + name in factors for name in shapes):
             return

@@ -1,7 +1,7 @@
 // The two inner loops of attention, for a tile of queries that share a KV head.
 //
-// Both load whole vectors, even past the end of a block or a head. Lanes never mix here, so
-// whatever the surplus ones hold, NaN included, ends up in places that nobody reads.
+// Both load whole vectors, even past the end of a block or a head. These loops never combine
+// lanes, so the surplus lanes' values, NaN included, end up in places that are never read.
 
 #pragma once
 

@@ -34,14 +34,16 @@ static void multiply_products(const void *job, int64_t item, int thread) {
 static void run_products(Pool *pool, Products *products) {
     products->first_items[0] = 0;
     for (int64_t i = 0; i < products->count; i++)
-        products->first_items[i + 1] = products->first_items[i] + count_items(&products->linears[i]);
+        products->first_items[i + 1] =
+            products->first_items[i] + count_items(&products->linears[i]);
     pool_run(pool, multiply_products, products, products->first_items[products->count]);
 }
 
 static void sum_rows(const void *job, int64_t item, int thread) {
     const Sums *sums = job;
     const Mixture *m = sums->mixture;
-    int64_t width = m->experts->down.num_outputs, end = min((item + 1) * ROWS_PER_ITEM, m->num_rows);
+    int64_t width = m->experts->down.num_outputs,
+            end = min((item + 1) * ROWS_PER_ITEM, m->num_rows);
     for (int64_t row = item * ROWS_PER_ITEM; row < end; row++) {
         for (int64_t i = 0; i < width; i += LANES) {
             vec total = {0};
@@ -83,11 +85,12 @@ static bool mix_experts(Pool *pool, const Mixture *m) {
 
     Products products = {count, linears, first_items};
     for (int64_t e = 0; e < count; e++)
-        linears[e] = (Linear){&m->experts[e].gate_up, &m->activation, starts[e + 1] - starts[e],
-                              m->x, sources + starts[e], gated + starts[e] * width};
+        linears[e] = (Linear){&m->experts[e].gate_up,    &m->activation,
+                              starts[e + 1] - starts[e], m->x,
+                              sources + starts[e],       gated + starts[e] * width};
     run_products(pool, &products);
     for (int64_t e = 0; e < count; e++)
-        linears[e] = (Linear){&m->experts[e].down, NULL, starts[e + 1] - starts[e],
+        linears[e] = (Linear){&m->experts[e].down,       NULL, starts[e + 1] - starts[e],
                               gated + starts[e] * width, NULL, outputs + starts[e] * hidden};
     run_products(pool, &products);
     pool_run(pool, sum_rows, &(Sums){m, places, outputs}, ceil_div(m->num_rows, ROWS_PER_ITEM));

@@ -18,8 +18,8 @@ enum {
 typedef struct {
     const Linear *linear;
     int64_t row, panel;
-    const char *ahead;   // What to prefetch meanwhile, in the first stream,
-    int64_t ahead_step;  // and how far to advance in each round.
+    const char *ahead;   // the address to prefetch meanwhile, in the first stream
+    int64_t ahead_step;  // how far `ahead` advances in each round
 } Tile;
 
 INLINE void multiply_input(DType dtype, int num_rows, const float *x[], int64_t k, const char *from,
@@ -75,12 +75,14 @@ INLINE void put_outputs(const Tile *tile, int num_rows, vec sums[][2]) {
         Activation activation = *tile->linear->activation;
         float *to = tile->linear->out + tile->row * m.num_outputs + output;
         for (int r = 0; r < num_rows; r++, to += m.num_outputs)
-            store_up_to(to, count, activate(activation, sums[r][0] + bias[0], sums[r][1] + bias[1]));
+            store_up_to(to, count,
+                        activate(activation, sums[r][0] + bias[0], sums[r][1] + bias[1]));
         return;
     }
     // A panel's second vector is the next outputs, or the up projection of the same ones.
     int64_t width = m.gated ? 2 * m.num_outputs : m.num_outputs;
-    int64_t second = m.gated ? m.num_outputs : LANES, second_count = m.gated ? count : count - LANES;
+    int64_t second = m.gated ? m.num_outputs : LANES,
+            second_count = m.gated ? count : count - LANES;
     float *to = tile->linear->out + tile->row * width + output;
     for (int r = 0; r < num_rows; r++, to += width) {
         store_up_to(to, count, sums[r][0] + bias[0]);

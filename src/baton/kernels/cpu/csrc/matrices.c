@@ -103,7 +103,8 @@ static bool fill_experts(OwnedExperts *owned, const Context *context) {
 PyObject *pack_experts(PyObject *module, PyObject *args) {
     Context *context;
     PyObject *matrices;
-    if (!PyArg_ParseTuple(args, "O&O!", to_context, &context, &PyTuple_Type, &matrices)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O!", to_context, &context, &PyTuple_Type, &matrices))
+        return NULL;
     int64_t count = PyTuple_Size(matrices) / 2;
     if (!count) return PyErr_Format(PyExc_ValueError, "There are no experts.");
     OwnedExperts *owned = PyMem_Malloc(sizeof *owned);

@@ -99,8 +99,8 @@ static PyObject *activate(PyObject *module, PyObject *args) {
         return NULL;
     Arrays arrays = {0};
     job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &job.num_rows, &job.width);
-    job.gate_up =
-        borrow_matrix(&arrays, gate_up, FLOATS("gate_up"), &job.num_rows, &(int64_t){2 * job.width});
+    job.gate_up = borrow_matrix(&arrays, gate_up, FLOATS("gate_up"), &job.num_rows,
+                                &(int64_t){2 * job.width});
     if (!arrays.failed) WITHOUT_GIL(context, context->ops->activate(context->pool, &job));
     return finish(&arrays, true);
 }
@@ -159,7 +159,8 @@ static PyObject *cos_sin(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO", &angles_object, &out_object)) return NULL;
     Arrays arrays = {0};
     int64_t num_rows = ANY, count = ANY;
-    const float *angles = borrow_matrix(&arrays, angles_object, FLOATS("angles"), &num_rows, &count);
+    const float *angles =
+        borrow_matrix(&arrays, angles_object, FLOATS("angles"), &num_rows, &count);
     float *out =
         borrow_matrix(&arrays, out_object, OUT_FLOATS("out"), &num_rows, &(int64_t){2 * count});
     for (int64_t row = 0; row < num_rows && !arrays.failed; row++) {
@@ -197,7 +198,8 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     int64_t qkv_width = q_width + 2 * cache->num_heads * cache->head_dim;
     job.q_norm = borrow_norm(&arrays, q_norm, q_eps, head_dim);
     job.k_norm = borrow_norm(&arrays, k_norm, k_eps, head_dim);
-    if (sinks != Py_None) job.sinks = borrow_vector(&arrays, sinks, FLOATS("sinks"), &job.num_heads);
+    if (sinks != Py_None)
+        job.sinks = borrow_vector(&arrays, sinks, FLOATS("sinks"), &job.num_heads);
     if (rotations != Py_None) {
         int64_t width = ANY;
         job.rotations = borrow_matrix(&arrays, rotations, FLOATS("rotation"), &num_rows, &width);
@@ -220,7 +222,7 @@ static PyObject *sample(PyObject *module, PyObject *args) {
                           &top_p, &keys, &out))
         return NULL;
     Arrays arrays = {0};
-    Draws job = {.num_rows = ANY, .vocab_size = ANY};
+    SamplingParams job = {.num_rows = ANY, .vocab_size = ANY};
     int64_t *num_rows = &job.num_rows;
     job.logits = borrow_matrix(&arrays, logits, FLOATS("logits"), num_rows, &job.vocab_size);
     job.temperature = borrow_vector(&arrays, temperature, FLOATS("temperature"), num_rows);

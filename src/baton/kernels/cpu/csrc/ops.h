@@ -120,8 +120,8 @@ typedef struct {
     Norm q_norm, k_norm;
     const float *sinks;      // NULL, or [num_heads]
     const float *rotations;  // [num_rows][2 * num_pairs]: the cosines, then the sines
-    float *qkv;  // [num_rows][num_heads + 2 * cache.num_heads][head_dim]
-    float *out;  // [num_rows][num_heads][head_dim]
+    float *qkv;              // [num_rows][num_heads + 2 * cache.num_heads][head_dim]
+    float *out;              // [num_rows][num_heads][head_dim]
 } Attention;
 
 typedef struct {
@@ -130,7 +130,7 @@ typedef struct {
     const int32_t *top_k;
     const uint32_t *keys;
     int64_t *tokens;
-} Draws;
+} SamplingParams;
 
 // The kernels for one instruction set. Those that return a bool fail only for lack of memory.
 typedef struct {
@@ -144,7 +144,7 @@ typedef struct {
     bool (*route)(Pool *, const Routing *);
     bool (*mix_experts)(Pool *, const Mixture *);
     bool (*attend)(Pool *, const Attention *);
-    bool (*sample)(Pool *, const Draws *);
+    bool (*sample)(Pool *, const SamplingParams *);
 } Ops;
 
 extern const Ops avx512_ops, avx2_ops, neon_ops, generic_ops;

@@ -1,5 +1,5 @@
 // A job is dealt out in equal shares, so that each thread streams through its own stretch of
-// memory. A share is only a suggestion: whoever runs out takes from the back of the others'. So the
+// memory. A thread that runs out of work steals from the back of another's share. So the
 // caller waits for items in progress, and never for a thread that is asleep or has no core.
 
 #include "pool.h"
@@ -17,7 +17,7 @@
 enum {
     LINE = 128,  // Keeps counters apart even where cache lines are fetched in pairs.
     SPIN_NS = 10 * 1000,
-    SLEEP_AFTER_NS = 200 * 1000,  // Outlasts the Python between two calls of a step.
+    SLEEP_AFTER_NS = 200 * 1000,  // Longer than Python takes between two kernels of a step.
 };
 
 // A count that other threads can wait on.
@@ -39,7 +39,7 @@ struct Pool {
     Counter items_done;  // Over all jobs.
     Task task;
     const void *job;
-    Thread *threads;  // The first stands for the caller.
+    Thread *threads;  // threads[0] is the calling thread.
     int num_threads;
     _Atomic bool closing;
     _Alignas(LINE) pthread_mutex_t caller;

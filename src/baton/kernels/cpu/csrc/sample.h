@@ -1,11 +1,12 @@
-// Sampling by the largest z + Gumbel noise, as `Kernels.sample` defines it. One thread takes a row.
+// Sampling by the Gumbel-max trick, as `Kernels.sample` defines it. One thread takes a row.
 //
-// The code works with depth = -z. That is never negative, so its bits sort as its value does.
+// The code works with a token's depth, which is how far its logit lies below the largest, divided
+// by the temperature. A depth is never negative, so its bits sort as its value does.
 
 #pragma once
 
 typedef struct {
-    const Draws *draws;
+    const SamplingParams *params;
     float *scratch;  // [threads][2][padded_size]
     int64_t padded_size;
 } Sampling;
@@ -103,10 +104,10 @@ static int64_t find_winner(const float *depths, int64_t size, float cut, const u
     return winner;
 }
 
-static int64_t draw(const Draws *draws, int64_t row, float *depths, int64_t padded_size) {
-    int64_t size = draws->vocab_size;
-    const float *logits = draws->logits + row * size;
-    float peak = find_peak(logits, size), temperature = draws->temperature[row];
+static int64_t draw(const SamplingParams *params, int64_t row, float *depths, int64_t padded_size) {
+    int64_t size = params->vocab_size;
+    const float *logits = params->logits + row * size;
+    float peak = find_peak(logits, size), temperature = params->temperature[row];
     if (!isfinite(peak)) return -1;
     if (temperature == 0) return find_first(logits, size, peak);
     for (int64_t i = 0; i < size; i += LANES) {
@@ -114,25 +115,25 @@ static int64_t draw(const Draws *draws, int64_t row, float *depths, int64_t padd
         store(depths + i, magnitude(gap / temperature));
     }
     float cut = INFINITY;
-    if (draws->top_k[row] < size) cut = find_cut(depths, NULL, padded_size, draws->top_k[row]);
-    if (draws->top_p[row] < 1) {
+    if (params->top_k[row] < size) cut = find_cut(depths, NULL, padded_size, params->top_k[row]);
+    if (params->top_p[row] < 1) {
         float *weights = depths + padded_size;
         double total = weigh(weights, depths, padded_size, cut);
-        cut = find_cut(depths, weights, padded_size, draws->top_p[row] * total);
+        cut = find_cut(depths, weights, padded_size, params->top_p[row] * total);
     }
-    return find_winner(depths, padded_size, cut, draws->keys + 2 * row);
+    return find_winner(depths, padded_size, cut, params->keys + 2 * row);
 }
 
 static void sample_row(const void *job, int64_t row, int thread) {
     const Sampling *sampling = job;
     float *scratch = sampling->scratch + thread * 2 * sampling->padded_size;
-    sampling->draws->tokens[row] = draw(sampling->draws, row, scratch, sampling->padded_size);
+    sampling->params->tokens[row] = draw(sampling->params, row, scratch, sampling->padded_size);
 }
 
-static bool sample(Pool *pool, const Draws *draws) {
-    int64_t padded_size = ceil_div(draws->vocab_size, LANES) * LANES;
+static bool sample(Pool *pool, const SamplingParams *params) {
+    int64_t padded_size = ceil_div(params->vocab_size, LANES) * LANES;
     float *scratch = pool_scratch(pool, pool_size(pool) * 2 * padded_size * sizeof(float));
     if (!scratch) return false;
-    pool_run(pool, sample_row, &(Sampling){draws, scratch, padded_size}, draws->num_rows);
+    pool_run(pool, sample_row, &(Sampling){params, scratch, padded_size}, params->num_rows);
     return true;
 }

@@ -15,7 +15,7 @@ INLINE bool any(ivec mask);
 INLINE vec load_float16(const void *from);
 INLINE vec load_bfloat16(const void *from);
 
-INLINE vec splat(float x) { return x - (vec){0}; }  // Adding zero would cost an instruction: -0.
+INLINE vec splat(float x) { return x - (vec){0}; }  // Unlike x + 0, x - 0 is x even for -0.
 
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));

@@ -22,13 +22,13 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceInfo:
     capability: int  # 80 is an A100, 90 an H100
     num_multiprocessors: int
     shared_memory: int  # the bytes that one program may use
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "DeviceInfo":
         if device.type == "cpu":
             return cls(capability=80, num_multiprocessors=4, shared_memory=163 << 10)
         gpu = torch.cuda.get_device_properties(device)
@@ -52,8 +52,8 @@ class Card:
         return 4 * self.num_multiprocessors
 
     def chunk_tiling(self, tile_dim: int, itemsize: int) -> Tiling:
-        """For chunks, which arithmetic limits."""
-        # Wide heads fill the shared memory. float32 does not run on the matrix units, and large
+        """The tiling for prefill chunks, which are compute-bound."""
+        # Wide heads fill the shared memory. float32 does not run on tensor cores, and large
         # tiles of it take half a minute to compile.
         if tile_dim > 128 or itemsize > 2:
             keys = 32 if tile_dim * itemsize <= 512 else 16
@@ -63,6 +63,6 @@ class Card:
         return Tiling(queries=128, keys=64, num_warps=4, num_stages=3)
 
     def decode_tiling(self, tile_dim: int, itemsize: int) -> Tiling:
-        """For decodes, which memory limits. The matrix units take no fewer than 16 queries."""
+        """The tiling for decodes, which are memory-bound. Tensor cores need at least 16 queries."""
         keys = max(16, min(64, (16 << 10) // (tile_dim * itemsize)))
         return Tiling(queries=16, keys=keys, num_warps=4, num_stages=2)
