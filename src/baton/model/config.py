@@ -37,9 +37,11 @@ def read_config(checkpoint: Checkpoint) -> ModelSpec:
 def _find_family(raw: dict[str, Any]) -> families.Family:
     options = raw | (raw.get("text_config") or {})
     features = {name: feature for name, feature in _REFUSED_OPTIONS.items() if options.get(name)}
+    if False in (raw.get("is_causal"), options.get("is_causal")):
+        features["is_causal"] = "bidirectional attention"
     family, named = families.find(raw.get("model_type")), (raw.get("architectures") or [None])[0]
     if family is None or named not in (None, *family.ARCHITECTURES):
-        kinds = f" ({', '.join(sorted(features.values()))})" if features else ""
+        kinds = f" ({', '.join(sorted(set(features.values())))})" if features else ""
         raise SetupError(
             f"architecture {named or raw.get('model_type')}{kinds} is not supported; Baton runs "
             f"the language models of these model types: {', '.join(families.NAMES)}."

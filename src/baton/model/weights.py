@@ -32,11 +32,8 @@ class Weights:
                 if self._unread.setdefault(name, (file, saved_name))[1] != saved_name:
                     other = self._unread[name][1]
                     raise SetupError(f"The checkpoint has both {other} and {saved_name}.")
-                self._unread[name], dtypes[name], self._sizes[name] = (
-                    (file, saved_name),
-                    dtype,
-                    size,
-                )
+                self._unread[name] = file, saved_name
+                dtypes[name], self._sizes[name] = dtype, size
         if not dtypes:
             raise SetupError(f"{files[0]} holds no tensors.")
         self.dtype = dtypes[max(self._sizes, key=self._sizes.__getitem__)]
@@ -108,7 +105,8 @@ def _list_tensors(path: Path, names: TensorNames) -> list[tuple[str, str, torch.
                         f"Tensor {saved_name} is {header.get_dtype()}; Baton reads bfloat16, "
                         "float16 and float32."
                     )
-                tensors.append((name, saved_name, dtype, math.prod(header.get_shape())))
+                if size := math.prod(header.get_shape()):  # A part of width 0 saves empty tensors.
+                    tensors.append((name, saved_name, dtype, size))
     except (SafetensorError, OSError) as error:
         raise SetupError(f"Cannot read {path}: {error}.") from error
     return tensors
