@@ -108,6 +108,8 @@ FAMILIES = {
         | {"attention_bias": True, "use_qk_norm": True},
     ),
 }
+# One row of each model type, for the tests that vary the options themselves.
+MODEL_TYPES = [name for name, (model_type, _) in FAMILIES.items() if name == model_type]
 
 
 def make_config(family, **overrides):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,7 @@ from huggingface_hub import constants, snapshot_download
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.model.tokenizer import Tokenizer
+from tests.commands import run
 from tests.tiny import VOCAB_SIZE, write_checkpoint
 
 NAME, COMMIT = "baton/tiny", "c" * 40
@@ -107,3 +109,29 @@ def test_an_offline_cache_without_a_shard_names_it(repository, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(SetupError, match=f"has no {shard}"):
         Checkpoint.find(NAME).weight_files()
+
+
+def quantize_config(repository):
+    file = repository / "config.json"
+    options = {"quantization_config": {"quant_method": "mxfp4"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | options))
+
+
+def test_serve_refuses_a_config_before_it_downloads_weights_or_starts_workers(repository, tmp_path):
+    quantize_config(repository)
+    hub = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    hub |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    result = run("serve", NAME, "--port", 0, env=os.environ | hub)
+    assert result.returncode != 0
+    assert f"Cannot serve {NAME}: quantization_config" in result.stderr
+    assert "decode-0" not in result.stderr, "The error must not come from a worker."
+    assert names((tmp_path / "cache").rglob("config.json")) == ["config.json"]
+    assert not names((tmp_path / "cache").rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("setting", ["model", "speculative_model"])
+async def test_a_worker_refuses_a_config_before_it_downloads_weights(servers, repository, setting):
+    quantize_config(repository)
+    with pytest.raises(SetupError, match=f"Cannot serve {NAME}: quantization_config"):
+        await servers.worker("decode", **{setting: NAME})
+    assert not names(Checkpoint.find(NAME).folder.glob("*.safetensors"))

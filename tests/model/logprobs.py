@@ -1,0 +1,52 @@
+"""The log-probabilities of every token at every position of one text, by Baton and transformers."""
+
+import numpy as np
+import torch
+
+from baton.kernels.interface import Batch
+from baton.model.checkpoint import Checkpoint
+from baton.model.parts.forward import Forward
+from baton.runner.load import load_runner
+from baton.settings import Settings
+from tests.client import token_prompt
+
+TOKENS = token_prompt(80)  # longer than the windows and original contexts of the tiny models
+_BLOCK_SIZE = 16
+
+
+def load_decoder(folder):
+    settings = Settings(
+        model=str(folder), device="cpu", threads=1, num_kv_blocks=8, max_model_len=100
+    )
+    return load_runner(settings, Checkpoint.find(settings.model))[0].decoder
+
+
+def plan_pass(decoder):
+    """One pass over all of `TOKENS`, with a new cache for the decoder's share of the model."""
+    count, kernels = len(TOKENS), decoder.kernels
+    num_blocks = -(-count // _BLOCK_SIZE)
+    batch = Batch(
+        tokens=np.int32(TOKENS),
+        row_starts=np.int32([0, count]),
+        lengths=np.int32([count]),
+        block_tables=np.int32([range(num_blocks)]),
+        logit_rows=np.int32(range(count)),
+    )
+    groups = decoder.shard.cache(decoder.spec, "float32").groups
+    plans = [kernels.plan(batch, kernels.new_cache(g, num_blocks, _BLOCK_SIZE)) for g in groups]
+    is_long = count > (decoder.spec.short_context or count)
+    return Forward(plans, long_rows=torch.arange(count) if is_long else None)
+
+
+def baton_logprobs(folder):
+    decoder = load_decoder(folder)
+    return decoder(plan_pass(decoder)).log_softmax(dim=-1)
+
+
+def oracle_logprobs(model):
+    with torch.no_grad():
+        return model(torch.tensor([TOKENS]), use_cache=False).logits[0].log_softmax(dim=-1)
+
+
+def are_close(actual, expected):
+    return actual.shape == expected.shape and bool((actual - expected).abs().max() < 1e-3)

@@ -1,0 +1,99 @@
+"""Each family reads its tensors under their published names, and ignores none of them."""
+
+import re
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from baton.errors import SetupError
+from baton.model import families
+from tests.model.logprobs import are_close, baton_logprobs, load_decoder, oracle_logprobs
+from tests.tiny import FAMILIES, MODEL_TYPES, load_oracle, write_checkpoint
+
+VISION = re.compile("vision_tower|multi_modal_projector")
+
+
+def read_tensors(folder):
+    return safetensors.torch.load((folder / "model.safetensors").read_bytes())
+
+
+def write_tensors(folder, tensors):
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def one_of_each_kind(names):
+    """Of the text model's tensors, one of those whose names differ only in a layer or an expert."""
+    kinds = {re.sub(r"\.\d+\.", ".", name): name for name in sorted(names)}
+    return [name for name in kinds.values() if not VISION.search(name)]
+
+
+def test_each_family_has_a_row_in_the_tests_and_in_the_docs():
+    assert sorted(MODEL_TYPES) == families.NAMES
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    assert sorted(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == families.NAMES
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_a_family_takes_under_60_lines(name):
+    assert len(Path(families.find(name).__file__).read_text().splitlines()) < 60
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [
+        ("phi3", "model.layers.1.self_attn.qkv_proj.weight"),
+        ("gemma3", "language_model.model.embed_tokens.weight"),
+        ("mistral3", "language_model.lm_head.weight"),
+        ("granitemoe", "model.layers.1.block_sparse_moe.input_linear.weight"),
+        ("granitemoe", "model.layers.1.block_sparse_moe.router.layer.weight"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.5.w3.weight"),
+        ("minimax_m2", "model.layers.1.block_sparse_moe.e_score_correction_bias"),
+        ("qwen3_moe", "model.layers.1.mlp.experts.5.up_proj.weight"),
+        ("glm4_moe", "model.layers.1.mlp.experts.11.up_proj.weight"),
+        ("gpt_oss", "model.layers.1.mlp.experts.gate_up_proj_bias"),
+    ],
+)
+def test_the_tiny_checkpoints_have_the_published_names(tmp_path, family, published):
+    """transformers renames tensors back as it saves. The other tests rely on that."""
+    assert published in read_tensors(write_checkpoint(tmp_path, family))
+
+
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_published_names_and_transformers_own_give_the_same_model(tmp_path, family):
+    published = write_checkpoint(tmp_path / "published", family)
+    logprobs = baton_logprobs(published)
+    assert are_close(logprobs, oracle_logprobs(load_oracle(published)))
+    renamed = write_checkpoint(tmp_path / "renamed", family, as_published=False)
+    assert torch.equal(baton_logprobs(renamed), logprobs)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_missing_tensor_and_an_extra_one_are_refused(tmp_path, family):
+    tensors = read_tensors(write_checkpoint(tmp_path, family))
+    for name in one_of_each_kind(tensors):
+        write_tensors(tmp_path, {other: t for other, t in tensors.items() if other != name})
+        with pytest.raises(SetupError, match="has no tensor"):
+            load_decoder(tmp_path)
+    for extra in (f"{name}_scale" for name in one_of_each_kind(tensors)[-2:]):
+        write_tensors(tmp_path, tensors | {extra: torch.ones(1)})
+        with pytest.raises(SetupError, match=f"tensor {extra} is not supported"):
+            load_decoder(tmp_path)
+
+
+def test_the_layers_for_multi_token_prediction_are_left_out(tmp_path):
+    model = write_checkpoint(tmp_path, "glm4_moe", num_nextn_predict_layers=1)
+    tensors, expected = read_tensors(model), baton_logprobs(model)
+    write_tensors(model, tensors | {"model.layers.2.eh_proj.weight": torch.ones(64, 128)})
+    assert torch.equal(baton_logprobs(model), expected)
+    write_tensors(model, tensors | {"model.layers.3.eh_proj.weight": torch.ones(64, 128)})
+    with pytest.raises(SetupError, match=r"model\.layers\.3\.eh_proj\.weight is not supported"):
+        load_decoder(model)
+
+
+def test_a_tensor_under_two_names_is_refused(tmp_path):
+    tensors = read_tensors(write_checkpoint(tmp_path, "mixtral"))
+    write_tensors(tmp_path, tensors | {"model.layers.0.mlp.gate.weight": torch.ones(6, 64)})
+    with pytest.raises(SetupError, match=r"both .*block_sparse_moe\.gate.* and .*mlp\.gate"):
+        load_decoder(tmp_path)
