@@ -84,7 +84,8 @@ FAMILIES = {
     "ministral3": ("ministral3", MINISTRAL_3),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "phi3": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 30}),
-    "gemma3_text": ("gemma3_text", GEMMA),
+    # With a tied head, this random model would only repeat its last token.
+    "gemma3_text": ("gemma3_text", GEMMA | {"tie_word_embeddings": False}),
     "gemma3": ("gemma3", {"text_model": "gemma3_text", "mm_tokens_per_image": 4}),
     "mistral3": ("mistral3", {"text_model": "ministral3", "tie_word_embeddings": False}),
     "granitemoe": ("granitemoe", MULTIPLIERS | EXPERTS | {"tie_word_embeddings": True}),

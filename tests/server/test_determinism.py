@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 from tests.client import token_prompt
-from tests.tiny import REAL_MODEL, write_checkpoint
+from tests.tiny import MODEL_TYPES, REAL_MODEL, write_checkpoint
 
 PROMPT = token_prompt(75)
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "top_k": 40, "seed": 7, "logprobs": 3}
 
 
-@pytest.mark.parametrize("family", [REAL_MODEL, "mistral", "qwen3"])
+@pytest.mark.parametrize("family", [REAL_MODEL, *MODEL_TYPES])
 async def test_output_is_the_same_in_every_circumstance(servers, family, tmp_path):
     model = {"model": family if family == REAL_MODEL else str(write_checkpoint(tmp_path, family))}
 

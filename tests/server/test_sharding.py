@@ -38,7 +38,12 @@ async def test_the_real_model_with_two_stages_on_prefill_and_three_shards_on_dec
 
 @pytest.mark.parametrize(
     ("family", "kernels", "prefill", "decode"),
-    [("qwen2", "cpu", (2, 2), (1, 1)), ("qwen3", "reference", (2, 1), (1, 2))],
+    [
+        ("qwen2", "cpu", (2, 2), (1, 1)),
+        ("qwen3", "reference", (2, 1), (1, 2)),
+        ("gpt_oss", "cpu", (1, 2), (2, 1)),  # experts, sinks, and two groups in the cache
+        ("minimax_m2", "cpu", (2, 1), (1, 1)),  # norms that sum over the shards
+    ],
 )
 async def test_any_two_shardings_hand_over(servers, tmp_path, family, kernels, prefill, decode):
     write_checkpoint(tmp_path, family)

@@ -7,8 +7,8 @@ import pytest
 
 from baton.core.engine import batching
 from baton.errors import SetupError
-from tests.client import token_prompt
-from tests.tiny import REAL_MODEL, write_checkpoint
+from tests.client import completion, token_prompt
+from tests.tiny import MODEL_TYPES, REAL_MODEL, write_checkpoint
 
 PROMPT = token_prompt(12) * 4
 FEW_TOKENS = {str(id): 30 for id in (50, 51, 52)}  # so that the output repeats itself
@@ -54,6 +54,34 @@ async def test_drafts_change_nothing(servers, tiny_model, tmp_path, drafter):
     state = (await cramped.idle())["decode-2"]
     assert state["preemptions"] > 0
     assert state["drafts"]["run"] > 0
+
+
+def streamed_logprobs(stream):
+    """With drafts, one event may bring several tokens."""
+    parts = (choice["logprobs"] for choice in stream.choices if choice["logprobs"])
+    return [logprob for part in parts for logprob in part["token_logprobs"]]
+
+
+@pytest.mark.parametrize("family", MODEL_TYPES)
+async def test_each_family_keeps_its_bits_when_it_resumes_on_a_worker_that_drafts(
+    servers, tmp_path, family
+):
+    model = str(write_checkpoint(tmp_path, family))
+    first = await servers.worker("decode", model=model)
+    second = await servers.worker("decode", model=model, speculative_model=model)
+    gateway = await servers.gateway(first, model=model, shutdown_timeout=0.001)
+    # The drafter knows nothing of the penalty, so some of its drafts miss.
+    body = completion(PROMPT, 150, logprobs=1, frequency_penalty=0.5)
+    expected = await first.stream(body).finished()
+    stream = await gateway.stream(body).started()
+    await first.post("/pause_generation", {"mode": "in_place"})
+    await gateway.post("/workers", {"url": second.url})
+    await gateway.call("DELETE", "/workers/decode-0")
+    assert (await stream.finished()).token_ids == expected.token_ids
+    assert streamed_logprobs(stream) == streamed_logprobs(expected)
+    assert (await gateway.state())["gateway"]["resumes"] == 1
+    drafts = (await second.idle())["decode-1"]["drafts"]
+    assert drafts["run"] > drafts["accepted"] > 0
 
 
 async def test_a_model_that_drafts_for_itself_never_misses_even_when_sampling(servers, tiny_model):
