@@ -30,25 +30,25 @@ def pack_params(params: SamplingParams) -> NDArray[np.int32]:
     return np.column_stack([field.view(np.int32) for field in fields])
 
 
-def sample(logits: Tensor, params: Tensor) -> Tensor:
+def sample(logits: Tensor, packed: Tensor) -> Tensor:
     num_rows, vocab_size = logits.shape
     tokens = logits.new_empty(num_rows, dtype=torch.int64)
     tile = min(_MAX_TILE, padded(vocab_size))
-    _sample[(num_rows,)](logits, params, tokens, vocab_size, tile, num_warps=max(1, tile // 512))
+    _sample[(num_rows,)](logits, packed, tokens, vocab_size, tile, num_warps=max(1, tile // 512))
     return tokens
 
 
 @triton.jit
 def _sample(
     logits: tl.tensor,
-    params: tl.tensor,
+    packed: tl.tensor,  # Triton's launcher reserves the name `params`.
     tokens: tl.tensor,
     vocab_size: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     logits += index * vocab_size
-    own = params + index * _NUM_FIELDS
+    own = packed + index * _NUM_FIELDS
     temperature = tl.load(own).to(tl.float32, bitcast=True)
     top_k, top_p = tl.load(own + 1), tl.load(own + 2).to(tl.float32, bitcast=True)
     key = (tl.load(own + 3).to(tl.uint32), tl.load(own + 4).to(tl.uint32))
