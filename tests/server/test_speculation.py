@@ -27,7 +27,8 @@ REQUESTS = [
 @pytest.fixture(autouse=True)
 def never_back_off(monkeypatch):
     """How many drafts run would otherwise depend on how long the steps took."""
-    monkeypatch.setattr(batching, "_DRAFT_ODDS", (0, 0))
+    monkeypatch.setattr(batching, "_LEAST_DRAFT_ODDS", 0)
+    monkeypatch.setattr(batching, "_SURE_DRAFT_ODDS", 0)
 
 
 async def ask_all(client):
