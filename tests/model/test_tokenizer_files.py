@@ -86,3 +86,11 @@ def test_tekken_alone_gives_the_tokens_of_mistral_common(tmp_path):
     chat = tokenizer.pretrained.apply_chat_template(messages, tokenize=False)
     expected = oracle.apply_chat_template(messages, return_dict=False)
     assert tokenizer.encode(chat, add_special_tokens=False) == expected
+
+
+def test_a_chat_template_that_only_the_processor_has_is_used(tmp_path):
+    write_checkpoint(tmp_path, "mistral3")
+    (tmp_path / "chat_template.jinja").unlink()
+    assert load(tmp_path).pretrained.chat_template is None
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    assert load(tmp_path).pretrained.chat_template == CHAT_TEMPLATE

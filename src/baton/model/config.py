@@ -29,6 +29,8 @@ def read_config(checkpoint: Checkpoint) -> ModelSpec:
         return family.describe(AutoConfig.for_model(**raw))
     except SetupError as error:
         raise SetupError(f"Cannot serve {checkpoint.name}: {error}") from None
+    except KeyError as error:
+        raise SetupError(f"The config.json of {checkpoint.name} lacks {error}.") from error
     except Exception as error:  # transformers' validators raise errors of their own kinds.
         cause = " ".join(str(error).split())
         raise SetupError(f"The config.json of {checkpoint.name} is invalid: {cause}") from error

@@ -28,6 +28,9 @@ class Tokenizer:
         except Exception as error:  # The Rust library raises plain Exceptions.
             cause = str(error).strip().partition("\n")[0]
             raise SetupError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}") from error
+        if not self.pretrained.chat_template:  # A multimodal model may give it to its processor.
+            processor = checkpoint.read_json("chat_template.json")
+            self.pretrained.chat_template = processor.get("chat_template")
         self._backend.no_truncation()
         self._backend.no_padding()
         spec = json.loads(self._backend.to_str())
@@ -86,7 +89,7 @@ class Tokenizer:
         return {id for token in tokens if (id := self._backend.token_to_id(token)) is not None}
 
     def grammar_vocabulary(self) -> LLTokenizer:
-        """Built on first use: it takes a large part of a second, and most servers never need it."""
+        """Built on first use, since it takes most of a second and only decode workers need it."""
         with self._lock:
             if self._grammar_vocabulary is None:
                 self._grammar_vocabulary = LLTokenizer(*self.describe_for_grammars())

@@ -19,7 +19,7 @@ def describe(config: build.Config) -> ModelSpec:
     ffns = (build.mlp(config) if index < num_dense else _experts(config) for index in range(count))
     spec = build.model(config, (build.layer(config, attention, ffn) for ffn in ffns))
     # The layers after the last are for multi-token prediction, which Baton does not use.
-    drafting = range(count, count + config.num_nextn_predict_layers)
+    drafting = range(count, count + (config.num_nextn_predict_layers or 0))
     return replace(
         spec, names=TensorNames(unused=tuple(rf"^model\.layers\.{i}\." for i in drafting))
     )
