@@ -109,13 +109,36 @@ async def test_1100_stalled_connections_lock_nobody_out(start, connect, sent):
 
 
 @pytest.mark.parametrize("sent", STALLS.values(), ids=STALLS)
-async def test_a_full_room_puts_out_its_oldest(start, connect, monkeypatch, sent):
+async def test_the_longest_stalled_connections_are_evicted_first(start, connect, monkeypatch, sent):
     monkeypatch.setattr(waiting_room, "MAX_WAITING", 8)
     client = await start()
     stalled = [await connect(client, sent) for _ in range(40)]
     await at_most_waiting(8, stalled)
     assert stalled[-1].is_waiting
     await assert_serves(client)
+
+
+@pytest.mark.parametrize("num_sent", [0, 20, -1], ids=["first byte", "headers", "body"])
+async def test_a_burst_of_healthy_clients_is_not_evicted(start, connect, monkeypatch, num_sent):
+    monkeypatch.setattr(waiting_room, "MAX_WAITING", 8)
+    client, body = await start(), json.dumps({"prompt": "a"}).encode()
+    request = head(len(body), "/tokenize") + body
+    burst = await asyncio.gather(*(connect(client, request[:num_sent]) for _ in range(40)))
+    await asyncio.sleep(0.1)  # The server now waits for all forty at once.
+    for raw in burst:
+        await raw.send(request[num_sent:])
+    for raw in burst:
+        assert (await raw.receive(until=b"}")).startswith(b"HTTP/1.1 200")
+
+
+async def test_a_flood_is_bounded_even_before_it_counts_as_stalled(start, connect, monkeypatch):
+    monkeypatch.setattr(waiting_room, "MAX_WAITING", 8)
+    monkeypatch.setattr(waiting_room, "MAX_IN_BURST", 16)
+    monkeypatch.setattr(waiting_room, "STALLED_AFTER_S", 10 * HANG_S)
+    client = await start()
+    flood = [await connect(client, HEALTH[:-5]) for _ in range(40)]
+    await at_most_waiting(16, flood)
+    assert all(raw.is_waiting for raw in flood[-16:])
 
 
 async def test_idle_connections_are_bounded_in_number(start, connect, monkeypatch):

@@ -112,7 +112,7 @@ async def split_port(sock: socket.socket, on_http: Handler, on_peer: Handler) ->
                 await asyncio.sleep(0.1)
             else:
                 tasks.create_task(sort(connection))
-                await asyncio.sleep(0)  # The room must count each connection before the next comes.
+                await asyncio.sleep(0)  # Each connection is counted before the next is accepted.
 
 
 async def _peek(connection: socket.socket, room: WaitingRoom) -> bytes:
