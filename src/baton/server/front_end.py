@@ -11,6 +11,7 @@ from aiohttp import web
 
 from baton.api.served import ServedModel
 from baton.core.protocol.events import Drain
+from baton.core.router.policy import ClusterPolicy
 from baton.errors import SetupError
 from baton.server.adapter_routes import AdapterRoutes
 from baton.server.bodies import BodyReader
@@ -47,11 +48,10 @@ async def front_end(
         *ModelRoutes(shell.router, model, reader).routes,
         *state.routes,
     ]
-    for_operators = [
-        *OperatorRoutes(shell, reader).routes,
-        *AdapterRoutes(model.adapters, reader).routes,
-    ]
-    if shell.router.home is None:
+    operator = OperatorRoutes(shell, reader)
+    for_operators = [*operator.routes, *AdapterRoutes(model.adapters, reader).routes]
+    if isinstance(shell.router.policy, ClusterPolicy):  # Only a gateway has these routes.
+        for_operators += operator.worker_routes
         dashboard = DashboardRoutes(shell, metrics.activity, model.name)
         for_all += dashboard.file_routes
         for_clients += dashboard.routes

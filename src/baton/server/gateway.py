@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 from baton.api.served import ServedModel
 from baton.core.protocol.events import AddWorker
+from baton.core.router.policy import ClusterPolicy
 from baton.server.driver import make_hello
 from baton.server.front_end import front_end
 from baton.server.router_shell import RouterShell
@@ -18,7 +19,9 @@ from baton.transport.listener import BACKLOG, is_loopback, listen
 async def open_gateway(
     settings: Settings, model: ServedModel, sock: socket.socket, workers: list[AddWorker]
 ) -> AsyncIterator[RouterShell]:
-    shell = RouterShell(make_hello("gateway", settings, model.fingerprint), settings)
+    shell = RouterShell(
+        make_hello("gateway", settings, model.fingerprint), settings, ClusterPolicy()
+    )
     for worker in workers:
         shell.driver.feed(worker)
     async with front_end(shell, model, settings, on_loopback=is_loopback(sock)) as http:

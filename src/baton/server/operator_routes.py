@@ -59,20 +59,23 @@ class OperatorRoutes:
 
     @property
     def routes(self) -> list[web.RouteDef]:
-        everywhere = [
+        return [
             web.post("/abort_request", self.abort),
             web.post("/pause_generation", self.pause),
             web.post("/continue_generation", self.resume),
             web.post("/flush_cache", self.flush),
         ]
-        on_gateways = [
+
+    @property
+    def worker_routes(self) -> list[web.RouteDef]:
+        """The routes that list and change a gateway's workers."""
+        return [
             web.get("/workers", self.list_workers),
             web.post("/workers", self.add_worker),
             web.delete("/workers", self.remove_worker),
             web.delete("/workers/{id}", self.remove_worker),
             web.post("/workers/{id}/role", self.switch_role),
         ]
-        return everywhere if self._router.home else everywhere + on_gateways
 
     async def abort(self, request: web.Request) -> web.Response:
         body = await self._reader.parse(request, AbortBody)

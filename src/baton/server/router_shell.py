@@ -17,6 +17,7 @@ from baton.core.protocol.events import (
     WorkerRemoved,
 )
 from baton.core.protocol.messages import Command, Generation, Hello, Outcome, Reason
+from baton.core.router.policy import PlacementPolicy
 from baton.core.router.router import Router
 from baton.server.driver import Driver
 from baton.settings import Settings
@@ -37,9 +38,9 @@ class Inbox:
 
 
 class RouterShell:
-    def __init__(self, hello: Hello, settings: Settings, home: str | None = None) -> None:
+    def __init__(self, hello: Hello, settings: Settings, policy: PlacementPolicy) -> None:
         self.router = Router(
-            settings.timeouts, settings.max_queued_requests, home, settings.max_model_len
+            settings.timeouts, settings.max_queued_requests, policy, settings.max_model_len
         )
         self.driver = Driver(self.router, hello, settings, self._perform)
         self.on_verdict: Callable[[Unresponsive | WorkerRemoved], None] = lambda verdict: None

@@ -13,6 +13,7 @@ from baton.core.engine.audit import check_seats
 from baton.core.engine.sender import CHUNK_BYTES
 from baton.core.protocol.events import AddWorker
 from baton.core.protocol.messages import Role
+from baton.core.router.policy import LocalPolicy
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
@@ -76,7 +77,7 @@ async def open_worker(
             max_stranded, feed = settings.max_inflight_loads, engine.driver.feed
             agent = NixlAgent(chunk_bytes, max_stranded, feed, on_loopback=is_loopback(sock))
             engine.driver.new_link = partial(NixlLink, agent)
-        front = RouterShell(make_hello(id, settings, fingerprint), settings, home=url)
+        front = RouterShell(make_hello(id, settings, fingerprint), settings, LocalPolicy(url))
         front.driver.neighbours[url] = engine.driver
         front.driver.feed(AddWorker(url, role))
         for prefill_url in prefill_urls:

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from baton.core.protocol.events import AddWorker, Effect, Unresponsive
 from baton.core.protocol.messages import Hello, Role
+from baton.core.router.policy import ClusterPolicy, LocalPolicy
 from baton.core.router.router import Router
 from baton.sim.checks import (
     check_books,
@@ -97,7 +98,8 @@ class Cluster:
 
     def _open_gateway(self, index: int, home: str | None) -> Process:
         max_queued = self.scenario.workers[0].limits.max_queued_requests
-        router = Router(self.scenario.timeouts, max_queued, home)
+        policy = LocalPolicy(home) if home else ClusterPolicy()
+        router = Router(self.scenario.timeouts, max_queued, policy)
         gateway = Process(router, self._hello(f"gateway-{index}"), self.world, self.network)
         gateway.observers += [
             check_books,

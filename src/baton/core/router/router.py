@@ -42,6 +42,7 @@ from baton.core.protocol.messages import (
     find_mismatch,
 )
 from baton.core.router.placement import Worker
+from baton.core.router.policy import PlacementPolicy
 from baton.core.router.streams import Streams
 
 REPLY_TIMEOUT_S = 1.0
@@ -58,31 +59,29 @@ class OpenCall:
 
 
 class Router:
-    """With `home`, this is a worker's own front end: it generates and operates there alone."""
-
     def __init__(
         self,
         timeouts: Timeouts,
         max_queued: int,
-        home: str | None = None,
+        policy: PlacementPolicy,
         max_model_len: int | None = None,
     ) -> None:
         self.context = Context()
         self.workers: dict[str, Worker] = {}  # by URL
         self.links = Links(self.context, timeouts, _heartbeat, self._link_lost, self._link_up)
         self.streams = Streams(
-            self.context, timeouts, max_queued, self.workers, home, max_model_len
+            self.context, timeouts, max_queued, self.workers, policy, max_model_len
         )
         self.calls: dict[int, OpenCall] = {}
         self._timeouts = timeouts
-        self.home = home
+        self.policy = policy
         self._draining = False
         self._has_started = False  # From then on, a worker that is starting is one that is down.
         self._pause: Pause | Continue | None = None  # the last such command, for latecomers
 
     @property
     def operated(self) -> list[Worker]:
-        return self.streams.decoders if self.home else list(self.workers.values())
+        return self.policy.operated(self.workers)
 
     @property
     def problem(self) -> str | None:

@@ -24,6 +24,7 @@ from baton.core.protocol.prefixes import cache_key, extend_hashes
 from baton.core.protocol.state import Wait, Waiter
 from baton.core.protocol.step import Token
 from baton.core.router.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
+from baton.core.router.policy import PlacementPolicy
 
 MAX_STRIKES = 3
 """A stream ends when this many workers in a row were lost while running it, with no new token,"""
@@ -42,7 +43,7 @@ class Streams:
         timeouts: Timeouts,
         max_queued: int,
         workers: dict[str, Worker],
-        home: str | None,
+        policy: PlacementPolicy,
         max_model_len: int | None,
     ) -> None:
         self.by_id: dict[int, Stream] = {}
@@ -52,16 +53,13 @@ class Streams:
         self._timeouts = timeouts
         self._max_queued = max_queued
         self._workers = workers
-        self._home = home
+        self._policy = policy
         self._own_limit = max_model_len
         self._on_trial: Stream | None = None
 
     @property
     def decoders(self) -> list[Worker]:
-        """A worker's own front end generates on that worker alone, whatever its role."""
-        if self._home:
-            return [self._workers[self._home]]
-        return [worker for worker in self._workers.values() if worker.role == "decode"]
+        return self._policy.decoders(self._workers)
 
     @property
     def max_model_len(self) -> int | None:
@@ -199,7 +197,7 @@ class Streams:
 
     def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:
         match message.outcome.reason:
-            case Reason.UNAVAILABLE if not self._home:
+            case Reason.UNAVAILABLE if self._policy.resumes_elsewhere:
                 self._resume(stream)
                 return
             case Reason.LENGTH if len(stream.output) + len(message.tokens) < stream.max_tokens:
