@@ -1,14 +1,14 @@
 """Knows which peers are alive and progressing, and redials those that are not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, assert_never
 
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import Close, Dial, LinkDown, LinkUp, Log, Received
 from baton.core.protocol.limits import Timeouts
-from baton.core.protocol.messages import Heartbeat, Hello
+from baton.core.protocol.messages import Heartbeat, Hello, Message
 
 _BEATS_PER_TIMEOUT = 4
 _FIRST_REDIAL_S = 0.05
@@ -44,6 +44,7 @@ class Links:
         context: Context,
         timeouts: Timeouts,
         heartbeat_for: Callable[[str], Heartbeat],
+        on_message: Callable[[str, Message, Sized], None],
         on_lost: Callable[[Link], None],
         on_up: Callable[[Link], None] = lambda link: None,
     ) -> None:
@@ -51,8 +52,21 @@ class Links:
         self._context = context
         self._timeouts = timeouts
         self._heartbeat_for = heartbeat_for
+        self._on_message = on_message
         self._on_up = on_up
         self._on_lost = on_lost
+
+    def handle(self, event: LinkUp | LinkDown | Received) -> None:
+        match event:
+            case Received():
+                if self._hear(event):
+                    self._on_message(event.link, event.message, event.payload)
+            case LinkUp():
+                self._connected(event)
+            case LinkDown():
+                self.drop(self.by_name[event.link], event.problem)
+            case _:
+                assert_never(event)
 
     def want(self, url: str, for_s: float = math.inf) -> Link:
         link = self.by_name.get(url)
@@ -72,7 +86,19 @@ class Links:
             if link.wanted_until is None:
                 self._beat(link)
 
-    def connected(self, event: LinkUp) -> None:
+    def drop(self, link: Link, problem: str) -> None:
+        self._disconnect(link)
+        if link.wanted_until is not None and not link.is_starting and problem != link.problem:
+            self._context.warn(f"No link to {link.title}: {problem}.")
+        link.was_just_up, link.state, link.problem = link.is_up, "down", problem
+        if link.wanted_until is None:
+            del self.by_name[link.name]
+        else:
+            self._context.after(link.redial_s, ("redial", link), lambda: self._redial(link))
+            link.redial_s = min(2 * link.redial_s, _LAST_REDIAL_S)
+        self._on_lost(link)
+
+    def _connected(self, event: LinkUp) -> None:
         link = self.by_name.get(event.link)
         if link is None:
             link = self.by_name[event.link] = Link(event.link, wanted_until=None)
@@ -82,10 +108,7 @@ class Links:
         self._watch(link, heard_at=self._context.now)
         self._beat(link)
 
-    def disconnected(self, event: LinkDown) -> None:
-        self.drop(self.by_name[event.link], event.problem)
-
-    def heard(self, event: Received) -> bool:
+    def _hear(self, event: Received) -> bool:
         """Note a sign of life. False if the message cost the peer its link."""
         link = self.by_name[event.link]
         link.heard_at = self._context.now
@@ -102,18 +125,6 @@ class Links:
             link.state, link.problem, link.redial_s = "up", None, _FIRST_REDIAL_S
             self._on_up(link)
         return True
-
-    def drop(self, link: Link, problem: str) -> None:
-        self._disconnect(link)
-        if link.wanted_until is not None and not link.is_starting and problem != link.problem:
-            self._context.warn(f"No link to {link.title}: {problem}.")
-        link.was_just_up, link.state, link.problem = link.is_up, "down", problem
-        if link.wanted_until is None:
-            del self.by_name[link.name]
-        else:
-            self._context.after(link.redial_s, ("redial", link), lambda: self._redial(link))
-            link.redial_s = min(2 * link.redial_s, _LAST_REDIAL_S)
-        self._on_lost(link)
 
     def _disconnect(self, link: Link) -> None:
         for kind in ("beat", "silence", "redial"):

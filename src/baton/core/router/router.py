@@ -1,6 +1,8 @@
 """A gateway's state machine: its workers, its streams and its operators' calls."""
 
+from collections.abc import Sized
 from dataclasses import dataclass
+from typing import assert_never
 
 from baton.core.protocol import outcomes
 from baton.core.protocol.context import Context
@@ -68,7 +70,9 @@ class Router:
     ) -> None:
         self.context = Context()
         self.workers: dict[str, Worker] = {}  # by URL
-        self.links = Links(self.context, timeouts, _heartbeat, self._link_lost, self._link_up)
+        self.links = Links(
+            self.context, timeouts, _heartbeat, self._receive, self._link_lost, self._link_up
+        )
         self.streams = Streams(
             self.context, timeouts, max_queued, self.workers, policy, max_model_len
         )
@@ -99,29 +103,28 @@ class Router:
     def handle(self, event: RouterEvent, now: float) -> list[Effect]:
         self.context.set_time(now)
         match event:
-            case Received():
-                if self.links.heard(event):
-                    self._receive(self.workers[event.link], event.message)
+            case Received() | LinkUp() | LinkDown():
+                self.links.handle(event)
             case OpenStream():
                 refusal = outcomes.SHUTTING_DOWN if self._draining else None
                 self.streams.open(event, refusal)
-            case CloseStream() if stream := self.streams.by_id.get(event.stream):
-                self.streams.end(stream, event.outcome)
+            case CloseStream():
+                if stream := self.streams.by_id.get(event.stream):
+                    self.streams.end(stream, event.outcome)
             case Tick():
                 self.context.deadlines.expire(now)
-            case LinkUp():
-                self.links.connected(event)
-            case LinkDown():
-                self.links.disconnected(event)
             case Operate():
                 self._operate(event)
             case AddWorker():
                 self._add(event)
-            case RemoveWorker() if worker := self.workers.get(event.url):
-                self._begin_removal(worker)
+            case RemoveWorker():
+                if worker := self.workers.get(event.url):
+                    self._begin_removal(worker)
             case Drain():
                 self._draining = True
                 self.context.after(event.timeout_s, ("drain", None), self._give_up)
+            case _:
+                assert_never(event)
         for worker in [w for w in self.workers.values() if w.is_leaving]:
             if not (worker.attempts or worker.prefills):
                 self._remove(worker)
@@ -151,7 +154,8 @@ class Router:
             violations.append("the streams' attempts are not those of the workers that are up")
         return violations
 
-    def _receive(self, worker: Worker, message: Message) -> None:
+    def _receive(self, link: str, message: Message, payload: Sized) -> None:
+        worker = self.workers[link]
         match message:
             case Output() | Fetching() | Started() | Scored() | Finished():
                 self.streams.receive(worker, message)

@@ -1,6 +1,7 @@
 """Places each stream on a decode worker, keeps its tokens, and resumes it if that worker goes."""
 
 from collections.abc import Iterator
+from typing import assert_never
 
 from msgspec.structs import replace
 
@@ -140,6 +141,8 @@ class Streams:
             case Finished():
                 self._detach(attempt)
                 self._finished(stream, worker, message)
+            case _:
+                assert_never(message)
 
     def move_off(self, worker: Worker, *, blame: bool) -> None:
         """Resume a worker's streams elsewhere. With `blame`, one of them may have killed it."""
