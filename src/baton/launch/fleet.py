@@ -54,7 +54,7 @@ class Fleet:
                 keeper.terminate()  # An operator has removed it already.
         return True
 
-    def obey(self, verdict: Unresponsive | WorkerRemoved) -> None:
+    def end_process(self, verdict: Unresponsive | WorkerRemoved) -> None:
         if (keeper := self._keepers.get(verdict.url)) is None:
             return  # An operator added it, or it has moved.
         if isinstance(verdict, Unresponsive):

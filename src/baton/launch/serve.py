@@ -109,9 +109,8 @@ async def _run_gateway(
     from baton.server.gateway import open_gateway
 
     model = ServedModel(settings, checkpoint)
-    async with open_gateway(settings, model, sock, fleet.workers) as shell:
+    async with open_gateway(settings, model, sock, fleet.workers, fleet.end_process) as shell:
         stopped = asyncio.create_task(run_until_stopped([shell.driver], settings))
-        shell.on_verdict = fleet.obey
         if await fleet.start(shell.router, shell.driver.feed, stopped):
             announce(url_of(sock), model.name, needs_key=bool(settings.api_key))
         await stopped

@@ -6,21 +6,49 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
-from typing import Any
+from typing import Generic, Never, Protocol, TypeVar
 
-from baton.core.engine.engine import Engine
-from baton.core.protocol.events import Close, Dial, Effect, Exit, Log, Send, Tick
+from baton.core.protocol.context import Context
+from baton.core.protocol.events import (
+    Close,
+    Dial,
+    EngineEffect,
+    EngineEvent,
+    Exit,
+    Log,
+    RouterEffect,
+    RouterEvent,
+    Send,
+    SharedEffect,
+    SharedEvent,
+    Tick,
+)
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Hello
-from baton.core.router.router import Router
 from baton.settings import Settings
-from baton.transport.link import MemoryLink, OnEvent, TcpLink
+from baton.transport.link import MemoryLink, NewLink, TcpLink
 
 log = logging.getLogger(__name__)
 
 _TIMER_RESOLUTION_S = 0.001
+
+_Event = TypeVar("_Event", contravariant=True)
+_Effect = TypeVar("_Effect")
+
+AcceptInProcess = Callable[[MemoryLink, Hello], None]
+
+
+class Machine(Protocol[_Event, _Effect]):
+    """An `Engine` or a `Router`, with the events and effects that are its own."""
+
+    @property
+    def context(self) -> Context[Never]: ...
+
+    def handle(self, event: SharedEvent | _Event, now: float) -> list[SharedEffect | _Effect]: ...
+
+    def audit(self) -> list[str]: ...
 
 
 def make_hello(
@@ -41,19 +69,25 @@ def make_hello(
     )
 
 
-class Driver:
-    """Effects that are not about links go to `perform`, which must not call `feed` in turn."""
+class Driver(Generic[_Event, _Effect]):
+    """Carries out the effects that both machines share, and passes the others to `perform`.
+
+    `perform` must not call `feed` in turn. A name in `in_process` is dialed without a socket.
+    When the machine exits because it is stuck, `explain_stall` can add a sentence on the cause.
+    """
 
     def __init__(
         self,
-        machine: Engine | Router,
+        machine: Machine[_Event, _Effect],
         hello: Hello,
         settings: Settings,
-        perform: Callable[[Effect], None],
+        perform: Callable[[_Effect], None],
+        *,
+        new_link: NewLink = TcpLink,
+        in_process: Mapping[str, AcceptInProcess] | None = None,
+        explain_stall: Callable[[], str] | None = None,
     ) -> None:
         self.links: dict[str, TcpLink | MemoryLink] = {}
-        self.neighbours: dict[str, Driver] = {}  # those in this process, by the name to dial
-        self.new_link: Callable[[str, Hello, str, OnEvent], TcpLink] = TcpLink
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[str | None] = self._loop.create_future()  # with its problem
         self._machine = machine
@@ -61,11 +95,14 @@ class Driver:
         self._secret = settings.cluster_secret or ""
         self._check_invariants = settings.check_invariants
         self._perform = perform
+        self._new_link = new_link
+        self._in_process = in_process or {}
+        self._explain_stall = explain_stall
         self._timer: asyncio.Handle | None = None
         self._timer_due = 0.0
         self._callers = count(1)
 
-    def feed(self, event: Any) -> None:
+    def feed(self, event: SharedEvent | _Event) -> None:
         try:
             effects = self._machine.handle(event, time.monotonic())
             if self._check_invariants and (violations := self._machine.audit()):
@@ -87,11 +124,16 @@ class Driver:
 
     async def accept(self, sock: socket.socket) -> None:
         name = f"caller {next(self._callers)}"
-        link = self.links[name] = self.new_link(name, self._hello, self._secret, self.feed)
+        link = self.links[name] = self._new_link(name, self._hello, self._secret, self.feed)
         try:
             await asyncio.wait([link.accept(sock)])
         finally:
             self.links.pop(name, None)
+
+    def accept_in_process(self, caller: MemoryLink, caller_hello: Hello) -> None:
+        name = f"caller {next(self._callers)}"
+        link = self.links[name] = MemoryLink(name, self.feed)
+        caller.join(link, caller_hello, self._hello)
 
     def close(self) -> None:
         if self._timer:
@@ -99,8 +141,8 @@ class Driver:
         for link in self.links.values():
             link.close()
 
-    def _carry_out(self, effects: list[Effect]) -> None:
-        unflushed, others = set(), []
+    def _carry_out(self, effects: list[SharedEffect | _Effect]) -> None:
+        unflushed, own = set[str](), list[_Effect]()
         for effect in effects:
             match effect:
                 case Send():
@@ -116,23 +158,23 @@ class Driver:
                     pass  # On the way out, every link closes.
                 case Log():
                     log.log(logging.WARNING if effect.warning else logging.INFO, effect.text)
-                case Exit() if not effect.is_stuck:  # Else the shell may know what sticks.
+                case Exit() if effect.is_stuck and self._explain_stall:
+                    self.stop(f"{effect.problem} {self._explain_stall()}")
+                case Exit():
                     self.stop(effect.problem)
                 case _:
-                    others.append(effect)
+                    own.append(effect)
         for name in unflushed & self.links.keys():
             self.links[name].flush()
-        for effect in others:  # Last, so that peers have heard of a step before it can crash us.
-            self._perform(effect)
+        for own_effect in own:  # Last, so that peers have heard of a step before it can crash us.
+            self._perform(own_effect)
 
     def _dial(self, name: str) -> None:
-        if neighbour := self.neighbours.get(name):
-            caller = f"caller {next(neighbour._callers)}"
+        if accept := self._in_process.get(name):
             ours = self.links[name] = MemoryLink(name, self.feed)
-            theirs = neighbour.links[caller] = MemoryLink(caller, neighbour.feed)
-            ours.join(theirs, self._hello, neighbour._hello)
+            accept(ours, self._hello)
         else:
-            link = self.links[name] = self.new_link(name, self._hello, self._secret, self.feed)
+            link = self.links[name] = self._new_link(name, self._hello, self._secret, self.feed)
             link.dial()
 
     def _arm_timer(self) -> None:
@@ -147,3 +189,7 @@ class Driver:
     def _tick(self) -> None:
         self._timer = None
         self.feed(Tick())
+
+
+EngineDriver = Driver[EngineEvent, EngineEffect]
+RouterDriver = Driver[RouterEvent, RouterEffect]

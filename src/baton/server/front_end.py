@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -17,7 +17,7 @@ from baton.server.adapter_routes import AdapterRoutes
 from baton.server.bodies import BodyReader
 from baton.server.connections import KEEP_ALIVE_S, Connections, track_requests
 from baton.server.dashboard_routes import DashboardRoutes
-from baton.server.driver import Driver
+from baton.server.driver import EngineDriver, RouterDriver
 from baton.server.generation_routes import GenerationRoutes
 from baton.server.http import is_worth_logging, openai_errors, require_keys
 from baton.server.metrics import Metrics
@@ -75,7 +75,9 @@ async def front_end(
         shell.driver.close()
 
 
-async def run_until_stopped(drivers: list[Driver], settings: Settings) -> None:
+async def run_until_stopped(
+    drivers: Sequence[EngineDriver | RouterDriver], settings: Settings
+) -> None:
     """SIGTERM gives requests the shutdown timeout to finish; Ctrl-C ends them at once."""
 
     def drain(timeout_s: float) -> None:

@@ -10,18 +10,21 @@ from baton.core.protocol.events import AddWorker
 from baton.core.router.policy import ClusterPolicy
 from baton.server.driver import make_hello
 from baton.server.front_end import front_end
-from baton.server.router_shell import RouterShell
+from baton.server.router_shell import RouterShell, Supervise
 from baton.settings import Settings
 from baton.transport.listener import BACKLOG, is_loopback, listen
 
 
 @asynccontextmanager
 async def open_gateway(
-    settings: Settings, model: ServedModel, sock: socket.socket, workers: list[AddWorker]
+    settings: Settings,
+    model: ServedModel,
+    sock: socket.socket,
+    workers: list[AddWorker],
+    supervise: Supervise | None = None,
 ) -> AsyncIterator[RouterShell]:
-    shell = RouterShell(
-        make_hello("gateway", settings, model.fingerprint), settings, ClusterPolicy()
-    )
+    hello = make_hello("gateway", settings, model.fingerprint)
+    shell = RouterShell(hello, settings, ClusterPolicy(), supervise=supervise)
     for worker in workers:
         shell.driver.feed(worker)
     async with front_end(shell, model, settings, on_loopback=is_loopback(sock)) as http:

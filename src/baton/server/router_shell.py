@@ -1,17 +1,18 @@
 """Lets HTTP handlers wait on a router: for a stream's tokens, and for workers' replies."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
+from typing import assert_never
 
 from baton.core.protocol.events import (
     Answered,
     CloseStream,
     Deliver,
-    Effect,
     OpenStream,
     Operate,
     PromptScored,
+    RouterEffect,
     StreamEnded,
     Unresponsive,
     WorkerRemoved,
@@ -19,13 +20,16 @@ from baton.core.protocol.events import (
 from baton.core.protocol.messages import Command, Generation, Hello, Outcome, Reason
 from baton.core.router.policy import PlacementPolicy
 from baton.core.router.router import Router
-from baton.server.driver import Driver
+from baton.server.driver import AcceptInProcess, RouterDriver
 from baton.settings import Settings
 
 MAX_UNREAD = 1024
 """How many steps' tokens may wait, for each choice, behind a client's full socket."""
 
 _CLIENT_STALLED = Outcome(Reason.CANCELLED, "The client stopped reading its stream.")
+
+Supervise = Callable[[Unresponsive | WorkerRemoved], None]
+"""Ends the process of a worker that the router has given up on, or has removed."""
 
 
 class Inbox:
@@ -38,12 +42,22 @@ class Inbox:
 
 
 class RouterShell:
-    def __init__(self, hello: Hello, settings: Settings, policy: PlacementPolicy) -> None:
+    def __init__(
+        self,
+        hello: Hello,
+        settings: Settings,
+        policy: PlacementPolicy,
+        *,
+        supervise: Supervise | None = None,
+        in_process: Mapping[str, AcceptInProcess] | None = None,
+    ) -> None:
         self.router = Router(
             settings.timeouts, settings.max_queued_requests, policy, settings.max_model_len
         )
-        self.driver = Driver(self.router, hello, settings, self._perform)
-        self.on_verdict: Callable[[Unresponsive | WorkerRemoved], None] = lambda verdict: None
+        self.driver = RouterDriver(
+            self.router, hello, settings, self._perform, in_process=in_process
+        )
+        self._supervise = supervise
         self._ids = count(1)
         self._inboxes: dict[int, Inbox] = {}  # by stream
         self._answers: dict[int, asyncio.Future[Answered]] = {}
@@ -68,7 +82,7 @@ class RouterShell:
         self.driver.feed(Operate(id, command, url))
         return await asyncio.shield(answer)
 
-    def _perform(self, effect: Effect) -> None:
+    def _perform(self, effect: RouterEffect) -> None:
         match effect:
             case PromptScored() | Deliver():
                 inbox = self._inboxes[effect.stream]
@@ -82,4 +96,7 @@ class RouterShell:
             case Answered():
                 self._answers.pop(effect.id).set_result(effect)
             case Unresponsive() | WorkerRemoved():
-                self.on_verdict(effect)
+                if self._supervise:
+                    self._supervise(effect)
+            case _:
+                assert_never(effect)

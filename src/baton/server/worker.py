@@ -11,7 +11,7 @@ from typing import Any
 from baton.api.served import ServedModel
 from baton.core.engine.audit import check_seats
 from baton.core.engine.sender import CHUNK_BYTES
-from baton.core.protocol.events import AddWorker
+from baton.core.protocol.events import AddWorker, Stranded
 from baton.core.protocol.messages import Role
 from baton.core.router.policy import LocalPolicy
 from baton.errors import SetupError
@@ -21,11 +21,12 @@ from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
 from baton.runner.ranks.hosts import RankHost, ThisMachine
 from baton.runner.runner import Runner
-from baton.server.driver import Driver, make_hello
+from baton.server.driver import EngineDriver, RouterDriver, make_hello
 from baton.server.engine_shell import EngineShell
 from baton.server.front_end import front_end
 from baton.server.router_shell import RouterShell
 from baton.settings import Settings
+from baton.transport.link import NewLink, TcpLink
 from baton.transport.listener import is_loopback, listen, split_port, url_of
 from baton.transport.nixl_agent import NixlAgent, import_nixl
 from baton.transport.nixl_link import NixlLink
@@ -40,7 +41,7 @@ async def open_worker(
     prefill_urls: list[str],
     on_progress: Callable[[float], None],
     rank_host: RankHost | None = None,
-) -> AsyncIterator[list[Driver]]:
+) -> AsyncIterator[list[EngineDriver | RouterDriver]]:
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
     if settings.kv_transport == "nixl":
@@ -71,14 +72,27 @@ async def open_worker(
         if role == "decode":  # Building it holds the GIL, which would stall every stream later.
             with suppress(ValueError):  # Then the model is served without grammars.
                 vocabulary()
-        engine = EngineShell(role, hello, settings, runner, vocabulary, step_thread, group)
+
+        def report_stranded(event: Stranded) -> None:
+            engine.driver.feed(event)
+
+        new_link: NewLink = TcpLink
         if settings.kv_transport == "nixl":
             chunk_bytes = max(CHUNK_BYTES, runner.pool.spec.bytes_per_token)
-            max_stranded, feed = settings.max_inflight_loads, engine.driver.feed
-            agent = NixlAgent(chunk_bytes, max_stranded, feed, on_loopback=is_loopback(sock))
-            engine.driver.new_link = partial(NixlLink, agent)
-        front = RouterShell(make_hello(id, settings, fingerprint), settings, LocalPolicy(url))
-        front.driver.neighbours[url] = engine.driver
+            max_stranded = settings.max_inflight_loads
+            agent = NixlAgent(
+                chunk_bytes, max_stranded, report_stranded, on_loopback=is_loopback(sock)
+            )
+            new_link = partial(NixlLink, agent)
+        engine = EngineShell(
+            role, hello, settings, runner, vocabulary, step_thread, group, new_link
+        )
+        front = RouterShell(
+            make_hello(id, settings, fingerprint),
+            settings,
+            LocalPolicy(url),
+            in_process={url: engine.driver.accept_in_process},
+        )
         front.driver.feed(AddWorker(url, role))
         for prefill_url in prefill_urls:
             front.driver.feed(AddWorker(prefill_url, "prefill"))

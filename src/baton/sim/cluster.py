@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 from msgspec import structs
 
@@ -112,7 +111,7 @@ class Cluster:
             self.introduce(gateway, name)
         return gateway
 
-    def _supervise(self, gateway: Process, event: Any, effects: list[Effect]) -> None:
+    def _supervise(self, gateway: Process, event: object, effects: list[Effect]) -> None:
         for effect in effects:
             if (
                 isinstance(effect, Unresponsive)

@@ -126,6 +126,10 @@ class TcpLink:
         self._frames.close(problem)
 
 
+NewLink = Callable[[str, Hello, str, OnEvent], TcpLink]
+"""The constructor of `TcpLink`, or of a subclass that moves KV in another way."""
+
+
 class MemoryLink:
     """Joins a worker's own front end to its engine."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from typing import Literal, assert_never
+from typing import Literal, Never, assert_never
 
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import Close, Dial, LinkDown, LinkUp, Log, Received
@@ -41,7 +41,7 @@ class Link:
 class Links:
     def __init__(
         self,
-        context: Context,
+        context: Context[Never],
         timeouts: Timeouts,
         heartbeat_for: Callable[[str], Heartbeat],
         on_message: Callable[[str, Message, Sized], None],

@@ -11,7 +11,6 @@ from baton.core.protocol.events import (
     Answered,
     CloseStream,
     Drain,
-    Effect,
     Exit,
     LinkDown,
     LinkUp,
@@ -19,7 +18,9 @@ from baton.core.protocol.events import (
     Operate,
     Received,
     RemoveWorker,
+    RouterEffect,
     RouterEvent,
+    SharedEffect,
     Tick,
     Unresponsive,
     WorkerRemoved,
@@ -68,7 +69,7 @@ class Router:
         policy: PlacementPolicy,
         max_model_len: int | None = None,
     ) -> None:
-        self.context = Context()
+        self.context = Context[RouterEffect]()
         self.workers: dict[str, Worker] = {}  # by URL
         self.links = Links(
             self.context, timeouts, _heartbeat, self._receive, self._link_lost, self._link_up
@@ -100,7 +101,7 @@ class Router:
             return None
         return "Generation is paused." if "paused" in statuses else "No decode worker is available."
 
-    def handle(self, event: RouterEvent, now: float) -> list[Effect]:
+    def handle(self, event: RouterEvent, now: float) -> list[SharedEffect | RouterEffect]:
         self.context.set_time(now)
         match event:
             case Received() | LinkUp() | LinkDown():

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from baton.core.protocol import outcomes
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import Deliver, OpenStream, PromptScored, StreamEnded
+from baton.core.protocol.events import Deliver, OpenStream, PromptScored, RouterEffect, StreamEnded
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import (
     Cancel,
@@ -40,7 +40,7 @@ _GRACE = ("reconnection", None)
 class Streams:
     def __init__(
         self,
-        context: Context,
+        context: Context[RouterEffect],
         timeouts: Timeouts,
         max_queued: int,
         workers: dict[str, Worker],
