@@ -37,18 +37,18 @@ with ranks.working():
 """
 
 KEEPER = """
-from baton.launch.local import LocalKeeper
+from baton.launch.local import LocalSupervisor
 
 async def main():
-    keeper = LocalKeeper("decode-0", "decode", Settings(model="m", shutdown_timeout=1), 0)
-    keeper._process, keeper.kill, ended = Mock(pid=1), Mock(), asyncio.Event()
-    keeper.wait = ended.wait
+    supervisor = LocalSupervisor("decode-0", "decode", Settings(model="m", shutdown_timeout=1), 0)
+    supervisor._process, supervisor.kill, ended = Mock(pid=1), Mock(), asyncio.Event()
+    supervisor.wait = ended.wait
     {start}
     await asyncio.sleep(0.01)
     stop()
     await asyncio.sleep(0.01)
-    print("killed" if keeper.kill.called else "spared")
-    while not keeper.kill.called:
+    print("killed" if supervisor.kill.called else "spared")
+    while not supervisor.kill.called:
         await asyncio.sleep(0.01)
     print("and killed once its time is up")
 
@@ -92,9 +92,9 @@ def test_a_rank_is_not_blamed_for_the_time_in_which_it_was_stopped():
 
 @pytest.mark.parametrize(
     "start",
-    ["watching = asyncio.create_task(keeper._watch(Mock(), TIMEOUT_S))", "keeper.retire()"],
+    ["watching = asyncio.create_task(supervisor._watch(Mock(), TIMEOUT_S))", "supervisor.retire()"],
     ids=["loading", "retiring"],
 )
-def test_a_keeper_that_was_stopped_gives_its_worker_the_rest_of_its_time(start):
+def test_a_supervisor_that_was_stopped_gives_its_worker_the_rest_of_its_time(start):
     output = run_with_a_stop(KEEPER.format(start=start))
     assert output == "spared\nand killed once its time is up\n"

@@ -94,9 +94,9 @@ async def test_a_silent_caller_does_not_keep_the_ranks_from_joining(servers, mon
     ranks = []
     with socket.socket() as silent:
 
-        def start(orders):
-            silent.connect((orders.host, orders.port))
-            threading.Thread(target=lambda: ranks.append(Rank(orders)), daemon=True).start()
+        def start(args):
+            silent.connect((args.host, args.port))
+            threading.Thread(target=lambda: ranks.append(Rank(args)), daemon=True).start()
             return Mock(ending=lambda: None)
 
         joined = group.Group("decode-0", Mock(address="127.0.0.1", start=start))

@@ -10,7 +10,7 @@ import pytest
 
 from baton.server import bodies, connections
 from baton.system import raise_file_limit
-from baton.transport import waiting_room
+from baton.transport import stall_guard
 from baton.transport.frames import MAGIC
 from tests.client import completion, eventually
 
@@ -110,7 +110,7 @@ async def test_1100_stalled_connections_lock_nobody_out(start, connect, sent):
 
 @pytest.mark.parametrize("sent", STALLS.values(), ids=STALLS)
 async def test_the_longest_stalled_connections_are_evicted_first(start, connect, monkeypatch, sent):
-    monkeypatch.setattr(waiting_room, "MAX_WAITING", 8)
+    monkeypatch.setattr(stall_guard, "MAX_WAITING", 8)
     client = await start()
     stalled = [await connect(client, sent) for _ in range(40)]
     await at_most_waiting(8, stalled)
@@ -120,7 +120,7 @@ async def test_the_longest_stalled_connections_are_evicted_first(start, connect,
 
 @pytest.mark.parametrize("num_sent", [0, 20, -1], ids=["first byte", "headers", "body"])
 async def test_a_burst_of_healthy_clients_is_not_evicted(start, connect, monkeypatch, num_sent):
-    monkeypatch.setattr(waiting_room, "MAX_WAITING", 8)
+    monkeypatch.setattr(stall_guard, "MAX_WAITING", 8)
     client, body = await start(), json.dumps({"prompt": "a"}).encode()
     request = head(len(body), "/tokenize") + body
     burst = await asyncio.gather(*(connect(client, request[:num_sent]) for _ in range(40)))
@@ -132,9 +132,9 @@ async def test_a_burst_of_healthy_clients_is_not_evicted(start, connect, monkeyp
 
 
 async def test_a_flood_is_bounded_even_before_it_counts_as_stalled(start, connect, monkeypatch):
-    monkeypatch.setattr(waiting_room, "MAX_WAITING", 8)
-    monkeypatch.setattr(waiting_room, "MAX_IN_BURST", 16)
-    monkeypatch.setattr(waiting_room, "STALLED_AFTER_S", 10 * HANG_S)
+    monkeypatch.setattr(stall_guard, "MAX_WAITING", 8)
+    monkeypatch.setattr(stall_guard, "MAX_IN_BURST", 16)
+    monkeypatch.setattr(stall_guard, "STALLED_AFTER_S", 10 * HANG_S)
     client = await start()
     flood = [await connect(client, HEALTH[:-5]) for _ in range(40)]
     await at_most_waiting(16, flood)
@@ -142,7 +142,7 @@ async def test_a_flood_is_bounded_even_before_it_counts_as_stalled(start, connec
 
 
 async def test_idle_connections_are_bounded_in_number(start, connect, monkeypatch):
-    monkeypatch.setattr(waiting_room, "MAX_WAITING", 8)
+    monkeypatch.setattr(stall_guard, "MAX_WAITING", 8)
     client, idle = await start(), []
     for _ in range(20):
         idle.append(await connect(client, HEALTH))

@@ -1,4 +1,4 @@
-"""A worker under `baton serve`. Its orders come on stdin, and its reports go to a pipe."""
+"""A worker under `baton serve`. Its args come on stdin, and its reports go to a pipe."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ from baton.settings import Settings
 from baton.system import die_with_parent
 
 
-class Orders(Struct, frozen=True):
+class WorkerArgs(Struct, frozen=True):
     """Not arguments, since any user can read those and the settings hold secrets."""
 
     id: str
@@ -36,19 +36,19 @@ def main() -> None:
     if not (line := sys.stdin.buffer.readline()):
         return
     threading.Thread(target=_exit_with_stdin, daemon=True).start()
-    orders = msgspec.json.decode(line, type=Orders)
-    start_logging(orders.id)
+    args = msgspec.json.decode(line, type=WorkerArgs)
+    start_logging(args.id)
 
     def report(message: Report) -> None:
-        os.write(orders.report_fd, msgspec.json.encode(message) + b"\n")
+        os.write(args.report_fd, msgspec.json.encode(message) + b"\n")
 
     async def work() -> None:
         from baton.server.front_end import run_until_stopped
         from baton.server.worker import open_worker
 
-        settings, sock = Settings(**orders.settings), socket.socket(fileno=orders.socket_fd)
+        settings, sock = Settings(**args.settings), socket.socket(fileno=args.socket_fd)
         async with open_worker(
-            orders.id, orders.role, settings, sock, [], lambda part: report(Report(progress=part))
+            args.id, args.role, settings, sock, [], lambda part: report(Report(progress=part))
         ) as drivers:
             await run_until_stopped(drivers, settings)
 

@@ -7,16 +7,16 @@ from baton.errors import SetupError
 
 
 def share_devices(
-    wishes: list[str], num_gpus: int | None = None, sizes: list[int] | None = None
+    requested: list[str], num_gpus: int | None = None, sizes: list[int] | None = None
 ) -> list[str]:
     """Each worker's first device. One that names none takes the row of GPUs that is used least."""
-    if num_gpus is None and any(wish in ("auto", "cuda") for wish in wishes):
+    if num_gpus is None and any(device in ("auto", "cuda") for device in requested):
         from baton.runner.gpus import count_gpus  # It imports torch, which is slow.
 
-        num_gpus = count_gpus(required=any(wish.startswith("cuda") for wish in wishes))
-    devices, sizes = list(wishes), sizes or [1] * len(wishes)
-    for index, (wish, size) in enumerate(zip(wishes, sizes, strict=True)):
-        if wish in ("auto", "cuda") and num_gpus:
+        num_gpus = count_gpus(required=any(device.startswith("cuda") for device in requested))
+    devices, sizes = list(requested), sizes or [1] * len(requested)
+    for index, (device, size) in enumerate(zip(requested, sizes, strict=True)):
+        if device in ("auto", "cuda") and num_gpus:
             if size > num_gpus:
                 raise SetupError(
                     f"A worker of {size} ranks needs {size} GPUs; torch sees {num_gpus}."
@@ -25,7 +25,7 @@ def share_devices(
             firsts = [f"cuda:{first}" for first in range(num_gpus - size + 1)]
             loads = [sum(users[gpu] for gpu in _span(first, size)) for first in firsts]
             devices[index] = firsts[loads.index(min(loads))]
-        elif wish == "auto":
+        elif device == "auto":
             devices[index] = "cpu"
     return devices
 

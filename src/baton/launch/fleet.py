@@ -11,7 +11,7 @@ from baton.core.router.placement import Worker
 from baton.core.router.router import Router
 from baton.errors import SetupError
 from baton.launch.console import Loading
-from baton.launch.keeper import Keeper
+from baton.launch.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -19,67 +19,69 @@ Feed = Callable[[AddWorker | RemoveWorker], None]
 
 
 class Fleet:
-    def __init__(self, keepers: Sequence[Keeper]) -> None:
-        self._keepers = {keeper.url: keeper for keeper in keepers}
+    def __init__(self, supervisors: Sequence[Supervisor]) -> None:
+        self._supervisors = {supervisor.url: supervisor for supervisor in supervisors}
         self._restarts: dict[str, asyncio.Task[None]] = {}
 
     @property
     def workers(self) -> list[AddWorker]:
-        return [_introduce(keeper) for keeper in self._keepers.values()]
+        return [_introduce(supervisor) for supervisor in self._supervisors.values()]
 
     def spawn(self) -> None:
-        for keeper in self._keepers.values():
-            keeper.spawn()
+        for supervisor in self._supervisors.values():
+            supervisor.spawn()
 
     async def start(self, router: Router, feed: Feed, stopped: asyncio.Task[None]) -> bool:
         """Wait until all are up, and restart them from then on. False if `stopped` came first.
 
         A worker that fails before then would only fail again, so that is an error.
         """
-        keepers = list(self._keepers.values())
-        with Loading([keeper.id for keeper in keepers]) as loading:
-            ended = [asyncio.create_task(k.wait(partial(loading.update, k.id))) for k in keepers]
+        supervisors = list(self._supervisors.values())
+        with Loading([supervisor.id for supervisor in supervisors]) as loading:
+            ended = [
+                asyncio.create_task(s.wait(partial(loading.update, s.id))) for s in supervisors
+            ]
             while any(worker.link.is_starting for worker in router.workers.values()):
                 done, _ = await asyncio.wait([stopped, *ended], timeout=0.02)
                 if stopped in done:
                     return False
                 for task in done:
                     raise SetupError(task.result())
-        for keeper, end in zip(keepers, ended, strict=True):
-            if worker := router.workers.get(keeper.url):
+        for supervisor, end in zip(supervisors, ended, strict=True):
+            if worker := router.workers.get(supervisor.url):
                 log.info(f"{worker.id} is up at {worker.url}{_describe(worker.link.hello)}.")
-                restart = keeper.keep_alive(end, worker, partial(self._move, router, feed))
-                self._restarts[keeper.id] = asyncio.create_task(restart)
+                restart = supervisor.keep_alive(end, worker, partial(self._move, router, feed))
+                self._restarts[supervisor.id] = asyncio.create_task(restart)
             else:
-                keeper.terminate()  # An operator has removed it already.
+                supervisor.terminate()  # An operator has removed it already.
         return True
 
     def end_process(self, verdict: Unresponsive | WorkerRemoved) -> None:
-        if (keeper := self._keepers.get(verdict.url)) is None:
+        if (supervisor := self._supervisors.get(verdict.url)) is None:
             return  # An operator added it, or it has moved.
         if isinstance(verdict, Unresponsive):
-            keeper.kill(verdict.pid)
-        elif keeper.id in self._restarts:
-            keeper.retire()
+            supervisor.kill(verdict.pid)
+        elif supervisor.id in self._restarts:
+            supervisor.retire()
 
     def stop(self) -> None:
-        for keeper in self._keepers.values():
-            keeper.terminate()
-        for keeper in self._keepers.values():
-            keeper.reap()
+        for supervisor in self._supervisors.values():
+            supervisor.terminate()
+        for supervisor in self._supervisors.values():
+            supervisor.reap()
 
     def _move(self, router: Router, feed: Feed, old: Worker) -> Worker:
         """The new address comes first, so that waiting streams never lack a worker to wait for."""
-        keeper = self._keepers.pop(old.url)
-        self._keepers[keeper.url] = keeper
-        log.info(f"{keeper.id} moves to {keeper.url}.")
-        feed(_introduce(keeper))
+        supervisor = self._supervisors.pop(old.url)
+        self._supervisors[supervisor.url] = supervisor
+        log.info(f"{supervisor.id} moves to {supervisor.url}.")
+        feed(_introduce(supervisor))
         feed(RemoveWorker(old.url))
-        return router.workers[keeper.url]
+        return router.workers[supervisor.url]
 
 
-def _introduce(keeper: Keeper) -> AddWorker:
-    return AddWorker(keeper.url, keeper.role, keeper.id, supervised=True)
+def _introduce(supervisor: Supervisor) -> AddWorker:
+    return AddWorker(supervisor.url, supervisor.role, supervisor.id, supervised=True)
 
 
 def _describe(hello: Hello | None) -> str:

@@ -14,10 +14,10 @@ import msgspec
 
 from baton.awake import sleep_awake
 from baton.core.protocol.messages import Role
-from baton.launch.child import Orders, Report
+from baton.launch.child import Report, WorkerArgs
 from baton.launch.devices import count_sharers, share_devices
-from baton.launch.keeper import Keeper, Wish
 from baton.launch.memory import plan_memory
+from baton.launch.supervisor import Supervisor, WorkerSpec
 from baton.settings import Settings
 from baton.system import describe_exit
 from baton.transport.listener import bind, bind_or_any, url_of
@@ -26,20 +26,20 @@ _HOST = "127.0.0.1"
 _STOP_TIMEOUT_S = 2.0
 
 
-def place_here(wishes: list[Wish]) -> list["LocalKeeper"]:
-    sizes = [wish.settings.num_ranks for wish in wishes]
-    devices = share_devices([wish.settings.device for wish in wishes], sizes=sizes)
+def place_here(specs: list[WorkerSpec]) -> list["LocalSupervisor"]:
+    sizes = [spec.settings.num_ranks for spec in specs]
+    devices = share_devices([spec.settings.device for spec in specs], sizes=sizes)
     workers = []
-    for wish, device, count in zip(wishes, devices, count_sharers(devices, sizes), strict=True):
-        own = {"device": device, "workers_per_device": max(wish.settings.workers_per_device, count)}
-        workers.append(wish.settings.model_copy(update=own))
+    for spec, device, count in zip(specs, devices, count_sharers(devices, sizes), strict=True):
+        own = {"device": device, "workers_per_device": max(spec.settings.workers_per_device, count)}
+        workers.append(spec.settings.model_copy(update=own))
     return [
-        LocalKeeper(wish.id, wish.role, settings, wish.preferred_port)
-        for wish, settings in zip(wishes, plan_memory(workers), strict=True)
+        LocalSupervisor(spec.id, spec.role, settings, spec.preferred_port)
+        for spec, settings in zip(specs, plan_memory(workers), strict=True)
     ]
 
 
-class LocalKeeper(Keeper):
+class LocalSupervisor(Supervisor):
     def __init__(self, id: str, role: Role, settings: Settings, preferred_port: int) -> None:
         self.id = id
         self.role = role
@@ -62,7 +62,7 @@ class LocalKeeper(Keeper):
         sock, self._sock = self._sock or bind(_HOST, self._port), None
         self._spawned_at = time.monotonic()
         self._report_fd, child_fd = os.pipe()
-        orders = Orders(self.id, self.role, self._settings.model_dump(), sock.fileno(), child_fd)
+        args = WorkerArgs(self.id, self.role, self._settings.model_dump(), sock.fileno(), child_fd)
         with sock, open(child_fd, "wb"):
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "baton.launch.child", self.id],
@@ -72,7 +72,7 @@ class LocalKeeper(Keeper):
             )
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # `wait` will say how it ended.
-            os.write(self._process.stdin.fileno(), msgspec.json.encode(orders) + b"\n")
+            os.write(self._process.stdin.fileno(), msgspec.json.encode(args) + b"\n")
 
     async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:
         assert self._process is not None and self._process.stdin is not None

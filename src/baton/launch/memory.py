@@ -33,7 +33,7 @@ def count_reserved(workers: Iterable[Settings]) -> int:
 def subtract_reserved(available: int, workers: list[Settings], where: str) -> int:
     """The bytes that are left to divide among the CPU workers of a machine."""
     reserved = count_reserved(workers)
-    if reserved > max(0, available) and any(map(_needs_room, workers)):
+    if reserved > max(0, available) and any(map(_needs_spare_memory, workers)):
         raise SetupError(
             "Too little memory: the workers' --kv-offload-memory and --worker-memory add up to "
             f"{describe_size(reserved)}, and {where} has {describe_size(max(0, available))} "
@@ -52,6 +52,6 @@ def _divides(worker: Settings) -> bool:
     return worker.device == "cpu" and not worker.worker_memory
 
 
-def _needs_room(worker: Settings) -> bool:
+def _needs_spare_memory(worker: Settings) -> bool:
     """A worker with `worker_memory` takes it whatever is available."""
     return not worker.worker_memory and bool(worker.device == "cpu" or worker.kv_offload_memory)

@@ -1,4 +1,4 @@
-"""The process of a rank after the first. Its orders come on stdin, and it ends when rank 0 does."""
+"""The process of a rank after the first. Its args come on stdin, and it ends when rank 0 does."""
 
 import socket
 import sys
@@ -16,7 +16,14 @@ from baton.launch.console import start_logging
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import Clock, RankLost
 from baton.runner.ranks.follower import Follower
-from baton.runner.ranks.messages import Failed, Joining, Loaded, Message, Pulse, RankOrders
+from baton.runner.ranks.messages import (
+    Failed,
+    Joining,
+    Loaded,
+    RankArgs,
+    RankHeartbeat,
+    RankMessage,
+)
 from baton.system import die_with_parent
 
 _PULSES_PER_TIMEOUT = 8
@@ -25,30 +32,30 @@ _CULPRIT_FIRST_S = 2.0
 
 
 class Rank:
-    def __init__(self, orders: RankOrders) -> None:
-        self._orders = orders
+    def __init__(self, args: RankArgs) -> None:
+        self._args = args
         self._clock, self._call_clock = Clock(), Clock()
         self._lock = threading.Lock()
-        self._steps, self._host = _dial(orders, for_calls=False)
-        self._calls, _ = _dial(orders, for_calls=True)
+        self._steps, self._host = _dial(args, for_calls=False)
+        self._calls, _ = _dial(args, for_calls=True)
 
     def run(self) -> None:
         self._spawn(self._pulse)
         self._guard(self._follow)
 
     def _follow(self) -> None:
-        follower = Follower(self._orders, self._host, self._clock)
+        follower = Follower(self._args, self._host, self._clock)
         self._report(Loaded(follower.digests))
         self._spawn(lambda: follower.answer_calls(self._calls, self._call_clock))
         follower.run_steps(self._steps)
 
     def _pulse(self) -> None:
-        timeout_s = self._orders.settings["step_timeout"]
+        timeout_s = self._args.settings["step_timeout"]
         while True:
-            self._report(Pulse(max(self._clock.working_s, self._call_clock.working_s)))
+            self._report(RankHeartbeat(max(self._clock.working_s, self._call_clock.working_s)))
             time.sleep(min(timeout_s / _PULSES_PER_TIMEOUT, _LONGEST_PULSE_S))
 
-    def _report(self, message: Message) -> None:
+    def _report(self, message: RankMessage) -> None:
         with self._lock:
             messages.send(self._steps, message)
 
@@ -72,25 +79,25 @@ class Rank:
             output.flush_and_exit(1)
 
 
-def _dial(orders: RankOrders, *, for_calls: bool) -> tuple[Connection, str]:
+def _dial(args: RankArgs, *, for_calls: bool) -> tuple[Connection, str]:
     """A connection to rank 0, and this machine's address on the way there."""
-    sock = socket.create_connection((orders.host, orders.port))
+    sock = socket.create_connection((args.host, args.port))
     host, line = sock.getsockname()[0], messages.wrap(sock)
-    answer_challenge(line, orders.key)
-    deliver_challenge(line, orders.key)
-    messages.send(line, Joining(orders.rank, for_calls))
+    answer_challenge(line, args.key)
+    deliver_challenge(line, args.key)
+    messages.send(line, Joining(args.rank, for_calls))
     return line, host
 
 
-def follow(orders: RankOrders) -> None:
-    start_logging(f"{orders.worker} rank {orders.rank}")
+def follow(args: RankArgs) -> None:
+    start_logging(f"{args.worker} rank {args.rank}")
     try:
-        rank = Rank(orders)
+        rank = Rank(args)
     except (EOFError, OSError) as error:
-        sys.exit(f"{orders.worker} rank {orders.rank} cannot reach rank 0: {error!r}")
+        sys.exit(f"{args.worker} rank {args.rank} cannot reach rank 0: {error!r}")
     rank.run()
 
 
 if __name__ == "__main__":
     die_with_parent()
-    follow(msgspec.json.decode(sys.stdin.buffer.read(), type=RankOrders))
+    follow(msgspec.json.decode(sys.stdin.buffer.read(), type=RankArgs))

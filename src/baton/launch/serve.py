@@ -14,8 +14,8 @@ from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.launch.console import announce
 from baton.launch.fleet import Fleet
-from baton.launch.keeper import Keeper, Wish
 from baton.launch.local import place_here
+from baton.launch.supervisor import Supervisor, WorkerSpec
 from baton.model.checkpoint import Checkpoint
 from baton.settings import Settings
 from baton.settings.sources import Configuration
@@ -35,12 +35,12 @@ async def serve(configuration: Configuration) -> None:
     log.info(f"Loading {settings.model}.")
     on_ray = settings.distributed_executor_backend == "ray"
     shared = _share(settings, checkpoint, on_ray=on_ray)
-    wishes = _list_workers(configuration, shared)
-    _check_model(checkpoint, wishes)
+    specs = _list_workers(configuration, shared)
+    _check_model(checkpoint, specs)
     if not on_ray:
         checkpoint.weight_files()  # They are downloaded once, not by each worker.
     fleet = Fleet(
-        await _place_on_ray(wishes, settings.queue_timeout) if on_ray else place_here(wishes)
+        await _place_on_ray(specs, settings.queue_timeout) if on_ray else place_here(specs)
     )
     try:
         fleet.spawn()
@@ -52,11 +52,11 @@ async def serve(configuration: Configuration) -> None:
         fleet.stop()
 
 
-def _check_model(checkpoint: Checkpoint, wishes: list[Wish]) -> None:
+def _check_model(checkpoint: Checkpoint, specs: list[WorkerSpec]) -> None:
     """Refuse a model before its weights are downloaded and before any worker starts."""
     from baton.runner.preflight import check_draft, check_model  # This imports transformers.
 
-    for role, settings in {wish.role: wish.settings for wish in wishes}.items():
+    for role, settings in {spec.role: spec.settings for spec in specs}.items():
         check_model(settings, checkpoint)
         if role == "decode":
             check_draft(settings, checkpoint)
@@ -77,27 +77,27 @@ def _find_folder(model: str | None) -> str | None:
     return path if model and os.path.isdir(path := absolute_path(model)) else None
 
 
-def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[Wish]:
+def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[WorkerSpec]:
     settings = configuration.shared
     counts: dict[Role, int] = {"prefill": settings.num_prefill, "decode": settings.num_decode}
     workers = [(f"{role}-{i}", role) for role, count in counts.items() for i in range(count)]
-    wishes = []
+    specs = []
     for port, (id, role) in enumerate(workers, settings.port + 1):
         own = configuration.by_role[role].model_copy(update=shared)
         if folder := _find_folder(own.speculative_model):
             own = own.model_copy(update={"speculative_model": folder})
-        wishes.append(Wish(id, role, own, port if settings.port and port < 65536 else 0))
-    return wishes
+        specs.append(WorkerSpec(id, role, own, port if settings.port and port < 65536 else 0))
+    return specs
 
 
-async def _place_on_ray(wishes: list[Wish], timeout_s: float) -> Sequence[Keeper]:
+async def _place_on_ray(specs: list[WorkerSpec], timeout_s: float) -> Sequence[Supervisor]:
     if not find_spec("ray"):
         raise SetupError(
             "--distributed-executor-backend ray needs Ray: pip install 'baton-serve[ray]'"
         )
     from baton.launch.ray.placement import place_workers
 
-    return await place_workers(wishes, timeout_s)
+    return await place_workers(specs, timeout_s)
 
 
 async def _run_gateway(

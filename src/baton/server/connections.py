@@ -15,7 +15,7 @@ from typing import cast
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from baton.transport.waiting_room import WaitingRoom
+from baton.transport.stall_guard import StallGuard
 
 HEADERS_TIMEOUT_S = 60.0
 KEEP_ALIVE_S = 3630.0  # aiohttp's default, which outlasts the idle timeouts of load balancers
@@ -27,8 +27,8 @@ _END_OF_HEADERS = b"\r\n\r\n"
 class Connections:
     def __init__(self, new_handler: Callable[[], asyncio.Protocol]) -> None:
         self._new_handler = new_handler
-        self._arriving = WaitingRoom(HEADERS_TIMEOUT_S)
-        self._idle = WaitingRoom(KEEP_ALIVE_S)
+        self._arriving = StallGuard(HEADERS_TIMEOUT_S)
+        self._idle = StallGuard(KEEP_ALIVE_S)
 
     def new(self) -> asyncio.Protocol:
         return _Connection(self._new_handler(), self._arriving, self._idle)
@@ -50,11 +50,11 @@ async def track_requests(request: web.Request, handler: Handler) -> web.StreamRe
 class _Connection(asyncio.Protocol):
     """Passes every event on to aiohttp's protocol."""
 
-    def __init__(self, handler: asyncio.Protocol, arriving: WaitingRoom, idle: WaitingRoom) -> None:
+    def __init__(self, handler: asyncio.Protocol, arriving: StallGuard, idle: StallGuard) -> None:
         self._handler = handler
         self._arriving = arriving
         self._idle = idle
-        self._room: WaitingRoom | None = None
+        self._guard: StallGuard | None = None
         self._transport: asyncio.Transport | None = None
         self._headers: bytearray | None = bytearray()  # None from their end until the next request
 
@@ -101,12 +101,12 @@ class _Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._handler.resume_writing()
 
-    def _move_to(self, room: WaitingRoom | None) -> None:
-        if self._room and self._room is not room:
-            self._room.leave(self._abort)
-        self._room = room if self._transport else None
-        if self._room:
-            self._room.enter(self._abort)
+    def _move_to(self, guard: StallGuard | None) -> None:
+        if self._guard and self._guard is not guard:
+            self._guard.leave(self._abort)
+        self._guard = guard if self._transport else None
+        if self._guard:
+            self._guard.enter(self._abort)
 
     def _abort(self) -> None:
         if self._transport:

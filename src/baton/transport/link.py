@@ -50,7 +50,7 @@ class TcpLink:
         self._unsent.append(message)
 
     def flush(self) -> None:
-        """Write what the socket has room for. The rest follows when the peer has read that.
+        """Write what fits in the socket's buffers. The rest follows when the peer has read that.
 
         A burst is therefore no reason to close a link. A peer that has stopped reading has also
         stopped its heartbeats, so the core closes its link within the peer timeout.

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from baton.errors import SetupError
 from baton.transport.frames import MAGIC
-from baton.transport.waiting_room import WaitingRoom
+from baton.transport.stall_guard import StallGuard
 
 BACKLOG = 4096
 _FIRST_BYTE_TIMEOUT_S = 60.0
@@ -87,7 +87,7 @@ async def split_port(sock: socket.socket, on_http: Handler, on_peer: Handler) ->
 
     `on_peer` returns when its connection ends, and it limits the time for a greeting.
     """
-    loop, silent = asyncio.get_running_loop(), WaitingRoom(_FIRST_BYTE_TIMEOUT_S)
+    loop, silent = asyncio.get_running_loop(), StallGuard(_FIRST_BYTE_TIMEOUT_S)
     peer_slots = asyncio.Semaphore(silent.capacity)
 
     async def sort(connection: socket.socket) -> None:
@@ -115,14 +115,14 @@ async def split_port(sock: socket.socket, on_http: Handler, on_peer: Handler) ->
                 await asyncio.sleep(0)  # Each connection is counted before the next is accepted.
 
 
-async def _peek(connection: socket.socket, room: WaitingRoom) -> bytes:
-    """Raises BlockingIOError if the room puts the connection out before its first byte."""
+async def _peek(connection: socket.socket, guard: StallGuard) -> bytes:
+    """Raises BlockingIOError if the guard evicts the connection before its first byte."""
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection.fileno(), woken.set)
-    room.enter(woken.set)
+    guard.enter(woken.set)
     try:
         await woken.wait()
     finally:
-        room.leave(woken.set)
+        guard.leave(woken.set)
         loop.remove_reader(connection.fileno())
     return connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)

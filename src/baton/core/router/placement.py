@@ -174,6 +174,6 @@ class Worker:
             self.prefixes.popitem(last=False)
 
 
-def rank_workers(workers: list[Worker], stream: Stream) -> list[Worker]:
+def sort_by_cost(workers: list[Worker], stream: Stream) -> list[Worker]:
     """The best first."""
     return workers if len(workers) == 1 else sorted(workers, key=lambda w: w.cost(stream))

@@ -24,7 +24,7 @@ from baton.core.protocol.messages import (
 from baton.core.protocol.prefixes import cache_key, extend_hashes
 from baton.core.protocol.state import Wait, Waiter
 from baton.core.protocol.step import Token
-from baton.core.router.placement import PREFIX_BLOCK, Attempt, Stream, Worker, rank_workers
+from baton.core.router.placement import PREFIX_BLOCK, Attempt, Stream, Worker, sort_by_cost
 from baton.core.router.policy import PlacementPolicy
 
 MAX_STRIKES = 3
@@ -257,7 +257,7 @@ class Streams:
         sibling = self.by_id.get(stream.sibling or 0)
         twin = sibling.attempt if sibling and sibling.attempt else None
         twin = twin if twin and twin.worker in candidates else None
-        worker = twin.worker if twin else rank_workers(candidates, stream)[0]
+        worker = twin.worker if twin else sort_by_cost(candidates, stream)[0]
         attempt = Attempt(self._context.mint_id(), stream, worker, worker.count_uncached(stream))
         if not is_suspect:
             attempt.peers = twin.peers if twin else self._suggest_prefill(attempt)
@@ -293,34 +293,36 @@ class Streams:
             and worker.takes_work
             and not find_mismatch(decoder.fingerprint, worker.fingerprint)
         ]
-        ranked = rank_workers(usable, stream)[:_MAX_PEERS]
-        if ranked and attempt.num_uncached > threshold:
-            attempt.prefill = ranked[0]
+        best = sort_by_cost(usable, stream)[:_MAX_PEERS]
+        if best and attempt.num_uncached > threshold:
+            attempt.prefill = best[0]
             attempt.prefill.prefills[attempt.id] = attempt.prefill.count_uncached(stream)
             attempt.prefill.remember(stream)
-        return tuple(worker.url for worker in ranked)
+        return tuple(worker.url for worker in best)
 
-    def _room(self) -> tuple[int, int] | None:
+    def _length_limits(self) -> tuple[int, int] | None:
         """The smallest context and decode pool, once a decode worker has said what it has."""
         pools = [limits.pool_tokens for worker in self.decoders if (limits := worker.limits)]
         return (self.max_model_len or 0, min(pools)) if pools else None
 
     def _refuse_oversize(self, stream: Stream) -> Outcome | None:
-        generation, room = stream.generation, self._room()
-        if room is None:
+        generation, limits = stream.generation, self._length_limits()
+        if limits is None:
             return None
-        return outcomes.refuse_oversize(len(generation.prompt), generation.max_tokens, *room)
+        return outcomes.refuse_oversize(len(generation.prompt), generation.max_tokens, *limits)
 
     def _settle_length(self, stream: Stream) -> Outcome | None:
         """Once there is output, max_tokens stays, so that a resume ends at the same token."""
-        generation, room = stream.generation, self._room()
-        assert room is not None
+        generation, limits = stream.generation, self._length_limits()
+        assert limits is not None
         if stream.output:
             return None
         max_tokens = generation.max_tokens
-        if refusal := outcomes.refuse_oversize(len(generation.prompt), max_tokens, *room):
+        if refusal := outcomes.refuse_oversize(len(generation.prompt), max_tokens, *limits):
             return refusal
-        stream.max_tokens = min(room) - len(generation.prompt) if max_tokens is None else max_tokens
+        stream.max_tokens = (
+            min(limits) - len(generation.prompt) if max_tokens is None else max_tokens
+        )
         return None if stream.max_tokens or generation.scores_prompt else Outcome(Reason.LENGTH)
 
     def _detach(self, attempt: Attempt) -> None:

@@ -82,16 +82,16 @@ class WorkerActor:
 
 
 class RankActor:
-    def follow(self, orders: Any) -> None:
+    def follow(self, args: Any) -> None:
         from baton.launch.rank import follow
 
-        follow(orders)
+        follow(args)
 
 
 class RayRank:
-    def __init__(self, orders: Any, place: PlacementGroup) -> None:
-        self._actor = start_actor(RankActor, place, orders.rank)
-        self._ended = self._actor.follow.remote(orders)
+    def __init__(self, args: Any, place: PlacementGroup) -> None:
+        self._actor = start_actor(RankActor, place, args.rank)
+        self._ended = self._actor.follow.remote(args)
 
     def ending(self) -> str | None:
         return "has died" if ray.wait([self._ended], timeout=0)[0] else None
@@ -106,8 +106,8 @@ class RayRanks(msgspec.Struct):
     address: str
     place: PlacementGroup
 
-    def start(self, orders: Any) -> RayRank:
-        return RayRank(orders, self.place)
+    def start(self, args: Any) -> RayRank:
+        return RayRank(args, self.place)
 
 
 async def _work(

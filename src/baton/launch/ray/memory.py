@@ -2,7 +2,7 @@
 
 Each node is measured once, before the first of these workers loads there. Offload memory is set
 aside, and a CPU rank gets the part of the rest that it has of the node's cores. Ray never hands
-out more cores than a node has, so there is still room for a worker that moves in later.
+out more cores than a node has, so memory is left for a worker that moves in later.
 """
 
 import logging
@@ -27,7 +27,7 @@ class Node(NamedTuple):
 class ClusterMemory:
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
-        self._wishes: dict[str, Settings] = {}  # by worker; without the offload memory it gave up
+        self._requested: dict[str, Settings] = {}  # by worker, less any offload memory it lost
         self._places: dict[str, tuple[Node, ...]] = {}  # by worker, with a node for each rank
         self._first: dict[str, int] = {}  # by worker, the bytes beside its offload memory
         self._grants: dict[tuple[str, tuple[Node, ...]], Settings] = {}
@@ -37,14 +37,14 @@ class ClusterMemory:
         place = self._places[id] = tuple(self._nodes.setdefault(node.id, node) for node in nodes)
         granted = self._grants.get((id, place), settings)
         offload = {"kv_offload_memory": granted.kv_offload_memory}
-        self._wishes[id] = settings.model_copy(update=offload)
+        self._requested[id] = settings.model_copy(update=offload)
 
     def settings_for(self, id: str) -> Settings:
         """The worker's settings with its `worker_memory`. Every worker must have a place."""
         key = id, self._places[id]
         if key not in self._grants:
             num_bytes = self._plan_move(id) if id in self._first else self._plan_start(id)
-            self._grants[key] = grant(self._wishes[id], num_bytes)
+            self._grants[key] = grant(self._requested[id], num_bytes)
         return self._grants[key]
 
     def _plan_start(self, id: str) -> int:
@@ -55,12 +55,12 @@ class ClusterMemory:
 
     def _plan_move(self, id: str) -> int:
         """A worker keeps its first memory wherever the nodes are large enough for it."""
-        first, wish = self._first[id], self._wishes[id]
-        if wish.worker_memory or self._share(id, lambda node: node.total_bytes) >= first:
+        first, settings = self._first[id], self._requested[id]
+        if settings.worker_memory or self._share(id, lambda node: node.total_bytes) >= first:
             return first
-        without = ", and without its offload memory" if wish.kv_offload_memory else ""
+        without = ", and without its offload memory" if settings.kv_offload_memory else ""
         log.warning(f"{id} has moved to a smaller node. It starts with what fits there{without}.")
-        self._wishes[id] = wish.model_copy(update={"kv_offload_memory": None})
+        self._requested[id] = settings.model_copy(update={"kv_offload_memory": None})
         return min(first, max(0, self._share(id, lambda node: node.available_bytes)))
 
     def _share(self, id: str, memory_of: Callable[[Node], int]) -> int:
@@ -68,22 +68,22 @@ class ClusterMemory:
 
         All ranks of a worker have equal pools, so the node with the least for a rank decides.
         """
-        wish, per_rank = self._wishes[id], []
+        settings, per_rank = self._requested[id], []
         for node, num_ranks in Counter(self._places[id]).items():
             spare = memory_of(node) - count_reserved(self._residents(node))
-            if wish.device == "cpu":
-                by_cores = spare * (wish.threads or 1) // self._count_usable_cores(node)
-                per_rank.append(min(by_cores, spare // (wish.workers_per_device * num_ranks)))
+            if settings.device == "cpu":
+                by_cores = spare * (settings.threads or 1) // self._count_usable_cores(node)
+                per_rank.append(min(by_cores, spare // (settings.workers_per_device * num_ranks)))
             else:
                 per_rank.append(min(0, spare))
-        return wish.num_ranks * min(per_rank)
+        return settings.num_ranks * min(per_rank)
 
     def _residents(self, node: Node) -> list[Settings]:
         """The workers whose rank 0, which holds the offload memory, is on this node."""
-        return [self._wishes[id] for id, place in self._places.items() if place[0] == node]
+        return [self._requested[id] for id, place in self._places.items() if place[0] == node]
 
     def _count_usable_cores(self, node: Node) -> int:
         """The most cores that the CPU workers could ever reserve together on this node."""
-        on_cpu = [wish for wish in self._wishes.values() if wish.device == "cpu"]
-        threads = [wish.threads or 1 for wish in on_cpu for _ in range(wish.num_ranks)]
+        on_cpu = [settings for settings in self._requested.values() if settings.device == "cpu"]
+        threads = [settings.threads or 1 for settings in on_cpu for _ in range(settings.num_ranks)]
         return min(sum(threads), node.num_cores - node.num_cores % math.gcd(*threads))

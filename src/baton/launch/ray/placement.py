@@ -8,26 +8,26 @@ import ray
 from ray.util.placement_group import placement_group
 
 from baton.errors import SetupError
-from baton.launch.keeper import Wish
-from baton.launch.ray.keeper import RayKeeper
 from baton.launch.ray.memory import ClusterMemory
+from baton.launch.ray.supervisor import RaySupervisor
+from baton.launch.supervisor import WorkerSpec
 
 log = logging.getLogger(__name__)
 
 _QUIET_WAIT_S = 5.0
 
 
-async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]:
-    for settings in (wish.settings for wish in wishes):
+async def place_workers(specs: list[WorkerSpec], timeout_s: float) -> list[RaySupervisor]:
+    for settings in (spec.settings for spec in specs):
         if ":" in settings.device:
             raise SetupError(f"Ray chooses the GPUs: use --device cuda, not {settings.device}.")
     _connect()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
     has_gpus = any(node.get("GPU") for node in nodes)
-    default_threads = share_cores(cores, sum(wish.settings.num_ranks for wish in wishes))
-    keepers, places, memory = [], [], ClusterMemory()
-    for id, role, settings, port in wishes:
+    default_threads = share_cores(cores, sum(spec.settings.num_ranks for spec in specs))
+    supervisors, places, memory = [], [], ClusterMemory()
+    for id, role, settings, port in specs:
         on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)
         threads = settings.threads or (1 if on_gpu else default_threads)
         own = {"device": "cuda" if on_gpu else "cpu", "threads": threads}
@@ -36,18 +36,18 @@ async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]
             bundle["GPU"] = 1 / settings.workers_per_device if settings.num_ranks == 1 else 1
         places.append(placement_group([bundle] * settings.num_ranks, "PACK"))
         placed = settings.model_copy(update=own)
-        keepers.append(RayKeeper(id, role, placed, port, places[-1], memory))
+        supervisors.append(RaySupervisor(id, role, placed, port, places[-1], memory))
     ready = [asyncio.ensure_future(place.ready()) for place in places]
     for wait_s in (min(_QUIET_WAIT_S, timeout_s), max(timeout_s - _QUIET_WAIT_S, 0)):
         await asyncio.wait(ready, timeout=wait_s)
         unplaced = [
-            f"{keeper.id} ({place.bundle_count} x {place.bundle_specs[0]})"
-            for keeper, place, task in zip(keepers, places, ready, strict=True)
+            f"{supervisor.id} ({place.bundle_count} x {place.bundle_specs[0]})"
+            for supervisor, place, task in zip(supervisors, places, ready, strict=True)
             if not task.done()
         ]
         if not unplaced:
-            await _start_actors(keepers, timeout_s)
-            return keepers
+            await _start_actors(supervisors, timeout_s)
+            return supervisors
         log.warning(f"Waiting for Ray to find room for {', '.join(unplaced)}.")
     raise SetupError(
         f"Ray found no room for {', '.join(unplaced)} in {timeout_s:g} s (--queue-timeout). "
@@ -55,10 +55,10 @@ async def place_workers(wishes: list[Wish], timeout_s: float) -> list[RayKeeper]
     )
 
 
-async def _start_actors(keepers: list[RayKeeper], timeout_s: float) -> None:
+async def _start_actors(supervisors: list[RaySupervisor], timeout_s: float) -> None:
     try:
         async with asyncio.timeout(timeout_s):
-            await asyncio.gather(*(keeper.find_place() for keeper in keepers))
+            await asyncio.gather(*(supervisor.find_place() for supervisor in supervisors))
     except TimeoutError as error:
         raise SetupError(
             f"Ray has not started the workers in {timeout_s:g} s (--queue-timeout). "

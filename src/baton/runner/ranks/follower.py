@@ -12,7 +12,15 @@ from baton.runner.load import find_device, load_shard
 from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, dist
-from baton.runner.ranks.messages import Allocate, Connect, CopyKV, Done, PutAdapter, RankOrders, Run
+from baton.runner.ranks.messages import (
+    Allocate,
+    Connect,
+    CopyKV,
+    Done,
+    PutAdapter,
+    RankArgs,
+    RunBatch,
+)
 from baton.runner.stage import Stage
 from baton.settings import Settings
 
@@ -20,17 +28,17 @@ from baton.settings import Settings
 class Follower:
     _stage: Stage
 
-    def __init__(self, orders: RankOrders, host: str, clock: Clock) -> None:
-        settings = Settings(**orders.settings)
+    def __init__(self, args: RankArgs, host: str, clock: Clock) -> None:
+        settings = Settings(**args.settings)
         checkpoint = Checkpoint.find(settings.model, settings.revision)
-        shard = shard_of(settings, orders.rank)
+        shard = shard_of(settings, args.rank)
         spec = read_config(checkpoint)
         weights = Weights(checkpoint.weight_files(), spec.names, lambda fraction: None)
         self._device = find_device(settings.device)
         with explain_out_of_memory(self._device):
             self._decoder = load_shard(settings, spec, weights, self._device, shard)
         self.digests = weights.digests
-        self._leader, self._host, self._clock = orders.host, host, clock
+        self._leader, self._host, self._clock = args.host, host, clock
 
     @torch.no_grad()
     def run_steps(self, line: Connection) -> None:
@@ -40,7 +48,7 @@ class Follower:
         peers = Collectives(decoder.shard, store, self._host, self._device, self._clock)
         while True:
             run = messages.receive(line)
-            assert isinstance(run, Run)
+            assert isinstance(run, RunBatch)
             self._clock.start()
             self._stage.run_share(run.batch, run.variants, peers)
             self._clock.stop()

@@ -21,7 +21,15 @@ from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, RankLost, dist
 from baton.runner.ranks.hosts import RankHost, RankProcess
-from baton.runner.ranks.messages import Done, Failed, Joining, Loaded, Message, Pulse, RankOrders
+from baton.runner.ranks.messages import (
+    Done,
+    Failed,
+    Joining,
+    Loaded,
+    RankArgs,
+    RankHeartbeat,
+    RankMessage,
+)
 from baton.settings import Settings
 
 _POLL_S = 0.05
@@ -59,8 +67,8 @@ class Group:
         with socket.create_server((self._host.address, 0), backlog=2048) as listener:
             host, port = listener.getsockname()
             for rank in range(1, self.shard.num_ranks):
-                orders = RankOrders(self._worker, rank, settings.model_dump(), host, port, key)
-                self._ranks.append(_Rank(replace(self.shard, rank=rank), self._host.start(orders)))
+                args = RankArgs(self._worker, rank, settings.model_dump(), host, port, key)
+                self._ranks.append(_Rank(replace(self.shard, rank=rank), self._host.start(args)))
             listener.settimeout(_POLL_S)
             self._wait(lambda: self._accept(listener, key))
         for member in self._ranks:
@@ -87,7 +95,7 @@ class Group:
         self.tell_all(messages.Connect(port))
         self.peers = Collectives(self.shard, store, host, device, self.clock)
 
-    def tell_all(self, message: Message) -> None:
+    def tell_all(self, message: RankMessage) -> None:
         """In order with the steps, and from their thread."""
         self.clock.stop()
         with _talking():
@@ -95,10 +103,10 @@ class Group:
                 messages.send(rank.lines[False], message)
         self.clock.start()
 
-    def call_all(self, message: Message) -> list[Done]:
+    def call_all(self, message: RankMessage) -> list[Done]:
         return self.call_each([message] * len(self._ranks))
 
-    def call_each(self, calls: list[Message]) -> list[Done]:
+    def call_each(self, calls: list[RankMessage]) -> list[Done]:
         """Beside the steps. The threads that call take turns."""
         with self._call_lock, _talking():
             for rank, call in zip(self._ranks, calls, strict=True):
@@ -168,7 +176,7 @@ class Group:
                     continue
                 heard_at = awake_time()
                 match message := messages.receive(line):
-                    case Pulse():
+                    case RankHeartbeat():
                         rank.busy_since = awake_time() - message.working_s
                     case Loaded():
                         rank.digests = message.digests

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from baton.runner.ranks.messages import RankOrders
+from baton.runner.ranks.messages import RankArgs
 from baton.system import describe_exit
 
 
@@ -21,20 +21,20 @@ class RankProcess(Protocol):
 class RankHost(Protocol):
     address: str  # of this machine, as the ranks reach it
 
-    def start(self, orders: RankOrders) -> RankProcess:
+    def start(self, args: RankArgs) -> RankProcess:
         """Call this on a thread that lasts: a rank may die with the thread that started it."""
 
 
 class LocalRank:
-    def __init__(self, orders: RankOrders) -> None:
+    def __init__(self, args: RankArgs) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "baton.launch.rank", orders.worker, str(orders.rank)],
+            [sys.executable, "-m", "baton.launch.rank", args.worker, str(args.rank)],
             stdin=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for rank 0, which drains.
         )
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(msgspec.json.encode(orders))
+            pipe.write(msgspec.json.encode(args))
 
     def ending(self) -> str | None:
         status = self._process.poll()
@@ -50,9 +50,9 @@ class ThisMachine:
 
     address = "127.0.0.1"
 
-    def start(self, orders: RankOrders) -> RankProcess:
-        kind, _, index = orders.settings["device"].partition(":")
+    def start(self, args: RankArgs) -> RankProcess:
+        kind, _, index = args.settings["device"].partition(":")
         if kind == "cuda":
-            settings = orders.settings | {"device": f"cuda:{int(index) + orders.rank}"}
-            orders = msgspec.structs.replace(orders, settings=settings)
-        return LocalRank(orders)
+            settings = args.settings | {"device": f"cuda:{int(index) + args.rank}"}
+            args = msgspec.structs.replace(args, settings=settings)
+        return LocalRank(args)

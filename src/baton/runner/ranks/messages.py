@@ -14,7 +14,7 @@ from baton.model.adapters import AdapterFiles
 from baton.runner.stage import Variant
 
 
-class RankOrders(Struct, frozen=True):
+class RankArgs(Struct, frozen=True):
     """All that a rank needs to start. It holds secrets, so it must not be on a command line."""
 
     worker: str
@@ -44,14 +44,14 @@ class Connect(_Message, frozen=True):
     store_port: int
 
 
-class Run(_Message, frozen=True):
+class RunBatch(_Message, frozen=True):
     arrays: dict[
         str, tuple[str, tuple[int, ...], bytearray]
     ]  # the batch's dtypes, shapes and bytes
     variants: list[Variant]
 
     @classmethod
-    def of(cls, batch: Batch, variants: list[Variant]) -> "Run":
+    def of(cls, batch: Batch, variants: list[Variant]) -> "RunBatch":
         arrays = {n: (a.dtype.str, a.shape, bytearray(a.tobytes())) for n, a in vars(batch).items()}
         return cls(arrays, variants)
 
@@ -67,7 +67,7 @@ class Run(_Message, frozen=True):
 # And to rank 0.
 
 
-class Pulse(_Message, frozen=True):
+class RankHeartbeat(_Message, frozen=True):
     working_s: float  # for how long the rank has neither waited for another nor been idle
 
 
@@ -106,8 +106,19 @@ class Done(_Message, frozen=True):
     kv: bytes = b""
 
 
-Message = Joining | Connect | Run | PutAdapter | Pulse | Loaded | Failed | Allocate | CopyKV | Done
-_DECODER = msgspec.msgpack.Decoder(Message)
+RankMessage = (
+    Joining
+    | Connect
+    | RunBatch
+    | PutAdapter
+    | RankHeartbeat
+    | Loaded
+    | Failed
+    | Allocate
+    | CopyKV
+    | Done
+)
+_DECODER = msgspec.msgpack.Decoder(RankMessage)
 
 
 def wrap(sock: socket.socket) -> Connection:
@@ -117,10 +128,10 @@ def wrap(sock: socket.socket) -> Connection:
     return Connection(sock.detach())
 
 
-def send(connection: Connection, message: Message) -> None:
+def send(connection: Connection, message: RankMessage) -> None:
     connection.send_bytes(msgspec.msgpack.encode(message))
 
 
-def receive(connection: Connection) -> Message:
-    message: Message = _DECODER.decode(connection.recv_bytes())
+def receive(connection: Connection) -> RankMessage:
+    message: RankMessage = _DECODER.decode(connection.recv_bytes())
     return message

@@ -9,14 +9,14 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
-from baton.launch.keeper import Keeper
 from baton.launch.ray.actors import WorkerActor, measure_nodes, start_actor
 from baton.launch.ray.memory import ClusterMemory
+from baton.launch.supervisor import Supervisor
 from baton.settings import Settings
 
 
-class RayKeeper(Keeper):
-    """Ray restarts the actor, on another node if it must; this gives each new one its orders."""
+class RaySupervisor(Supervisor):
+    """Ray restarts the actor, on another node if it must. This class has each new actor serve."""
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ class _Wait:
     progressed_at: float
 
 
-class WaitingRoom:
+class StallGuard:
     """The connections in one kind of wait."""
 
     def __init__(self, timeout_s: float) -> None:
@@ -55,7 +55,7 @@ class WaitingRoom:
         self._waits[evict] = _Wait(timeout, loop.time())
         self._plan_sweep()
 
-    def move_to_back(self, evict: Evict) -> None:
+    def note_progress(self, evict: Evict) -> None:
         """The connection has made progress, so it is not stalled. Its deadline stays."""
         if wait := self._waits.get(evict):
             wait.progressed_at = asyncio.get_running_loop().time()

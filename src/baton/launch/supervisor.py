@@ -21,7 +21,7 @@ _STABLE_AFTER_S = 10.0
 _LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the first start.
 
 
-class Wish(NamedTuple):
+class WorkerSpec(NamedTuple):
     """A worker that is yet to be placed."""
 
     id: str
@@ -30,7 +30,7 @@ class Wish(NamedTuple):
     preferred_port: int
 
 
-class Keeper(ABC):
+class Supervisor(ABC):
     id: str
     role: Role
     url: str

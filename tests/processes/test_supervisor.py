@@ -1,4 +1,4 @@
-"""When a keeper restarts its worker, and when it gives up on a start."""
+"""When a supervisor restarts its worker, and when it gives up on a start."""
 
 import asyncio
 import signal
@@ -11,25 +11,25 @@ import pytest
 from baton.core.protocol.links import Link
 from baton.core.protocol.messages import Hello
 from baton.core.router.placement import Worker
-from baton.launch import keeper as module
-from baton.launch.local import LocalKeeper
+from baton.launch import supervisor as module
+from baton.launch.local import LocalSupervisor
 from baton.settings import Settings
 
 
 @pytest.fixture
-def keeper():
-    keeper = LocalKeeper("decode-0", "decode", Settings(model="m"), 0)
-    with keeper._sock:
-        yield keeper
+def supervisor():
+    supervisor = LocalSupervisor("decode-0", "decode", Settings(model="m"), 0)
+    with supervisor._sock:
+        yield supervisor
 
 
 @pytest.fixture
-def worker(keeper):
-    return Worker(Link(keeper.url, None), "decode", "decode-0", supervised=True)
+def worker(supervisor):
+    return Worker(Link(supervisor.url, None), "decode", "decode-0", supervised=True)
 
 
 async def test_back_off_doubles_to_a_cap_and_starts_over_after_a_good_run(
-    keeper, worker, monkeypatch
+    supervisor, worker, monkeypatch
 ):
     lifetimes, waits, clock = [1] * 10 + [1000, 1], [], SimpleNamespace(now=0.0)
 
@@ -44,14 +44,16 @@ async def test_back_off_doubles_to_a_cap_and_starts_over_after_a_good_run(
 
     monkeypatch.setattr(module, "asyncio", SimpleNamespace(sleep=sleep))
     monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(keeper, "spawn", lambda: None)
-    monkeypatch.setattr(keeper, "_watch", live)
-    await keeper.keep_alive(live(), worker, move=None)
+    monkeypatch.setattr(supervisor, "spawn", lambda: None)
+    monkeypatch.setattr(supervisor, "_watch", live)
+    await supervisor.keep_alive(live(), worker, move=None)
     assert waits == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 0.1]
 
 
 @pytest.mark.parametrize("has_greeted", [False, True])
-async def test_a_restart_that_never_comes_up_is_killed(keeper, worker, monkeypatch, has_greeted):
+async def test_a_restart_that_never_comes_up_is_killed(
+    supervisor, worker, monkeypatch, has_greeted
+):
     popen, started = subprocess.Popen, []
 
     def start_stuck(command, **options):
@@ -62,7 +64,7 @@ async def test_a_restart_that_never_comes_up_is_killed(keeper, worker, monkeypat
         return started[0]
 
     monkeypatch.setattr(subprocess, "Popen", start_stuck)
-    keeper.spawn()
-    problem = await asyncio.wait_for(keeper._watch(worker, load_timeout_s=0.01), 60)
+    supervisor.spawn()
+    problem = await asyncio.wait_for(supervisor._watch(worker, load_timeout_s=0.01), 60)
     assert problem == "decode-0 was killed because it did not respond."
     assert started[0].returncode == -signal.SIGKILL
