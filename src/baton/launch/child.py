@@ -43,12 +43,19 @@ def main() -> None:
         os.write(args.report_fd, msgspec.json.encode(message) + b"\n")
 
     async def work() -> None:
+        from baton.launch.local_ranks import LocalRanks
         from baton.server.front_end import run_until_stopped
         from baton.server.worker import open_worker
 
         settings, sock = Settings(**args.settings), socket.socket(fileno=args.socket_fd)
         async with open_worker(
-            args.id, args.role, settings, sock, [], lambda part: report(Report(progress=part))
+            args.id,
+            args.role,
+            settings,
+            sock,
+            [],
+            lambda part: report(Report(progress=part)),
+            LocalRanks(),
         ) as drivers:
             await run_until_stopped(drivers, settings)
 

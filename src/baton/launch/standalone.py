@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 async def run_worker(settings: Settings, role: Role, prefill_urls: list[str]) -> None:
     sock = bind(settings.host, settings.port)  # Before the imports, which take seconds.
+    from baton.launch.local_ranks import LocalRanks
     from baton.server.front_end import run_until_stopped
     from baton.server.worker import open_worker
 
@@ -23,8 +24,9 @@ async def run_worker(settings: Settings, role: Role, prefill_urls: list[str]) ->
     id = f"{role}-{host}{sock.getsockname()[1]}"
     async with AsyncExitStack() as stack:
         with Loading([id]) as loading:
+            on_progress = partial(loading.update, id)
             drivers = await stack.enter_async_context(
-                open_worker(id, role, settings, sock, prefill_urls, partial(loading.update, id))
+                open_worker(id, role, settings, sock, prefill_urls, on_progress, LocalRanks())
             )
         log.info(f"{id} is up at {url_of(sock)}.")
         await run_until_stopped(drivers, settings)

@@ -19,7 +19,7 @@ from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
-from baton.runner.ranks.hosts import RankHost, ThisMachine
+from baton.runner.ranks.hosts import RankHost
 from baton.runner.runner import Runner
 from baton.server.driver import EngineDriver, RouterDriver, make_hello
 from baton.server.engine_shell import EngineShell
@@ -40,7 +40,7 @@ async def open_worker(
     sock: socket.socket,
     prefill_urls: list[str],
     on_progress: Callable[[float], None],
-    rank_host: RankHost | None = None,
+    rank_host: RankHost,
 ) -> AsyncIterator[list[EngineDriver | RouterDriver]]:
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
@@ -54,7 +54,7 @@ async def open_worker(
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     model = ServedModel(settings, checkpoint)
     async with AsyncExitStack() as stack:
-        group = Group(id, rank_host or ThisMachine()) if settings.num_ranks > 1 else None
+        group = Group(id, rank_host) if settings.num_ranks > 1 else None
         if group:
             stack.callback(group.close)
         load = partial(_load, settings, checkpoint, on_progress, group)
