@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from baton.launch.rank import Rank
-from baton.runner.ranks import group
+from baton.runner.ranks import group, joining
 from tests.client import completion, token_prompt
 from tests.commands import Command, is_running
 
@@ -90,7 +90,7 @@ async def test_a_rank_that_fails_while_the_others_connect_ends_the_start(tiny_mo
 
 
 async def test_a_silent_caller_does_not_keep_the_ranks_from_joining(servers, monkeypatch):
-    monkeypatch.setattr(group, "_GREETING_S", 1)
+    monkeypatch.setattr(joining, "_GREETING_S", 1)
     ranks = []
     with socket.socket() as silent:
 

@@ -1,12 +1,10 @@
-"""The process of a rank after the first. Its args come on stdin, and it ends when rank 0 does."""
+"""The process of a follower rank. It reads its `RankArgs` from stdin, and ends with rank 0."""
 
-import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
 import msgspec
 
@@ -14,11 +12,12 @@ from baton.errors import SetupError
 from baton.launch import output
 from baton.launch.console import start_logging
 from baton.runner.ranks import messages
-from baton.runner.ranks.collectives import Clock, RankLost
+from baton.runner.ranks.blame import BusyClock
+from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.follower import Follower
+from baton.runner.ranks.joining import join
 from baton.runner.ranks.messages import (
     Failed,
-    Joining,
     Loaded,
     RankArgs,
     RankHeartbeat,
@@ -26,38 +25,37 @@ from baton.runner.ranks.messages import (
 )
 from baton.system import die_with_parent
 
-_PULSES_PER_TIMEOUT = 8
-_LONGEST_PULSE_S = 1.0
+_BEATS_PER_TIMEOUT = 8
+_LONGEST_BEAT_S = 1.0
 _CULPRIT_FIRST_S = 2.0
 
 
 class Rank:
     def __init__(self, args: RankArgs) -> None:
         self._args = args
-        self._clock, self._call_clock = Clock(), Clock()
+        self._clock, self._call_clock = BusyClock(), BusyClock()
         self._lock = threading.Lock()
-        self._steps, self._host = _dial(args, for_calls=False)
-        self._calls, _ = _dial(args, for_calls=True)
+        self._channels, self._host = join(args)
 
     def run(self) -> None:
-        self._spawn(self._pulse)
+        self._spawn(self._send_heartbeats)
         self._guard(self._follow)
 
     def _follow(self) -> None:
         follower = Follower(self._args, self._host, self._clock)
         self._report(Loaded(follower.digests))
-        self._spawn(lambda: follower.answer_calls(self._calls, self._call_clock))
-        follower.run_steps(self._steps)
+        self._spawn(lambda: follower.answer_calls(self._channels.calls, self._call_clock))
+        follower.run_steps(self._channels.steps)
 
-    def _pulse(self) -> None:
+    def _send_heartbeats(self) -> None:
         timeout_s = self._args.settings["step_timeout"]
         while True:
-            self._report(RankHeartbeat(max(self._clock.working_s, self._call_clock.working_s)))
-            time.sleep(min(timeout_s / _PULSES_PER_TIMEOUT, _LONGEST_PULSE_S))
+            self._report(RankHeartbeat(max(self._clock.busy_s, self._call_clock.busy_s)))
+            time.sleep(min(timeout_s / _BEATS_PER_TIMEOUT, _LONGEST_BEAT_S))
 
     def _report(self, message: RankMessage) -> None:
         with self._lock:
-            messages.send(self._steps, message)
+            messages.send(self._channels.steps, message)
 
     def _spawn(self, work: Callable[[], None]) -> None:
         threading.Thread(target=self._guard, args=[work], daemon=True).start()
@@ -68,7 +66,8 @@ class Rank:
         except (EOFError, ConnectionError):
             pass  # Rank 0 has gone.
         except RankLost as error:
-            time.sleep(_CULPRIT_FIRST_S)  # Rank 0 names the first rank that it hears of.
+            # Rank 0 blames the first rank that it hears of, which should be the one that failed.
+            time.sleep(_CULPRIT_FIRST_S)
             self._report(Failed(f"it lost another rank: {error}"))
         except SetupError as error:
             self._report(Failed(str(error)))
@@ -77,16 +76,6 @@ class Rank:
             self._report(Failed(repr(error)))
         finally:
             output.flush_and_exit(1)
-
-
-def _dial(args: RankArgs, *, for_calls: bool) -> tuple[Connection, str]:
-    """A connection to rank 0, and this machine's address on the way there."""
-    sock = socket.create_connection((args.host, args.port))
-    host, line = sock.getsockname()[0], messages.wrap(sock)
-    answer_challenge(line, args.key)
-    deliver_challenge(line, args.key)
-    messages.send(line, Joining(args.rank, for_calls))
-    return line, host
 
 
 def follow(args: RankArgs) -> None:

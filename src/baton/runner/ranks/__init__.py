@@ -1,1 +1,21 @@
-"""One worker on several processes: rank 0 has the engine, and the others do as it says."""
+"""One worker on several processes, for tensor and pipeline parallelism.
+
+Rank 0 has the engine, and every other rank (a follower) does what rank 0 tells it. Each follower
+has two TCP connections to rank 0:
+
+- On `steps`, rank 0 sends each batch in order, and the follower sends heartbeats and failures.
+- On `calls`, rank 0 makes requests that must not wait behind a step, such as a copy of KV. The
+  follower answers each one.
+
+Activations go directly between the ranks, over gloo or NCCL. A group does not recover: when one
+rank fails, all are killed, the worker exits, and the gateway resumes its streams elsewhere.
+
+    hosts.py        starts the followers' processes (an interface)
+    joining.py      connects and authenticates the followers
+    group.py        sends them steps and calls
+    monitor.py      notices a follower that fails, exits or falls silent
+    blame.py        names the rank that is stuck, when a step does not end
+    follower.py     does a follower's work
+    collectives.py  exchanges tensors
+    pool.py         reads and writes KV across all ranks
+"""

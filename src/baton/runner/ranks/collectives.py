@@ -9,57 +9,28 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from baton.awake import awake_time
 from baton.model.shards import Shard
+from baton.runner.ranks.blame import BusyClock
 
 dist: Any = torch.distributed  # Its stores and groups are not in its type information.
 
 TIMEOUT = timedelta(days=1)
-"""The engine has the deadlines, and ends the whole group."""
+"""In effect none: the engine times each step, and ends the whole group if one is late."""
 
 
 class RankLost(Exception):
-    """Another rank has gone. Rank 0 knows which."""
-
-
-class Clock:
-    """Measures how long a rank has been computing without a pause.
-
-    The clock stops while the rank is idle or waits for another rank, which tells a stuck rank
-    from those that wait for it. Time in which the process was stopped does not count.
-    """
-
-    def __init__(self) -> None:
-        self._began_at: float | None = None
-
-    @property
-    def working_s(self) -> float:
-        began_at = self._began_at
-        return 0.0 if began_at is None else awake_time() - began_at
-
-    def start(self) -> None:
-        self._began_at = awake_time()
-
-    def stop(self) -> None:
-        self._began_at = None
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self.start()
-        try:
-            yield
-        finally:
-            self.stop()
+    """A connection to another rank has broken. `Group.explain` says which rank was lost."""
 
 
 class Collectives:
-    """Each edge of the pipeline is a group of its own, so that no two threads share one.
+    """One rank's process groups: one for its stage's tensor shards, and one for each neighbour.
 
-    None of this is torch's default group: a process may be rank 0 of several workers.
+    Each edge of the pipeline is a group of its own, so that no two threads share a group. torch's
+    default group is not used, because one process may be rank 0 of several workers.
     """
 
     def __init__(
-        self, shard: Shard, store: object, host: str, device: torch.device, clock: Clock
+        self, shard: Shard, store: object, host: str, device: torch.device, clock: BusyClock
     ) -> None:
         self._shard, self._clock = shard, clock
         self._device = device
@@ -105,7 +76,7 @@ class Collectives:
                 self._output.send([x], 1, 0).wait()
 
     def take_back(self, x: Tensor) -> None:
-        """On rank 0, beside its steps: wait for the last stage's output."""
+        """Wait for the last stage's output. Rank 0 calls this off its step thread."""
         assert self._result is not None
         try:
             if self._stream is None:

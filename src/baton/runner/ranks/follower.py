@@ -1,6 +1,7 @@
-"""A rank after the first. It holds no request, and makes no decision."""
+"""A rank after the first. It runs its shard of each batch, and decides nothing."""
 
 from multiprocessing.connection import Connection
+from typing import assert_never
 
 import torch
 
@@ -11,7 +12,8 @@ from baton.runner.gpu_memory import explain_out_of_memory
 from baton.runner.load import find_device, load_shard
 from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
-from baton.runner.ranks.collectives import TIMEOUT, Clock, Collectives, dist
+from baton.runner.ranks.blame import BusyClock
+from baton.runner.ranks.collectives import TIMEOUT, Collectives, dist
 from baton.runner.ranks.messages import (
     Allocate,
     Connect,
@@ -19,6 +21,7 @@ from baton.runner.ranks.messages import (
     Done,
     PutAdapter,
     RankArgs,
+    RankCall,
     RunBatch,
 )
 from baton.runner.stage import Stage
@@ -28,7 +31,7 @@ from baton.settings import Settings
 class Follower:
     _stage: Stage
 
-    def __init__(self, args: RankArgs, host: str, clock: Clock) -> None:
+    def __init__(self, args: RankArgs, host: str, clock: BusyClock) -> None:
         settings = Settings(**args.settings)
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         shard = shard_of(settings, args.rank)
@@ -41,33 +44,37 @@ class Follower:
         self._leader, self._host, self._clock = args.host, host, clock
 
     @torch.no_grad()
-    def run_steps(self, line: Connection) -> None:
-        decoder, connect = self._decoder, messages.receive(line)
+    def run_steps(self, connection: Connection) -> None:
+        decoder, connect = self._decoder, messages.receive(connection)
         assert isinstance(connect, Connect)
         store = dist.TCPStore(self._leader, connect.store_port, None, False, TIMEOUT)
         peers = Collectives(decoder.shard, store, self._host, self._device, self._clock)
         while True:
-            run = messages.receive(line)
+            run = messages.receive(connection)
             assert isinstance(run, RunBatch)
             self._clock.start()
             self._stage.run_share(run.batch, run.variants, peers)
             self._clock.stop()
 
-    def answer_calls(self, line: Connection, clock: Clock) -> None:
+    def answer_calls(self, connection: Connection, clock: BusyClock) -> None:
         while True:
-            call, reply = messages.receive(line), Done()
-            clock.start()
-            match call:
-                case Allocate():
-                    with explain_out_of_memory(self._device):
-                        self._stage = Stage(
-                            self._decoder, call.limits, call.kv_dtype, call.num_blocks
-                        )
-                case PutAdapter():
-                    self._stage.put_adapter(call.slot, call.files)
-                case CopyKV() if call.kv is None:
-                    reply = Done(bytes(self._stage.pool.read(call.blocks, call.start, call.end)))
-                case CopyKV() if call.kv is not None:
-                    self._stage.pool.write(call.blocks, call.start, call.end, memoryview(call.kv))
-            clock.stop()
-            messages.send(line, reply)
+            call = messages.receive(connection)
+            assert isinstance(call, RankCall)
+            with clock.running():
+                reply = self._answer(call)
+            messages.send(connection, reply)
+
+    def _answer(self, call: RankCall) -> Done:
+        match call:
+            case Allocate():
+                with explain_out_of_memory(self._device):
+                    self._stage = Stage(self._decoder, call.limits, call.kv_dtype, call.num_blocks)
+            case PutAdapter():
+                self._stage.put_adapter(call.slot, call.files)
+            case CopyKV():
+                if call.kv is None:
+                    return Done(bytes(self._stage.pool.read(call.blocks, call.start, call.end)))
+                self._stage.pool.write(call.blocks, call.start, call.end, memoryview(call.kv))
+            case _:
+                assert_never(call)
+        return Done()

@@ -1,8 +1,7 @@
 """What rank 0 and the other ranks say to each other, beside the tensors that they exchange."""
 
-import socket
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -12,6 +11,8 @@ from baton.core.protocol.limits import Limits
 from baton.kernels.interface import Batch
 from baton.model.adapters import AdapterFiles
 from baton.runner.stage import Variant
+
+Purpose = Literal["steps", "calls"]
 
 
 class RankArgs(Struct, frozen=True):
@@ -34,7 +35,7 @@ class _Message(Struct, frozen=True, tag=True):
 
 class Joining(_Message, frozen=True):
     rank: int
-    for_calls: bool
+    purpose: Purpose
 
 
 # On the connection for steps: from rank 0, in order.
@@ -45,9 +46,7 @@ class Connect(_Message, frozen=True):
 
 
 class RunBatch(_Message, frozen=True):
-    arrays: dict[
-        str, tuple[str, tuple[int, ...], bytearray]
-    ]  # the batch's dtypes, shapes and bytes
+    arrays: dict[str, tuple[str, tuple[int, ...], bytearray]]  # by field: dtype, shape and bytes
     variants: list[Variant]
 
     @classmethod
@@ -64,11 +63,11 @@ class RunBatch(_Message, frozen=True):
         return Batch(**arrays)
 
 
-# And to rank 0.
+# On the connection for steps: from a follower.
 
 
 class RankHeartbeat(_Message, frozen=True):
-    working_s: float  # for how long the rank has neither waited for another nor been idle
+    busy_s: float  # how long the rank has computed without being idle or waiting for another
 
 
 class Loaded(_Message, frozen=True):
@@ -79,7 +78,7 @@ class Failed(_Message, frozen=True):
     problem: str
 
 
-# On the connection for calls, which run beside the steps. Each gets a `Done`.
+# On the connection for calls, which run while steps do. A follower answers each with `Done`.
 
 
 class Allocate(_Message, frozen=True):
@@ -94,7 +93,7 @@ class PutAdapter(_Message, frozen=True):
 
 
 class CopyKV(_Message, frozen=True):
-    """A write if it has KV, and else a read."""
+    """Write `kv` to these tokens of the pool. Without `kv`, read them."""
 
     blocks: tuple[int, ...]
     start: int
@@ -106,26 +105,9 @@ class Done(_Message, frozen=True):
     kv: bytes = b""
 
 
-RankMessage = (
-    Joining
-    | Connect
-    | RunBatch
-    | PutAdapter
-    | RankHeartbeat
-    | Loaded
-    | Failed
-    | Allocate
-    | CopyKV
-    | Done
-)
+RankCall = Allocate | PutAdapter | CopyKV
+RankMessage = Joining | Connect | RunBatch | RankHeartbeat | Loaded | Failed | RankCall | Done
 _DECODER = msgspec.msgpack.Decoder(RankMessage)
-
-
-def wrap(sock: socket.socket) -> Connection:
-    """Only its methods for bytes are used; the others would pickle."""
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setblocking(True)
-    return Connection(sock.detach())
 
 
 def send(connection: Connection, message: RankMessage) -> None:
