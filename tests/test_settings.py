@@ -104,6 +104,7 @@ CLEAN = (
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n\r\n"),
         CLEAN.replace("  ", "\t").replace(": ", ":\t"),
         CLEAN.replace(" ", "\xa0").replace("\n", "\xa0\r\n"),
@@ -133,6 +134,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, variant):
         ({"yaml": "port: 1\nPort: 2"}, r"line 2\) is set twice"),
         ({"yaml": "port: 1\n\thost: x"}, "line 2, is not valid YAML"),
         ({"yaml": "port: 1\n# café".encode("cp1252")}, "line 2, is not text in UTF-8"),
+        ({"yaml": "port: 1\0"}, "is not text in UTF-8 or UTF-16"),
         ({"yaml": "api_key: #1secret"}, r"api_key \(.*line 1\) is empty"),
         ({"yaml": "lora_modules: [a]"}, r"'a' for lora_modules .* should be NAME=PATH"),
         ({"yaml": "lora_modules:\n  a:"}, "should be NAME=PATH"),

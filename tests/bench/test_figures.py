@@ -105,3 +105,18 @@ def test_the_file_has_a_version_and_a_newer_one_is_refused(tmp_path):
     path.write_text("{}")
     with pytest.raises(SetupError, match="is not a result of baton bench"):
         read_runs(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_results_open_after_an_editor_has_saved_them(tmp_path, encoding):
+    write_runs(path := tmp_path / "results.json", [run()])
+    path.write_text(path.read_text(), encoding)
+    assert read_runs(path) == [run()]
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999"])
+def test_a_number_that_is_not_finite_is_refused(tmp_path, number):
+    write_runs(path := tmp_path / "results.json", [run()])
+    path.write_text(path.read_text().replace('"client_cpu_s":0.0', f'"client_cpu_s":{number}'))
+    with pytest.raises(SetupError, match=f"{number} is not a finite number"):
+        read_runs(path)

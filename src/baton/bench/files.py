@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -21,7 +22,7 @@ _File = TypeVar("_File", bound=Header)
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """An earlier file stays whole until the new one is."""
+    """Replace the file atomically, so that a failed write leaves the earlier one whole."""
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
@@ -39,9 +40,9 @@ def read_file(path: Path, kind: type[_File], newest: Header, title: str) -> _Fil
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
     try:
-        text = data.decode(json.detect_encoding(data))
-        json.loads(text)  # Its errors name the line.
-        header = msgspec.json.decode(text, type=Header)
+        # Unlike msgspec, json reads UTF-16 too, and its errors name the line.
+        content = json.loads(data, parse_float=_parse_finite, parse_constant=_parse_finite)
+        header = msgspec.convert(content, Header)
         if header.format != newest.format:
             raise ValueError(f"its format is {header.format!r:.40}")
         if header.version > newest.version:
@@ -49,9 +50,15 @@ def read_file(path: Path, kind: type[_File], newest: Header, title: str) -> _Fil
                 f"{path} has version {header.version} of its format, and this Baton reads "
                 f"up to version {newest.version}. Upgrade Baton."
             )
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.convert(content, kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise SetupError(f"{path} is not {title}: {error}.") from error
+
+
+def _parse_finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number
 
 
 def check_plot(path: Path) -> None:
@@ -63,7 +70,7 @@ def check_plot(path: Path) -> None:
 
 
 def check_writable(path: Path, unless: Path | None = None) -> None:
-    """`unless` is an input that it must not replace."""
+    """Refuse a path that cannot be written, or that would replace the input file `unless`."""
     if unless and path.resolve() == unless.resolve():
         raise SetupError(f"That would replace {unless}. Choose another name.")
     try:

@@ -1,6 +1,5 @@
 """Reads settings from a YAML file, BATON_* variables and flags, in rising order of precedence."""
 
-import codecs
 import difflib
 import logging
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import yaml
 from pydantic import ValidationError
+from yaml.reader import Reader, ReaderError
 
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
@@ -22,7 +22,6 @@ ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 _PREFIX = "BATON_"
 _SECRETS = ("api_key", "admin_key", "cluster_secret")
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LAYOUT = re.compile(
     r"^[ \t\xa0]*(?:[\w-]+[ \t\xa0]*:[ \t\xa0]+)?|[ \t\xa0]+(?=\r?$)", re.MULTILINE
 )
@@ -33,7 +32,7 @@ _LAYOUT = re.compile(
 class Entry:
     name: str
     value: str
-    origin: str  # how to find it again
+    origin: str  # where the value was given, for error messages
     role: Role | None = None
 
 
@@ -59,7 +58,7 @@ def load_configuration(
         _check_name(entry)
     by_role = {role: _build([e for e in entries if e.role in (None, role)]) for role in ROLES}
     with_own_limit = {e.role for e in entries if e.role and e.name == "max_model_len"}
-    if len(with_own_limit) == 1:  # It holds for the other role, but lifts no shared limit.
+    if len(with_own_limit) == 1:  # One role's limit also holds for the other role.
         limit = min(s.max_model_len for s in by_role.values() if s.max_model_len)
         for role in set(ROLES) - with_own_limit:
             by_role[role] = by_role[role].model_copy(update={"max_model_len": limit})
@@ -82,7 +81,7 @@ def _build(entries: list[Entry]) -> Settings:
 
 
 def _spell(entry: Entry) -> str:
-    """Letter case means nothing in a choice from a list."""
+    """The entry's value. A choice from a fixed list may be written in any letter case."""
     is_choice = choices_of(entry.name) or entry.name == "device"
     return _normalize(entry.value) if is_choice else entry.value
 
@@ -108,7 +107,7 @@ def _read_variables(environ: Mapping[str, str]) -> Iterator[Entry]:
             if name in _SECRETS:
                 log.warning(f"{variable} is empty, and guards nothing.")
             continue
-        # Others use the prefix too: Kubernetes does, for a service that is called baton.
+        # Kubernetes also sets BATON_* variables, if a service is called baton.
         is_meant = difflib.get_close_matches(name, Settings.model_fields, 1, cutoff=0.75)
         if is_meant and not value.startswith("tcp://"):
             yield Entry(name, value, variable)
@@ -125,26 +124,27 @@ def _read_override(text: str) -> Entry:
 
 
 def _read_text(file: Path) -> str:
+    """The file as YAML's own reader decodes it, with the blanks that YAML refuses replaced."""
     try:
         data = file.expanduser().read_bytes()
-        text = data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+        text = Reader(data).prefix(len(data)).strip("\ufeff\0")
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
+    except ReaderError as error:
+        if error.encoding == "unicode":  # It decodes, but holds control characters.
+            raise SetupError(f"{file} is not text in UTF-8 or UTF-16.") from error
+        line = data[: error.position].count(b"\n") + 1
         raise SetupError(f"{file}, line {line}, is not text in UTF-8. Save it as that.") from error
     return _LAYOUT.sub(lambda found: found[0].replace("\xa0", " ").expandtabs(), text)
 
 
 def _read_file(file: Path) -> Iterator[Entry]:
     try:
-        # Nodes keep their lines, and their text as written: a key like 0123 stays a string.
+        # Nodes keep their line numbers and their text, so an API key like 0123 stays a string.
         root = yaml.compose(_read_text(file), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"{file}, line {line}, is not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise SetupError(f"{file} is not text in UTF-8 or UTF-16.") from error
     if root is not None:
         yield from _read_section(file, root, None)
 
