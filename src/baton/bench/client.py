@@ -59,7 +59,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 def parse_base_url(text: str) -> str:
-    """The address that routes follow. It ends in /v1, whether or not `text` does."""
+    """The API's base URL. It ends in /v1, whether or not `text` does."""
     with contextlib.suppress(ValueError):
         url = URL(text.strip() if "//" in text else f"http://{text.strip()}")
         if url.user or url.password:
@@ -77,7 +77,7 @@ class Client:
         self._session = session
 
     async def find_model(self, name: str | None) -> ModelCard:
-        """With a name, the server need not list its models."""
+        """The model to measure. If `name` is given, the server need not list its models."""
         route, timeout = f"{self.url}/models", aiohttp.ClientTimeout(_GET_TIMEOUT_S)
         cards: list[ModelCard] = []
         try:
@@ -134,7 +134,7 @@ async def connect(url: str, api_key: str | None, timeout_s: float | None) -> Asy
         if not api_key.isprintable():
             raise SetupError("--api-key holds a character that a header cannot carry.")
         headers["Authorization"] = f"Bearer {api_key}"
-    # A connection each: one that the server closes as it is reused would count as a failure.
+    # No keep-alive: a request would fail if the server closed its connection just as it was reused.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     timeout = aiohttp.ClientTimeout(timeout_s)
     async with aiohttp.ClientSession(headers=headers, connector=connector, timeout=timeout) as http:

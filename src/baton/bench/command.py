@@ -42,7 +42,7 @@ _FIXED_FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
 
 
 def run_bench(options: BenchOptions) -> int:
-    """The exit status. Whatever can be refused is refused before the first request."""
+    """Return the exit status. Bad options and files are refused before the first request."""
     targets_ms = parse_targets(options.goodput or [])
     if options.plot:
         check_plot(options.plot)

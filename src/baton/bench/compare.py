@@ -6,7 +6,7 @@ from statistics import median
 from baton.bench.results import Run
 from baton.bench.summary import Summary, summarize
 
-_PER_SERVER = ("model", "extra_body")  # Servers need their own to do the same work.
+_PER_SERVER = ("model", "extra_body")  # These may differ between servers doing the same work.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def group_runs(runs: list[Run]) -> dict[str, list[Repeats]]:
 
 
 def _full_label(run: Run, runs: list[Run]) -> str:
-    """With whatever sets the run apart, so that unlike runs neither mix nor pass for rivals."""
+    """The run's label, plus the settings in which it differs from other runs of its workload."""
     rivals = [other for other in runs if other.workload == run.workload]
     namesakes = [other for other in rivals if other.label == run.label]
 

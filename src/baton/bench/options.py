@@ -34,7 +34,7 @@ def _count(value: int | None) -> int | None:
 
 
 def _text(value: str | Path | None) -> str | Path | None:
-    """Text that goes into the results must not fail there, after the run."""
+    """Refuse text that is not valid UTF-8 now, or saving the results would fail after the run."""
     try:
         (value.name if isinstance(value, Path) else value or "").encode()
     except UnicodeError as error:

@@ -76,7 +76,7 @@ def new_table(names: list[str], figures: list[str]) -> Table:
 
 
 def print_table(table: Table) -> None:
-    """At its full width, since a narrow console would cut digits off."""
+    """Print the table at its full width, since a narrow console would cut digits off."""
     Console(width=1000).print(table)
 
 
@@ -117,7 +117,7 @@ def describe_failures(summary: Summary) -> Iterator[str]:
 
 
 def _notes(run: Run) -> Iterator[str]:
-    """Whatever makes the figures mean less than they seem to."""
+    """Warnings about anything that makes the run's figures less reliable."""
     samples = run.requests
     if run.interrupted:
         yield "Interrupted: requests that were still in flight are left out."

@@ -25,7 +25,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,.'\u2019\s]\d{3}){1,2}")
 
 @dataclass(frozen=True)
 class Row:
-    """One record. Its fields go by any spelling of their names."""
+    """One record. Field names match whatever their letter case and punctuation."""
 
     path: Path
     line: int

@@ -61,7 +61,7 @@ def describe_targets(targets_ms: dict[str, float]) -> str:
 
 
 def latencies_ms(sample: Sample, name: str) -> list[float]:
-    """A gap is between chunks: however many tokens one brings, the reader waited that long."""
+    """Inter-token latency is the time between chunks, however many tokens each chunk brings."""
     times = sample.chunks_ms
     if not times:
         return []

@@ -48,7 +48,7 @@ def _read_number(row: Row, text: str) -> float:
 
 
 def _is_day_first(rows: list[Row], texts: list[str]) -> bool:
-    """One order holds for the whole file. Within a single day, either gives the same times."""
+    """Whether the file's dates put the day before the month. For a single day, it is irrelevant."""
     days: dict[tuple[int, int], tuple[Row, str]] = {}
     for row, text in zip(rows, texts, strict=True):
         if found := _DAY_AND_MONTH.match(text):

@@ -88,7 +88,7 @@ def build_workloads(options: BenchOptions) -> list[Workload]:
 
 
 def warm_up(workload: Workload, count: int) -> Workload:
-    """Requests for the workload's route, which leave none of its prompts in a cache."""
+    """Warm-up requests. They use the workload's route, but leave none of its prompts cached."""
     prompt = workload.requests[0].prompt
     if isinstance(prompt, Shape):
         prompt = Shape(32)

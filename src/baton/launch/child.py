@@ -1,4 +1,4 @@
-"""A worker under `baton serve`. Its args come on stdin, and its reports go to a pipe."""
+"""A worker under `baton serve`. It reads its `WorkerArgs` from stdin, and reports to a pipe."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ from baton.system import die_with_parent
 
 
 class WorkerArgs(Struct, frozen=True):
-    """Not arguments, since any user can read those and the settings hold secrets."""
+    """The settings hold secrets, so they must not be on the command line, which is public."""
 
     id: str
     role: Role
@@ -63,7 +63,7 @@ def main() -> None:
 
 
 def _exit_with_stdin() -> None:
-    sys.stdin.buffer.read()  # It ends when the parent does, however that happens.
+    sys.stdin.buffer.read()  # stdin closes when the parent exits, even by SIGKILL.
     os._exit(1)
 
 

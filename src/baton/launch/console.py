@@ -33,7 +33,7 @@ class _CurrentStderr:
 
 
 class Loading:
-    """A bar for each worker on a terminal, and a line for each half elsewhere."""
+    """Shows weights loading: as bars on a terminal, and elsewhere as log lines at 50% and 100%."""
 
     def __init__(self, ids: list[str]) -> None:
         console = Console(stderr=True)

@@ -9,7 +9,7 @@ from baton.errors import SetupError
 def share_devices(
     requested: list[str], num_gpus: int | None = None, sizes: list[int] | None = None
 ) -> list[str]:
-    """Each worker's first device. One that names none takes the row of GPUs that is used least."""
+    """Each worker's first device. `auto` and `cuda` get the least used run of adjacent GPUs."""
     if num_gpus is None and any(device in ("auto", "cuda") for device in requested):
         from baton.runner.gpus import count_gpus  # It imports torch, which is slow.
 
@@ -31,7 +31,7 @@ def share_devices(
 
 
 def count_sharers(devices: list[str], sizes: list[int]) -> list[int]:
-    """For each worker, how many have a rank on the most crowded of its devices."""
+    """For each worker, the number of workers that share the most crowded of its devices."""
     users = _count_users(devices, sizes)
     return [max(users[device] for device in span) for span in map(_span, devices, sizes)]
 

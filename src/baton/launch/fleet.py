@@ -32,9 +32,9 @@ class Fleet:
             supervisor.spawn()
 
     async def start(self, router: Router, feed: Feed, stopped: asyncio.Task[None]) -> bool:
-        """Wait until all are up, and restart them from then on. False if `stopped` came first.
+        """Wait until all workers are up, then keep them running. False if `stopped` came first.
 
-        A worker that fails before then would only fail again, so that is an error.
+        A worker that fails on its first start would only fail again, so that raises SetupError.
         """
         supervisors = list(self._supervisors.values())
         with Loading([supervisor.id for supervisor in supervisors]) as loading:
@@ -58,7 +58,7 @@ class Fleet:
 
     def end_process(self, verdict: Unresponsive | WorkerRemoved) -> None:
         if (supervisor := self._supervisors.get(verdict.url)) is None:
-            return  # An operator added it, or it has moved.
+            return  # An operator added this worker, or it has moved to another URL.
         if isinstance(verdict, Unresponsive):
             supervisor.kill(verdict.pid)
         elif supervisor.id in self._restarts:
@@ -71,7 +71,7 @@ class Fleet:
             supervisor.reap()
 
     def _move(self, router: Router, feed: Feed, old: Worker) -> Worker:
-        """The new address comes first, so that waiting streams never lack a worker to wait for."""
+        """The new URL is added first, or waiting streams would end for lack of a worker."""
         supervisor = self._supervisors.pop(old.url)
         self._supervisors[supervisor.url] = supervisor
         log.info(f"{supervisor.id} moves to {supervisor.url}.")

@@ -105,7 +105,7 @@ class LocalSupervisor(Supervisor):
             self._process.terminate()
 
     def retire(self) -> None:
-        """The worker has no requests left, so it is killed as frozen if it does not exit."""
+        """The worker has no requests left, so if it does not exit it is frozen, and is killed."""
         self.terminate()
         self._retiring = asyncio.create_task(self._kill_if_frozen(self.pid))
 

@@ -26,7 +26,7 @@ def plan_memory(workers: list[Settings]) -> list[Settings]:
 
 
 def count_reserved(workers: Iterable[Settings]) -> int:
-    """The bytes that the operator has asked for by name. Only the rest is divided."""
+    """The bytes that the settings reserve explicitly. Only the rest is divided."""
     return sum(worker.worker_memory or worker.kv_offload_memory or 0 for worker in workers)
 
 
@@ -53,5 +53,5 @@ def _divides(worker: Settings) -> bool:
 
 
 def _needs_spare_memory(worker: Settings) -> bool:
-    """A worker with `worker_memory` takes it whatever is available."""
+    """A worker whose `worker_memory` is set takes that much, whatever is available."""
     return not worker.worker_memory and bool(worker.device == "cpu" or worker.kv_offload_memory)

@@ -103,7 +103,7 @@ async def _place_on_ray(specs: list[WorkerSpec], timeout_s: float) -> Sequence[S
 async def _run_gateway(
     settings: Settings, checkpoint: Checkpoint, sock: socket.socket, fleet: Fleet
 ) -> None:
-    # These imports take seconds, which the workers have already begun to use.
+    # These imports take seconds, so they come after the spawn and overlap the workers' loading.
     from baton.api.served import ServedModel
     from baton.server.front_end import run_until_stopped
     from baton.server.gateway import open_gateway

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 async def run_worker(settings: Settings, role: Role, prefill_urls: list[str]) -> None:
-    sock = bind(settings.host, settings.port)  # Before the imports, which take seconds.
+    sock = bind(settings.host, settings.port)  # A taken port fails before the slow imports.
     from baton.launch.local_ranks import LocalRanks
     from baton.server.front_end import run_until_stopped
     from baton.server.worker import open_worker

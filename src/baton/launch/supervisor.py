@@ -1,4 +1,4 @@
-"""What it takes to keep a worker running, wherever it runs."""
+"""Restarts a worker when it dies. Subclasses run its process on this machine, or on Ray."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ _LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the firs
 
 
 class WorkerSpec(NamedTuple):
-    """A worker that is yet to be placed."""
+    """A worker to start, before it has a device or a node."""
 
     id: str
     role: Role
@@ -45,22 +45,22 @@ class Supervisor(ABC):
 
     @abstractmethod
     async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:
-        """Until the process ends. Returns why it did."""
+        """Wait until the process ends, and return a sentence that says why it did."""
 
     @abstractmethod
     def kill(self, pid: int) -> None:
-        """Only if `pid` is still this worker's: a successor may be loading by now."""
+        """Kill the process, unless `pid` is an earlier one's: a successor may be loading by now."""
 
     @abstractmethod
     def terminate(self) -> None: ...
 
     @abstractmethod
     def retire(self) -> None:
-        """The router has moved its requests, and it will not be started again."""
+        """End the worker for good. The router has already moved its requests elsewhere."""
 
     @abstractmethod
     def reap(self) -> None:
-        """After `terminate`. This blocks, for a short time at most."""
+        """Wait for the process to exit after `terminate`. This blocks, for a short time at most."""
 
     @abstractmethod
     async def find_place(self) -> None:
@@ -105,5 +105,5 @@ class Supervisor(ABC):
             overdue.cancel()
         link = worker.link
         if not (link.hello and link.hello.pid == pid and link.heartbeat):
-            self.kill(pid)  # It has never been up, so the router cannot know that it is stuck.
+            self.kill(pid)  # The router reports only workers that have been up as unresponsive.
         return await ended

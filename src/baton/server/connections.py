@@ -1,7 +1,7 @@
 """Bounds HTTP connections while none of their requests is being handled.
 
-aiohttp gives half a header as long as an idle connection, and does not count either. Here a
-connection is in one of three states:
+aiohttp waits as long for unfinished headers as for an idle connection's next request, and limits
+the number of neither. Here each has its own `StallGuard`. A connection is in one of three states:
 
 - arriving: it is new, is sending a request's headers, or is sending a body that nobody will read;
 - handled: a handler has its request, and bounds the upload and the reply;
@@ -56,7 +56,7 @@ class _Connection(asyncio.Protocol):
         self._idle = idle
         self._guard: StallGuard | None = None
         self._transport: asyncio.Transport | None = None
-        self._headers: bytearray | None = bytearray()  # None from their end until the next request
+        self._headers: bytearray | None = bytearray()  # None once a request's headers are whole
 
     def begin_request(self) -> None:
         self._headers = None

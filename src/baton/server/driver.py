@@ -89,7 +89,7 @@ class Driver(Generic[_Event, _Effect]):
     ) -> None:
         self.links: dict[str, TcpLink | MemoryLink] = {}
         self._loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[str | None] = self._loop.create_future()  # with its problem
+        self.exited: asyncio.Future[str | None] = self._loop.create_future()  # None, or the problem
         self._machine = machine
         self._hello = hello
         self._secret = settings.cluster_secret or ""
@@ -117,7 +117,7 @@ class Driver(Generic[_Event, _Effect]):
             self.exited.set_result(problem)
 
     def crash(self, error: BaseException, where: str = "") -> None:
-        """A broken invariant stops the process: its requests are safer on another."""
+        """Stop the process after a bug. Its requests are safer on another worker."""
         if not self.exited.done():
             log.error("Internal error", exc_info=error)
             self.stop(f"Stopped by an internal error{where}: {error!r}")
@@ -155,7 +155,7 @@ class Driver(Generic[_Event, _Effect]):
                     if link := self.links.pop(effect.link, None):
                         link.close()
                 case Log() if self.exited.done():
-                    pass  # On the way out, every link closes.
+                    pass  # Every link closes during an exit, which is not worth logging.
                 case Log():
                     log.log(logging.WARNING if effect.warning else logging.INFO, effect.text)
                 case Exit() if effect.is_stuck and self._explain_stall:
@@ -166,7 +166,8 @@ class Driver(Generic[_Event, _Effect]):
                     own.append(effect)
         for name in unflushed & self.links.keys():
             self.links[name].flush()
-        for own_effect in own:  # Last, so that peers have heard of a step before it can crash us.
+        # These come last, so that the gateway knows which requests ran if a step crashes us.
+        for own_effect in own:
             self._perform(own_effect)
 
     def _dial(self, name: str) -> None:
@@ -180,7 +181,7 @@ class Driver(Generic[_Event, _Effect]):
     def _arm_timer(self) -> None:
         due = self._machine.context.deadlines.next
         if due is None or (self._timer and self._timer_due <= due):
-            return  # A tick that comes early does no harm.
+            return  # The timer that is set may then fire early, which does no harm.
         if self._timer:
             self._timer.cancel()
         delay_s = due - time.monotonic() + _TIMER_RESOLUTION_S

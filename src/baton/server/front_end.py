@@ -1,4 +1,4 @@
-"""The HTTP server of a gateway, which every worker also has."""
+"""The HTTP server that a gateway runs, and that every worker also runs on its own port."""
 
 import asyncio
 import gc
@@ -36,7 +36,7 @@ async def front_end(
     shell: RouterShell, model: ServedModel, settings: Settings, *, on_loopback: bool
 ) -> AsyncIterator[Callable[[], asyncio.Protocol]]:
     """Yields the factory that takes over HTTP connections."""
-    # A burst that the workers could run at once must not be refused for a short queue's sake.
+    # A small --max-queued-requests must not refuse a burst that the workers could run at once.
     reader = BodyReader(
         max(settings.max_queued_requests, _MIN_PENDING_BODIES), settings.request_timeout
     )

@@ -43,7 +43,7 @@ class RoleBody(Body):
 
 class NewWorkerBody(Body):
     url: Url
-    role: Role = "decode"  # until the worker itself says
+    role: Role = "decode"  # assumed until the worker reports its role
 
 
 class WorkerBody(Body):

@@ -24,7 +24,7 @@ from baton.server.driver import AcceptInProcess, RouterDriver
 from baton.settings import Settings
 
 MAX_UNREAD = 1024
-"""How many steps' tokens may wait, for each choice, behind a client's full socket."""
+"""A stream is cancelled when its client leaves this many updates unread, for each choice."""
 
 _CLIENT_STALLED = Outcome(Reason.CANCELLED, "The client stopped reading its stream.")
 
@@ -33,12 +33,12 @@ Supervise = Callable[[Unresponsive | WorkerRemoved], None]
 
 
 class Inbox:
-    """What has come for the choices of one request."""
+    """The router's updates for all choices of one request, until its handler reads them."""
 
     def __init__(self, streams: list[int]) -> None:
         self.streams = streams
         self.updates: asyncio.Queue[PromptScored | Deliver | StreamEnded] = asyncio.Queue()
-        self.endings: dict[int, StreamEnded] = {}  # read or not
+        self.endings: dict[int, StreamEnded] = {}  # by stream, even before the handler reads them
 
 
 class RouterShell:

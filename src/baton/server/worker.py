@@ -45,8 +45,9 @@ async def open_worker(
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
     if settings.kv_transport == "nixl":
-        import_nixl()  # Before the model takes minutes to load.
-    if role == "prefill":  # It never samples. After a switch of role it drafts by n-grams.
+        import_nixl()  # If NIXL is missing, say so before the model takes minutes to load.
+    if role == "prefill":
+        # A prefill worker loads no draft model. If it becomes a decode worker, it drafts n-grams.
         drafting = {"speculative_model": None, "speculative_tokens": settings.max_drafts}
         settings = settings.model_copy(update=drafting)
     loop, url = asyncio.get_running_loop(), url_of(sock)
@@ -59,7 +60,7 @@ async def open_worker(
             stack.callback(group.close)
         load = partial(_load, settings, checkpoint, on_progress, group)
         loading = loop.run_in_executor(step_thread, load)
-        if group:  # While the ranks connect, the thread would wait for a lost one for good.
+        if group:  # If a rank is lost while the ranks connect, the loading thread never returns.
             failure = asyncio.wrap_future(group.failure)
             either: list[asyncio.Future[Any]] = [loading, failure]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""A scenario's gateways and workers, and whoever restarts the workers."""
+"""A scenario's gateways and workers, and a stand-in for the workers' supervisor."""
 
 from dataclasses import replace
 from itertools import count
@@ -86,7 +86,7 @@ class Cluster:
             world.jitter(_RESTART_S), lambda: self._restart(worker)
         )
         if previous := self.workers.get(spec.name):
-            previous.is_silent = False  # The machine is back, and resets what it does not know.
+            previous.is_silent = False  # The host is back, and resets its old connections.
         self.workers[spec.name] = worker
 
     def _restart(self, dead: WorkerProcess) -> None:

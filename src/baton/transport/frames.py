@@ -94,7 +94,7 @@ class Frames(asyncio.BufferedProtocol):
             self._writable.clear()
 
     def resume_writing(self) -> None:
-        asyncio.get_running_loop().call_soon(self._on_writable)  # Messages go before more KV.
+        asyncio.get_running_loop().call_soon(self._on_writable)  # Messages go out before more KV.
         self._writable.set()
 
     def get_buffer(self, sizehint: int) -> memoryview:

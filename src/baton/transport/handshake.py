@@ -27,7 +27,7 @@ class Proof(Struct, frozen=True):
 
 
 async def shake_hands(frames: Frames, hello: Hello, secret: str, *, dialed: bool) -> Hello:
-    """The other side's hello. The side that was dialed says nothing of itself to a stranger."""
+    """Return the peer's hello. The accepting end sends its own only to a proven caller."""
     ours = Challenge(PROTOCOL_VERSION, secrets.token_bytes(16))
     frames.write(msgspec.msgpack.encode(ours))
     theirs = _decode(await frames.read(), Challenge)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 OnEvent = Callable[[LinkUp | LinkDown | Received], None]
 
-_FRAME_BYTES = 256 << 10  # A frame of messages ends here, so that decoding it is brief.
+_FRAME_BYTES = 256 << 10  # Frames of messages stay about this small, so each decodes quickly.
 _encoder = msgspec.msgpack.Encoder()
 
 
@@ -50,7 +50,7 @@ class TcpLink:
         self._unsent.append(message)
 
     def flush(self) -> None:
-        """Write what fits in the socket's buffers. The rest follows when the peer has read that.
+        """Write what fits in the socket's buffers. The rest follows as the peer reads.
 
         A burst is therefore no reason to close a link. A peer that has stopped reading has also
         stopped its heartbeats, so the core closes its link within the peer timeout.
@@ -65,7 +65,7 @@ class TcpLink:
             self._frames.write(_encoder.encode([msgspec.Raw(data) for data in encoded]))
 
     async def send_kv(self, chunk: Chunk, payload: memoryview) -> None:
-        """One chunk is buffered at a time, however many wait, so that heartbeats get through."""
+        """Buffer only one chunk at a time, so that heartbeats do not queue behind much KV."""
         if self._frames:
             await self._frames.drain()
             self._write(chunk, payload)
@@ -79,7 +79,7 @@ class TcpLink:
         frames = None
         try:
             frames = await self._connect(sock)
-            # The core times a dial, but does not know of a caller until it is authenticated.
+            # The core times out our own dials. It learns of a caller only after this handshake.
             async with asyncio.timeout(self._hello.peer_timeout_s if sock else None):
                 peer = await shake_hands(frames, self._hello, self._secret, dialed=sock is None)
             self._frames = frames
@@ -93,7 +93,7 @@ class TcpLink:
             if frames:
                 frames.close("closed")
         if sock and not self._frames:
-            log.debug(f"Refused a peer: {problem}.")  # The dialer logs it, once.
+            log.debug(f"Refused a peer: {problem}.")  # The end that dialed logs a warning.
         else:
             self._on_event(LinkDown(self._name, problem))
 

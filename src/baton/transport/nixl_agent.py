@@ -22,7 +22,7 @@ Buffer = NDArray[np.uint8]
 
 _NUM_LIVE_BUFFERS = 8  # for each direction; a link uses one at a time
 _LAST_POLL_S = 0.05
-_PATIENCE = 50  # Polls are apart by the wait so far, divided by this.
+_PATIENCE = 50  # The pause between two polls is the time waited so far, divided by this.
 
 
 @dataclass(eq=False)
@@ -102,7 +102,7 @@ class NixlAgent:
             self._thread.submit(self._forget, metadata)
 
     def _end(self, read: _Read, metadata: bytes) -> None:
-        read.task.exception()  # Nobody else may be waiting for it.
+        read.task.exception()  # Otherwise asyncio would log the error of an abandoned read.
         self._to_fill.put_nowait(read.buffer)
         self.release(metadata)
         if read in self._stranded:

@@ -19,7 +19,7 @@ class Offer(Struct, frozen=True, tag=True):
     """The chunk is at this address until it is taken, or the link closes."""
 
     chunk: Chunk
-    agent: bytes  # its metadata
+    agent: bytes  # the metadata of the sender's NIXL agent
     address: int
     size: int
     checksum: int
@@ -30,10 +30,10 @@ class Taken(Struct, frozen=True, tag=True):
 
 
 class NixlLink(TcpLink):
-    """One chunk is on offer at a time, which keeps their order.
+    """Only one chunk is on offer at a time, so chunks arrive in order.
 
-    The sender reuses its buffer as soon as the link closes, which the receiver may not know yet.
-    The checksum, which came over the link, tells what was read too late.
+    The sender reuses its buffer as soon as the link closes, and the receiver may not know that yet.
+    The receiver therefore checks what it has read against the checksum in the offer.
     """
 
     _decoder = msgspec.msgpack.Decoder(list[Message | Repeat | Offer | Taken])
@@ -91,7 +91,7 @@ class NixlLink(TcpLink):
     async def _take(self, offer: Offer) -> None:
         timeout_s = self._hello.peer_timeout_s
         try:
-            async with asyncio.timeout(timeout_s):  # Heartbeats may pass where KV does not.
+            async with asyncio.timeout(timeout_s):  # NIXL can hang while heartbeats still pass.
                 kv = await self._agent.read(offer.agent, offer.address, offer.size)
             if xxhash.xxh3_64_intdigest(kv) != offer.checksum:
                 raise LinkError("the KV that NIXL read is not what it offered")

@@ -23,14 +23,14 @@ _BLANKS: dict[str, Any] = {
 
 
 class Repeat(Struct, frozen=True, tag=True):
-    """A `Submit` whose fields of these names are blank, and equal those of the last one."""
+    """A `Submit` with the fields in `names` left blank, because the previous one had the same."""
 
     submit: Submit
     names: list[str]
 
 
 class Repeats:
-    """One direction of a link, at either end."""
+    """Remembers the previous `Submit`. Each end of a link has one for each direction."""
 
     def __init__(self) -> None:
         self._last = _BLANKS

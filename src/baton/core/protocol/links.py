@@ -1,4 +1,10 @@
-"""Knows which peers are alive and progressing, and redials those that are not."""
+"""Knows which peers are alive and making progress, and redials those that are not.
+
+A link is up once the peer has been authenticated and has sent its first heartbeat. Both ends send
+four heartbeats for each peer timeout. A link is dropped when its connection closes, when the peer
+is silent for the peer timeout, or when a dialed peer's heartbeat shows that its step is stuck.
+The end that dialed then redials with back-off, and the other end forgets the link.
+"""
 
 import math
 from collections.abc import Callable, Sized
@@ -20,11 +26,11 @@ class Link:
     name: str
     wanted_until: float | None  # how long to keep redialing; None where the peer dialed us
     state: Literal["connecting", "up", "down"] = "connecting"
-    hello: Hello | None = None  # these two outlive the connection
+    hello: Hello | None = None  # This and the heartbeat are kept after the connection closes.
     heartbeat: Heartbeat | None = None
     problem: str | None = None  # why it is not up; None on the first try
-    is_starting: bool = False  # it is known to be loading, so that failures are no news
-    was_just_up: bool = False  # it is down, but no dial has failed yet: the peer may well be alive
+    is_starting: bool = False  # The peer is known to be loading, so failed dials are not logged.
+    was_just_up: bool = False  # The link is down, but no dial has failed: the peer may be alive.
     heard_at: float = 0.0
     redial_s: float = _FIRST_REDIAL_S
 
@@ -34,7 +40,7 @@ class Link:
 
     @property
     def title(self) -> str:
-        """For people, who know a peer by its id once it has given one."""
+        """The peer's name in the log: its id, once that is known, and its address."""
         return f"{self.hello.id} ({self.name})" if self.hello else self.name
 
 
@@ -69,6 +75,7 @@ class Links:
                 assert_never(event)
 
     def want(self, url: str, for_s: float = math.inf) -> Link:
+        """Dial `url` unless there is a link to it already, and keep redialing for `for_s`."""
         link = self.by_name.get(url)
         if link is None:
             link = self.by_name[url] = Link(url, wanted_until=None)
@@ -81,7 +88,7 @@ class Links:
         del self.by_name[link.name]
 
     def beat(self) -> None:
-        """Tell those who dialed us that our role, status or load has changed."""
+        """Tell each peer that dialed us, at once, that our role, status or load has changed."""
         for link in self.by_name.values():
             if link.wanted_until is None:
                 self._beat(link)
@@ -109,7 +116,7 @@ class Links:
         self._beat(link)
 
     def _hear(self, event: Received) -> bool:
-        """Note a sign of life. False if the message cost the peer its link."""
+        """Note a sign of life. False if the message shows a stuck peer, whose link is dropped."""
         link = self.by_name[event.link]
         link.heard_at = self._context.now
         if not isinstance(beat := event.message, Heartbeat):
@@ -157,7 +164,8 @@ class Links:
     def _check(self, link: Link, due: float) -> None:
         now, timeout_s = self._context.now, self._timeouts.peer_s
         if now - due > timeout_s / _BEATS_PER_TIMEOUT:
-            self._watch(link, heard_at=now)  # We were the one asleep; its words may lie unread.
+            # This check is late, so our own process was stopped. The peer's messages may be unread.
+            self._watch(link, heard_at=now)
         elif link.heard_at + timeout_s > now:
             self._watch(link, link.heard_at)
         else:

@@ -20,20 +20,20 @@ class Stream:
     generation: Generation
     opened_at: float
     hashes: list[bytes]  # of the prompt, in blocks of PREFIX_BLOCK
-    max_tokens: int = 0  # the client's, or what the context left when the output began
+    max_tokens: int = 0  # the client's limit, or else the space that the context leaves
     output: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None
-    sibling: int | None = None
-    started_at: float | None = None  # on any worker
+    sibling: int | None = None  # the stream of the first choice for the same prompt
+    started_at: float | None = None  # when a worker first began to run it
     first_token_at: float | None = None
-    handoff_s: float = 0.0  # of the handoffs that closed before it started
-    fetching_since: float | None = None  # while such a handoff is open
+    handoff_s: float = 0.0  # the time spent in handoffs before the stream started
+    fetching_since: float | None = None  # set while such a handoff is under way
     num_cached: int = 0
     num_resumes: int = 0
     fingerprint: dict[str, str] | None = None  # of the worker that began its output
-    full_workers: set[str] = field(default_factory=set)
+    full_workers: set[str] = field(default_factory=set)  # URLs that refused it as overloaded
     num_losses: int = 0  # workers that were lost while they had it
-    num_strikes: int = 0  # of those, the ones that ran it, since its last token
+    num_strikes: int = 0  # workers that were lost while running it, since its last token
 
     @property
     def length(self) -> int:
@@ -53,12 +53,14 @@ class Stream:
 
 @dataclass(eq=False, slots=True)
 class Attempt:
+    """One submission of a stream to a decode worker."""
+
     id: int
     stream: Stream
     worker: "Worker"
     num_uncached: int  # tokens still to compute before the next output
-    prefill: "Worker | None" = None  # expected to compute them, until the attempt starts
-    peers: tuple[str, ...] = ()
+    prefill: "Worker | None" = None  # the worker whose load includes them, until the attempt starts
+    peers: tuple[str, ...] = ()  # the prefill workers that were suggested
     has_started: bool = False
 
     @property
@@ -68,14 +70,20 @@ class Attempt:
 
 @dataclass(eq=False, slots=True)
 class Worker:
+    """The router's view of a worker.
+
+    Workers do not report what they have cached. `prefixes` is the router's guess: the block hashes
+    of the prompts that it has sent there, with the most recent last.
+    """
+
     link: Link
     given_role: Role
     given_id: str | None
     supervised: bool
     is_leaving: bool = False
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    prefills: dict[int, int] = field(default_factory=dict)  # tokens expected, by attempt id
-    prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # a guess, newest last
+    prefills: dict[int, int] = field(default_factory=dict)  # tokens to prefill, by attempt id
+    prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
 
     @property
     def url(self) -> str:
@@ -92,7 +100,7 @@ class Worker:
 
     @property
     def status(self) -> Status | None:
-        """None while it is not up."""
+        """None while the worker is not up."""
         if not self.link.is_up or self.link.heartbeat is None:
             return None
         return "draining" if self.is_leaving else self.link.heartbeat.status
@@ -103,19 +111,19 @@ class Worker:
 
     @property
     def is_expected(self) -> bool:
-        """Whether it will be back if it is down."""
+        """Whether a supervisor will restart the worker if it dies."""
         return self.supervised and not self.is_leaving
 
     @property
     def may_return(self) -> bool:
-        """Whether it will be restarted, or has perhaps only lost its connection."""
+        """Whether the worker will be restarted, or has perhaps only lost its connection."""
         beat = self.link.heartbeat
         was_staying = beat is not None and beat.status != "draining" and not self.is_leaving
         return self.is_expected or (self.link.was_just_up and was_staying)
 
     @property
     def limits(self) -> Limits | None:
-        """The last that are known, even while it is down."""
+        """The limits that the worker last announced. They are kept while it is down."""
         return self.link.hello.limits if self.link.hello else None
 
     @property
@@ -129,7 +137,7 @@ class Worker:
         return min(stream.max_tokens, capacity - len(stream.generation.prompt))
 
     def find_obstacle(self, stream: Stream) -> str | None:
-        """Why it cannot add to the stream's output, as far as is known. None if it can."""
+        """Why this worker cannot continue the stream. None if no reason is known."""
         if stream.fingerprint is None or self.limits is None:
             return None
         differences = [
@@ -153,7 +161,7 @@ class Worker:
         return count
 
     def cost(self, stream: Stream) -> tuple[bool, bool, int]:
-        """The lowest is the best.
+        """A sort key: the worker with the lowest cost gets the stream.
 
         The gateway's own count of the worker's load is fresher than the worker's report, but only
         the report includes the work of other gateways. So the larger of the two counts.
@@ -165,8 +173,9 @@ class Worker:
         return self.status == "paused", is_short, load + self.count_uncached(stream)
 
     def remember(self, stream: Stream) -> None:
+        """Assume that the worker now caches the stream's prompt."""
         assert self.limits is not None
-        for digest in reversed(stream.hashes):  # A prefix outlasts its continuations.
+        for digest in reversed(stream.hashes):  # The end of a prompt is forgotten before its start.
             self.prefixes[digest] = None
             self.prefixes.move_to_end(digest)
         capacity = min(self.limits.pool_tokens // PREFIX_BLOCK, _MAX_PREFIX_BLOCKS)
@@ -175,5 +184,4 @@ class Worker:
 
 
 def sort_by_cost(workers: list[Worker], stream: Stream) -> list[Worker]:
-    """The best first."""
     return workers if len(workers) == 1 else sorted(workers, key=lambda w: w.cost(stream))

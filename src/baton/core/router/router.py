@@ -1,4 +1,8 @@
-"""A gateway's state machine: its workers, its streams and its operators' calls."""
+"""A gateway's state machine: it tracks the workers, and passes operators' commands on to them.
+
+`streams.py` does the work for clients' requests. Like the engine, the router does no I/O: `handle`
+takes an event and the time, and returns the effects that its shell must carry out.
+"""
 
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -50,11 +54,13 @@ from baton.core.router.streams import Streams
 
 REPLY_TIMEOUT_S = 1.0
 ABORT_REPLY_TIMEOUT_S = 0.075
-"""An abort has taken effect before any reply comes; replies only add to its count."""
+"""An abort waits only briefly, because the workers' replies just add to the count it reports."""
 
 
 @dataclass(slots=True)
 class OpenCall:
+    """An operator's command that has gone to workers, and is waiting for their replies."""
+
     operation: Operate
     aborted: set[str]
     replies: dict[str, Reply | None]
@@ -81,11 +87,12 @@ class Router:
         self._timeouts = timeouts
         self.policy = policy
         self._draining = False
-        self._has_started = False  # From then on, a worker that is starting is one that is down.
-        self._pause: Pause | Continue | None = None  # the last such command, for latecomers
+        self._has_started = False  # whether all workers have been up; later starts are restarts
+        self._pause: Pause | Continue | None = None  # repeated to workers that connect later
 
     @property
     def operated(self) -> list[Worker]:
+        """The workers that operators' commands, /state and /metrics cover."""
         return self.policy.operated(self.workers)
 
     @property
@@ -212,6 +219,7 @@ class Router:
         for id in list(self.calls):
             self._stop_awaiting(id, worker)
         if link.was_just_up and link.hello and worker.supervised:
+            # Unless the worker reconnects in time, its supervisor is told to kill it.
             verdict = Unresponsive(worker.url, link.hello.pid)
             timeout_s = self._timeouts.peer_s
             self.context.watch(timeout_s, ("return", worker), lambda: self.context.emit(verdict))
@@ -226,7 +234,7 @@ class Router:
             return
         workers = [worker for worker in self.operated if event.url in (None, worker.url)]
         call = OpenCall(event, set(), dict.fromkeys(w.url for w in workers), set())
-        match None if event.url else command:
+        match None if event.url else command:  # A command for all workers applies here too.
             case Abort() as abort:
                 call.aborted = self._abort(abort)
             case Pause(mode):
@@ -250,7 +258,10 @@ class Router:
             self._answer(id)
 
     def _staying_decoders(self) -> list[str]:
-        """A switch counts from when it is sent, or two at once could leave no decode worker."""
+        """The URLs of the decode workers that are not about to become prefill workers.
+
+        A role switch counts from when it is sent. Otherwise two at once could leave no decoder.
+        """
         operations = (call.operation for call in self.calls.values())
         switching = {op.url for op in operations if op.command == SetRole("prefill")}
         return [

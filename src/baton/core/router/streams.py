@@ -1,4 +1,32 @@
-"""Places each stream on a decode worker, keeps its tokens, and resumes it if that worker goes."""
+"""Places each stream on a decode worker, keeps its tokens, and resumes it if that worker is lost.
+
+Theory of operation
+
+A *stream* is one choice of one request, as the client sees it. An *attempt* is one submission of
+that stream to a decode worker. An open stream either has exactly one attempt, or is in `unplaced`
+and waits for a worker under a deadline. Every stream ends in `Streams.end`, exactly once.
+
+Placing. The stream goes to the decode worker with the least work to do, counting the part of the
+prompt that the worker has probably not cached. The `Submit` suggests up to two prefill workers.
+The decode worker fetches KV from them itself, or computes the prompt if they fail, so the router
+never has to recover from the loss of a prefill worker.
+
+Resuming. The router keeps every token that it has delivered. When a worker is lost, each of its
+streams is submitted again with those tokens as `output`, and the new worker continues after them.
+Only a worker with the same fingerprint (weights, dtypes and so on) may continue a begun reply.
+Each attempt has a new id, so late messages from an old attempt are ignored. For example:
+
+    to decode-0     Submit(id=1, output=[])
+    from decode-0   Output(id=1, [a, b])           the client gets a and b
+    decode-0 dies                                  the stream is unplaced, with one strike
+    to decode-1     Submit(id=2, output=[a, b])
+    from decode-1   Output(id=2, [c])              the client gets c, and the strike is cleared
+
+Poison. A request may itself be what crashes workers, and resuming it for ever would crash them
+all. A stream therefore gets a *strike* when its worker is lost while running it, and a new token
+clears its strikes. At `MAX_STRIKES` the stream ends with an error. Innocent streams in the same
+batch collect the same strikes, so last tries run one at a time, which tells them from the culprit.
+"""
 
 from collections.abc import Iterator
 from typing import assert_never
@@ -28,13 +56,13 @@ from baton.core.router.placement import PREFIX_BLOCK, Attempt, Stream, Worker, s
 from baton.core.router.policy import PlacementPolicy
 
 MAX_STRIKES = 3
-"""A stream ends when this many workers in a row were lost while running it, with no new token,"""
+"""A stream ends when this many workers in a row were lost while running it, with no new token."""
 MAX_LOSSES = 8
-"""or this many in all."""
+"""A stream also ends when this many workers in all were lost while they had it."""
 
 _MAX_PEERS = 2
 _NO_WORKER = Outcome(Reason.UNAVAILABLE, "No decode worker is available.")
-_GRACE = ("reconnection", None)
+_RECONNECTION = ("reconnection", None)
 
 
 class Streams:
@@ -56,7 +84,7 @@ class Streams:
         self._workers = workers
         self._policy = policy
         self._own_limit = max_model_len
-        self._on_trial: Stream | None = None
+        self._on_last_try: Stream | None = None  # the one stream that is on its last try
 
     @property
     def decoders(self) -> list[Worker]:
@@ -64,7 +92,7 @@ class Streams:
 
     @property
     def max_model_len(self) -> int | None:
-        """The smallest of ours and all workers', so that none accepts what another refuses."""
+        """The lowest limit of the router and its workers, so that any of them can take a stream."""
         known = [limits.max_model_len for w in self._workers.values() if (limits := w.limits)]
         return min(filter(None, [self._own_limit, *known]), default=None)
 
@@ -74,7 +102,7 @@ class Streams:
         return [s for s in found if s.generation.labels == found[-1].generation.labels]
 
     def describe_unseen(self, answered: set[str]) -> Iterator[Waiter]:
-        """The streams that none of the workers at these URLs can speak for, the oldest first."""
+        """For /state: the streams that are on none of the workers that answered, oldest first."""
         for stream in self.by_id.values():
             if not (stream.attempt and stream.attempt.worker.url in answered):
                 yield self._describe(stream)
@@ -105,7 +133,7 @@ class Streams:
             self._wait(stream)
 
     def end(self, stream: Stream, outcome: Outcome, tokens: tuple[Token, ...] = ()) -> None:
-        """The one ending."""
+        """End a stream, and cancel its attempt if it has one. Every stream ends here."""
         if attempt := stream.attempt:
             self._context.send(attempt.worker.url, Cancel(attempt.id))
             self._detach(attempt)
@@ -121,7 +149,7 @@ class Streams:
     ) -> None:
         attempt = worker.attempts.get(message.id)
         if attempt is None:
-            return  # It crossed our Cancel.
+            return  # The worker sent this before our Cancel reached it.
         stream = attempt.stream
         match message:
             case Output():
@@ -134,7 +162,7 @@ class Streams:
                 if stream.started_at is None:
                     stream.started_at = self._context.now
                 self._release_prefill(attempt)
-                if not stream.num_resumes:  # A later attempt may hit the first one's blocks.
+                if not stream.num_resumes:  # A resume's cache hits may be the stream's own work.
                     stream.num_cached = message.num_cached
             case Scored():
                 self._context.emit(PromptScored(stream.id, message.tokens))
@@ -145,7 +173,7 @@ class Streams:
                 assert_never(message)
 
     def move_off(self, worker: Worker, *, blame: bool) -> None:
-        """Resume a worker's streams elsewhere. With `blame`, one of them may have killed it."""
+        """Resume a worker's streams elsewhere. With `blame`, a stream may have crashed it."""
         for attempt in list(worker.attempts.values()):
             stream = attempt.stream
             self._context.send(worker.url, Cancel(attempt.id))
@@ -168,10 +196,10 @@ class Streams:
                 if not self._place(stream) and (outcome := _find_dead_end(stream, decoders)):
                     self.end(stream, outcome)
         if is_any_up or not self.unplaced or self._expects_decoder():
-            self._context.deadlines.clear(_GRACE)
-        elif self._context.deadlines.when(_GRACE) is None:
+            self._context.deadlines.clear(_RECONNECTION)
+        elif self._context.deadlines.when(_RECONNECTION) is None:
             # No supervisor will bring a worker back, but one may only have lost its connection.
-            self._context.after(self._timeouts.peer_s, _GRACE, self._give_up_waiting)
+            self._context.after(self._timeouts.peer_s, _RECONNECTION, self._give_up_waiting)
 
     def _give_up_waiting(self) -> None:
         for stream in list(self.unplaced.values()):
@@ -182,12 +210,14 @@ class Streams:
             stream.first_token_at = self._context.now
         stream.output.extend(token.id for token in tokens)
         stream.fingerprint, stream.num_strikes = worker.fingerprint, 0
-        self._end_trial(stream)
+        self._end_last_try(stream)
         self._context.emit(Deliver(stream.id, tokens, stream.num_cached))
 
     def _describe(self, stream: Stream) -> Waiter:
         labels, attempt = stream.generation.labels, stream.attempt
-        waits = [("silence", attempt.worker.link)] if attempt else [("queue", stream), _GRACE]
+        waits = (
+            [("silence", attempt.worker.link)] if attempt else [("queue", stream), _RECONNECTION]
+        )
         return Waiter(
             id=labels.response_id,
             client_id=labels.client_id,
@@ -204,7 +234,8 @@ class Streams:
                 self._resume(stream)
                 return
             case Reason.LENGTH if len(stream.output) + len(message.tokens) < stream.max_tokens:
-                self._deliver(stream, worker, message.tokens)  # That worker's pool is too small.
+                # The worker's KV pool was too small for the reply. A larger worker may finish it.
+                self._deliver(stream, worker, message.tokens)
                 self._wait(stream)
                 return
             case Reason.OVERLOADED:
@@ -231,15 +262,16 @@ class Streams:
         self._context.after(wait_s, ("queue", stream), lambda: self.end(stream, outcome))
 
     def _queue_s(self, stream: Stream) -> float | None:
+        """What is left of the queue timeout. None once a worker has started the stream."""
         if stream.started_at is not None:
             return None
         return stream.opened_at + self._timeouts.queue_s - self._context.now
 
     def _place(self, stream: Stream) -> bool:
-        """False if the stream has to wait."""
+        """Submit the stream to a worker, or end it if it cannot fit. False if it has to wait."""
         # Requests that may have crashed a worker get their last retry one at a time.
         is_suspect = stream.num_strikes == MAX_STRIKES - 1
-        if is_suspect and self._on_trial:
+        if is_suspect and self._on_last_try:
             return False
         candidates = [
             worker
@@ -259,12 +291,12 @@ class Streams:
         twin = twin if twin and twin.worker in candidates else None
         worker = twin.worker if twin else sort_by_cost(candidates, stream)[0]
         attempt = Attempt(self._context.mint_id(), stream, worker, worker.count_uncached(stream))
-        if not is_suspect:
+        if not is_suspect:  # A suspect could crash a prefill worker too.
             attempt.peers = twin.peers if twin else self._suggest_prefill(attempt)
         worker.attempts[attempt.id] = stream.attempt = attempt
         worker.remember(stream)
         if is_suspect:
-            self._on_trial = stream
+            self._on_last_try = stream
         self.unplaced.pop(stream.id, None)
         self._context.deadlines.clear(("queue", stream))
         submit = Submit(
@@ -279,13 +311,14 @@ class Streams:
         return True
 
     def _suggest_prefill(self, attempt: Attempt) -> tuple[str, ...]:
+        """The URLs of the prefill workers that the decode worker may fetch from, the best first."""
         stream, decoder = attempt.stream, attempt.worker
         assert decoder.limits is not None
         threshold = decoder.limits.min_remote_tokens
         if decoder.role != "decode" or stream.length <= threshold:
             return ()
-        if warmed := stream.generation.peer:
-            return (warmed,)
+        if chosen := stream.generation.peer:  # An external router has had it compute the prompt.
+            return (chosen,)
         usable = [
             worker
             for worker in self._workers.values()
@@ -301,7 +334,7 @@ class Streams:
         return tuple(worker.url for worker in best)
 
     def _length_limits(self) -> tuple[int, int] | None:
-        """The smallest context and decode pool, once a decode worker has said what it has."""
+        """The smallest context and decode pool in tokens. None until a decoder has been up."""
         pools = [limits.pool_tokens for worker in self.decoders if (limits := worker.limits)]
         return (self.max_model_len or 0, min(pools)) if pools else None
 
@@ -312,7 +345,10 @@ class Streams:
         return outcomes.refuse_oversize(len(generation.prompt), generation.max_tokens, *limits)
 
     def _settle_length(self, stream: Stream) -> Outcome | None:
-        """Once there is output, max_tokens stays, so that a resume ends at the same token."""
+        """Set `stream.max_tokens`, or return how the stream ends because it does not fit.
+
+        The value is fixed once there is output, so that a resumed stream ends at the same token.
+        """
         generation, limits = stream.generation, self._length_limits()
         assert limits is not None
         if stream.output:
@@ -330,16 +366,16 @@ class Streams:
         attempt.stream.attempt = None
         attempt.stream.time_handoff(self._context.now, is_open=False)
         self._release_prefill(attempt)
-        self._end_trial(attempt.stream)
+        self._end_last_try(attempt.stream)
 
     def _release_prefill(self, attempt: Attempt) -> None:
         if attempt.prefill:
             del attempt.prefill.prefills[attempt.id]
             attempt.prefill = None
 
-    def _end_trial(self, stream: Stream) -> None:
-        if self._on_trial is stream:
-            self._on_trial = None
+    def _end_last_try(self, stream: Stream) -> None:
+        if self._on_last_try is stream:
+            self._on_last_try = None
 
 
 def _find_dead_end(stream: Stream, decoders: list[Worker]) -> Outcome | None:
@@ -350,7 +386,7 @@ def _find_dead_end(stream: Stream, decoders: list[Worker]) -> Outcome | None:
         return None
     is_too_long = any(worker.fingerprint == stream.fingerprint for worker in available)
     if is_too_long and stream.generation.max_tokens is None:
-        return Outcome(Reason.LENGTH)  # It was to fill the context, and it has.
+        return Outcome(Reason.LENGTH)  # With no max_tokens, a full context is a normal end.
     causes = "; ".join(filter(None, obstacles))
     problem = f"The worker that began this reply is gone, and none can continue it: {causes}."
     return Outcome(Reason.UNAVAILABLE, problem)

@@ -21,7 +21,7 @@ from baton.settings import Settings
 from baton.system import raise_file_limit
 from baton.transport.listener import bind_or_any, url_of
 
-_LAST_WORDS_S = 0.5  # for a result to leave before its process does
+_LAST_WORDS_S = 0.5  # for Ray to send a call's result before the process exits
 
 
 def start_actor(kind: type, place: PlacementGroup, rank: int, **options: Any) -> Any:
@@ -50,14 +50,14 @@ def _measure_node() -> Node:
 
 
 class WorkerActor:
-    """It serves once, and then exits, so that Ray starts a fresh process."""
+    """The actor serves once and then exits, so that Ray restarts it as a fresh process."""
 
     def __init__(self) -> None:
         self._sock: socket.socket | None = None
         self._is_spent = False
 
     def bind(self, preferred_port: int) -> tuple[str, int]:
-        """Its URL and its process id."""
+        """Bind a port, and return the worker's URL and process id."""
         if self._is_spent:
             os._exit(1)  # Ray repeats the call on the successor.
         if self._sock is None:
@@ -65,7 +65,7 @@ class WorkerActor:
         return url_of(self._sock), os.getpid()
 
     def serve(self, id: str, role: Role, values: dict[str, Any], place: PlacementGroup) -> str:
-        """Returns why it ended."""
+        """Run the worker, and return a sentence that says why it ended."""
         if self._sock is None:
             return f"{id} was restarted before it began."
         self._is_spent = True
@@ -101,7 +101,7 @@ class RayRank:
 
 
 class RayRanks(msgspec.Struct):
-    """Rank 0 owns the others' actors, so Ray ends them when it dies."""
+    """The `RankHost` on Ray. Rank 0 owns the other ranks' actors, so Ray ends them when it dies."""
 
     address: str
     place: PlacementGroup

@@ -29,7 +29,7 @@ class ClusterMemory:
         self._nodes: dict[str, Node] = {}
         self._requested: dict[str, Settings] = {}  # by worker, less any offload memory it lost
         self._places: dict[str, tuple[Node, ...]] = {}  # by worker, with a node for each rank
-        self._first: dict[str, int] = {}  # by worker, the bytes beside its offload memory
+        self._first: dict[str, int] = {}  # by worker: its first grant, without offload memory
         self._grants: dict[tuple[str, tuple[Node, ...]], Settings] = {}
 
     def place(self, id: str, settings: Settings, nodes: list[Node]) -> None:
@@ -64,7 +64,7 @@ class ClusterMemory:
         return min(first, max(0, self._share(id, lambda node: node.available_bytes)))
 
     def _share(self, id: str, memory_of: Callable[[Node], int]) -> int:
-        """The bytes beside its offload memory; negative if a node's reservations do not fit.
+        """A worker's bytes, not counting offload memory. Negative if a node is overbooked.
 
         All ranks of a worker have equal pools, so the node with the least for a rank decides.
         """

@@ -67,7 +67,7 @@ async def _start_actors(supervisors: list[RaySupervisor], timeout_s: float) -> N
 
 
 def share_cores(cores: list[int], num_ranks: int) -> int:
-    """The most threads for each rank with which all still fit if the largest node is lost."""
+    """The most threads a rank can have such that all ranks still fit without the largest node."""
     left = sorted(cores)[:-1] or cores
     fitting = (
         n for n in range(1, max(left, default=0) + 1) if sum(c // n for c in left) >= num_ranks
@@ -76,7 +76,7 @@ def share_cores(cores: list[int], num_ranks: int) -> int:
 
 
 def _connect() -> None:
-    """Only to a cluster that runs already."""
+    """Join a cluster that is running already. Baton never starts one."""
     address = os.environ.get("RAY_ADDRESS") or "auto"
     try:
         ray.init(address=address, logging_level=logging.WARNING)

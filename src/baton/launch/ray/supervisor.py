@@ -81,7 +81,7 @@ class RaySupervisor(Supervisor):
         self.terminate()
 
     def reap(self) -> None:
-        """Ray does it."""
+        """Ray reaps its own processes."""
 
 
 def _last_line(error: Exception) -> str:

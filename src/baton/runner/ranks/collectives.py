@@ -65,7 +65,7 @@ class Collectives:
             if term.is_cuda:
                 self._shards.allreduce([term]).wait()
                 return term
-            # Gloo's own sum args its terms by their place in the batch.
+            # Gloo's allreduce adds in an order that depends on a row's place in the batch.
             terms = [torch.empty_like(term) for _ in range(self._shard.tensor_size)]
             self._shards.allgather([terms], [term]).wait()
         return sum(terms[1:], terms[0])
