@@ -2,6 +2,7 @@
 
 from baton.api.served import ServedModel
 from baton.core.protocol.events import AddWorker
+from baton.launch.local_ranks import LocalRanks
 from baton.model.checkpoint import Checkpoint
 from baton.server.gateway import open_gateway
 from baton.server.worker import open_worker
@@ -48,7 +49,13 @@ class Servers:
         id = f"{role}-{list(self._roles.values()).count(role)}"
         self._roles[url_of(sock)] = role
         opening = open_worker(
-            id, role, self.settings(**settings), sock, [w.url for w in prefill], lambda _: None
+            id,
+            role,
+            self.settings(**settings),
+            sock,
+            [w.url for w in prefill],
+            lambda _: None,
+            LocalRanks(),
         )
         self.drivers += await self._stack.enter_async_context(opening)
         await _hear_from_all(self.drivers[-1]._machine)

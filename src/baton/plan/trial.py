@@ -16,6 +16,7 @@ from baton.bench.workloads import Lane, Request
 from baton.core.protocol.events import AddWorker, Deliver, Effect, OpenStream, StreamEnded
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Hello, Reason, Role
+from baton.core.router.policy import ClusterPolicy
 from baton.core.router.router import Router
 from baton.plan.profile import Capacity, Profile
 from baton.plan.worker import TimedToken, TimedWorker
@@ -100,7 +101,9 @@ class Trial:
         self._open: dict[int, Sample] = {}  # by stream
         self._due: deque[Request] = deque()  # They wait for one of a closed loop's clients.
 
-        router = Router(_timeouts(profile.decode), profile.decode.max_queued_requests)
+        router = Router(
+            _timeouts(profile.decode), profile.decode.max_queued_requests, ClusterPolicy()
+        )
         self._gateway = Process(router, _hello("gateway"), self._world, self._network)
         self._gateway.observers.append(self._receive)
         self._mean_length = fmean(shape_of(r).length for r in question.lane.requests)

@@ -20,7 +20,7 @@ from baton.model.adapters import AdapterFiles
 from baton.model.decoder import Decoder
 from baton.runner.pool import Pool
 from baton.runner.ranks.group import Group
-from baton.runner.ranks.messages import Allocate, PutAdapter, Run
+from baton.runner.ranks.messages import Allocate, PutAdapter, RunBatch
 from baton.runner.ranks.pool import ShardedPool
 from baton.runner.stage import BASE, Stage, Variant
 
@@ -95,7 +95,7 @@ class PagedModel:
         if self._group is None:
             logits = self._stage.run_whole(batch, variants)
             return PendingStep(lambda: logits)
-        self._group.tell_all(Run.of(batch, variants))
+        self._group.tell_all(RunBatch.of(batch, variants))
         x, forward = self._stage.run_share(batch, variants, self._group.peers)
         if self.decoder.shard.num_stages == 1:
             return PendingStep(partial(self.decoder.logits, x, forward))

@@ -19,7 +19,7 @@ from baton.api.body import MAX_BODY_BYTES, Body, parse_body
 from baton.api.errors import ApiError
 from baton.api.lane import Lane
 from baton.core.protocol import outcomes
-from baton.transport.waiting_room import WaitingRoom
+from baton.transport.stall_guard import StallGuard
 
 BODY_TIMEOUT_S = 60.0
 SMALL_BODY_BYTES = 64 << 10
@@ -48,7 +48,7 @@ class BodyReader:
         self._request_timeout_s = request_timeout_s
         self._small_lane = Lane("prepare-small", _NUM_THREADS, max_pending)
         self._large_lane = Lane("prepare-large", _NUM_THREADS, max_pending)
-        self._room = WaitingRoom(BODY_TIMEOUT_S)
+        self._guard = StallGuard(BODY_TIMEOUT_S)
         self._large: OrderedDict[_Upload, int] = OrderedDict()  # bytes, the longest stalled first
         self._num_large_bytes = 0  # in large uploads, and in large bodies that are being parsed
 
@@ -90,7 +90,7 @@ class BodyReader:
         try:
             async with upload.interrupt:
                 if not request.content.is_eof():
-                    self._room.enter(upload.evict)
+                    self._guard.enter(upload.evict)
                 async for chunk in request.content.iter_any():
                     if upload.is_evicted:
                         raise TimeoutError
@@ -109,7 +109,7 @@ class BodyReader:
         except (web.RequestPayloadError, HttpProcessingError) as error:
             raise ApiError(400, "The body's encoding is broken.") from error
         finally:
-            self._room.leave(upload.evict)
+            self._guard.leave(upload.evict)
             self._release(upload)
 
     def _add(self, upload: _Upload, chunk: bytes) -> None:
@@ -123,7 +123,7 @@ class BodyReader:
         # Only each further 64 KiB counts as progress, so sending single bytes avoids no eviction.
         if size // SMALL_BODY_BYTES > before // SMALL_BODY_BYTES:
             self._large.move_to_end(upload)
-            self._room.move_to_back(upload.evict)
+            self._guard.note_progress(upload.evict)
         while self._num_large_bytes > LARGE_BODIES_BYTES:
             if (stalled := next(iter(self._large))) is upload:
                 problem = "The server holds too many large bodies. Try again shortly."

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from llguidance import LLTokenizer
@@ -18,8 +18,7 @@ from baton.core.protocol.events import (
     CompileGrammar,
     CopyDone,
     DropGrammar,
-    Effect,
-    Exit,
+    EngineEffect,
     GrammarCompiled,
     Launch,
     LoadAdapter,
@@ -38,9 +37,9 @@ from baton.runner.paged import PendingStep
 from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
-from baton.server.driver import Driver
+from baton.server.driver import EngineDriver
 from baton.settings import Settings
-from baton.transport.link import TcpLink
+from baton.transport.link import NewLink, TcpLink
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +56,19 @@ class EngineShell:
         vocabulary: Callable[[], LLTokenizer],
         step_thread: Executor,
         group: Group | None,
+        new_link: NewLink,
     ) -> None:
         self.engine = Engine(
             role, runner.limits, settings.timeouts, runner.pool.spec.bytes_per_token
         )
-        self.driver = Driver(self.engine, hello, settings, self._perform)
+        self.driver = EngineDriver(
+            self.engine,
+            hello,
+            settings,
+            self._perform,
+            new_link=new_link,
+            explain_stall=group.blame if group else None,
+        )
         self._runner = runner
         self._vocabulary = vocabulary
         self._group = group
@@ -79,7 +86,7 @@ class EngineShell:
             failure = asyncio.wrap_future(group.failure)
             failure.add_done_callback(lambda _: self.driver.stop(failure.result()))
 
-    def _perform(self, effect: Effect) -> None:
+    def _perform(self, effect: EngineEffect) -> None:
         match effect:
             case Launch():
                 self._step_thread.submit(self._guard, self._begin, effect.step)
@@ -93,9 +100,8 @@ class EngineShell:
                 self._step_thread.submit(self._runner.grammars.compiled.pop, effect.grammar)
             case LoadAdapter():
                 self._adapter_threads.submit(self._guard, self._load_adapter, effect)
-            case Exit():
-                culprit = f" {self._group.blame()}" if self._group else ""
-                self.driver.stop(f"{effect.problem}{culprit}")
+            case _:
+                assert_never(effect)
 
     def _begin(self, step: Step) -> None:
         began_at = time.monotonic()

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from baton.api.prepared import PreparedRequest
 from baton.core.protocol.step import Sampling
+from baton.core.router.policy import LocalPolicy
 from baton.core.router.router import Router
 
 log = logging.getLogger(__name__)
@@ -37,15 +38,16 @@ class ExternalRouter:
 
     def __init__(self, router: Router, secret: str | None) -> None:
         self._router = router
+        self._own_url = router.policy.url if isinstance(router.policy, LocalPolicy) else None
         self._secret = secret
         self._has_warned = False
 
     def adapt(self, prepared: PreparedRequest) -> PreparedRequest:
-        if self._router.home is None:
+        if self._own_url is None:
             return prepared
         hints = prepared.router_hints
         room = hints.bootstrap_room
-        is_prefill = self._router.workers[self._router.home].role == "prefill"
+        is_prefill = self._router.workers[self._own_url].role == "prefill"
         if hints.do_remote_decode or (room and is_prefill):
             return _prefill_leg(prepared, room)
         if ticket := self._read_ticket(prepared):
@@ -60,7 +62,7 @@ class ExternalRouter:
         self, prepared: PreparedRequest, url: Callable[[], str], num_cached: int
     ) -> dict[str, Any]:
         """The fields to add to a prefill leg's reply, which vllm-router passes on to decode."""
-        if self._router.home is None or not prepared.router_hints.do_remote_decode:
+        if self._own_url is None or not prepared.router_hints.do_remote_decode:
             return {}
         content = msgspec.json.encode(Ticket(url(), num_cached)).decode()
         params = {"do_remote_prefill": True, "do_remote_decode": False}
@@ -92,7 +94,7 @@ class ExternalRouter:
 
     @property
     def _given(self) -> list[str]:
-        return [url for url in self._router.workers if url != self._router.home]
+        return [url for url in self._router.workers if url != self._own_url]
 
     def _find_given(self, host: Any, port: Any) -> str | None:
         """The --prefill URL at this host and port. If there is none, our own router chooses."""

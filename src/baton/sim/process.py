@@ -79,7 +79,8 @@ class Process:
         world.num_events += 1
         if world.trace is not None and (text := describe(event)):
             world.note(self.name, text)
-        effects = self.machine.handle(event, max(world.now + self._clock_origin, not_before))
+        now = max(world.now + self._clock_origin, not_before)
+        effects = list[Effect](self.machine.handle(event, now))
         for effect in effects:
             if world.trace is not None and (text := describe(effect)):
                 world.note(self.name, f"  -> {text}")

@@ -18,7 +18,7 @@ from baton.core.engine.preparation import Preparation
 from baton.core.engine.receiver import Receiver
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import Log
+from baton.core.protocol.events import EngineEffect, Log
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Started
 from baton.core.protocol.state import Phase, Wait
@@ -40,7 +40,7 @@ class Sources(Struct, frozen=True):
 class Admission:
     def __init__(
         self,
-        context: Context,
+        context: Context[EngineEffect],
         limits: Limits,
         table: RequestTable,
         cache: KVCache,

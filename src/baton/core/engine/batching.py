@@ -21,6 +21,7 @@ from baton.core.engine.costs import FIRST_ROWS, StepCosts, Terms, terms_of
 from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
+from baton.core.protocol.events import EngineEffect
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.state import Phase
 from baton.core.protocol.step import Result, Slice, Step
@@ -58,7 +59,7 @@ class _Budget:
 class Batcher:
     def __init__(
         self,
-        context: Context,
+        context: Context[EngineEffect],
         limits: Limits,
         timeouts: Timeouts,
         table: RequestTable,

@@ -21,13 +21,14 @@ from baton.core.protocol.events import (
     AdapterLoaded,
     CopyDone,
     Drain,
-    Effect,
+    EngineEffect,
     EngineEvent,
     Exit,
     GrammarCompiled,
     LinkDown,
     LinkUp,
     Received,
+    SharedEffect,
     StepDone,
     Stranded,
     Tick,
@@ -74,14 +75,14 @@ class Engine:
         self.timeouts = timeouts
         self.is_paused = False
         self.stranded = Stranded(0, 0)
-        self.context = context = Context()
+        self.context = context = Context[EngineEffect]()
         self.counters = counters = Counters()
         self.costs = costs or StepCosts()
         self.table = table = RequestTable(context)
         pool = BlockPool(limits)
         self.in_flight = in_flight = InFlight(context, timeouts, pool)
         self.cache = cache = KVCache(context, limits, pool, in_flight, counters)
-        self.links = Links(self.context, timeouts, self._heartbeat, self._link_lost)
+        self.links = Links(self.context, timeouts, self._heartbeat, self._receive, self._link_lost)
         self.sender = Sender(context, table, in_flight, kv_bytes_per_token)
         self.receiver = receiver = Receiver(
             context, limits, timeouts, table, in_flight, self.links, counters, kv_bytes_per_token
@@ -98,13 +99,12 @@ class Engine:
     def status(self) -> Status:
         return "draining" if self._draining else "paused" if self.is_paused else "serving"
 
-    def handle(self, event: EngineEvent, now: float) -> list[Effect]:
+    def handle(self, event: EngineEvent, now: float) -> list[SharedEffect | EngineEffect]:
         self.context.set_time(now)
         was_idle = not self.table
         match event:
-            case Received():
-                if self.links.heard(event):
-                    self._receive(event.link, event.message, event.payload)
+            case Received() | LinkUp() | LinkDown():
+                self.links.handle(event)
             case StepDone():
                 self.scheduler.end_step(event.results, event.duration_s)
             case CopyDone():
@@ -118,10 +118,6 @@ class Engine:
                 self._note_stranded(event)
             case Tick():
                 self.context.deadlines.expire(now)
-            case LinkUp():
-                self.links.connected(event)
-            case LinkDown():
-                self.links.disconnected(event)
             case Drain():
                 self._drain(event.timeout_s)
             case _:

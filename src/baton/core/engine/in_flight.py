@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from baton.core.engine.blocks import Allocation, BlockPool
 from baton.core.engine.request import Request
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import Exit, Launch
+from baton.core.protocol.events import EngineEffect, Exit, Launch
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.step import NewSeat, Result, Slice, Step
 
@@ -38,7 +38,7 @@ class CopyWork(Work, frozen=True):
 
 
 class InFlight:
-    def __init__(self, context: Context, timeouts: Timeouts, pool: BlockPool) -> None:
+    def __init__(self, context: Context[EngineEffect], timeouts: Timeouts, pool: BlockPool) -> None:
         self.steps: deque[tuple[Step, list[Work]]] = deque()
         self.copies: dict[int, CopyWork] = {}  # by id
         self._context = context

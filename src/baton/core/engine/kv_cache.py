@@ -16,7 +16,7 @@ from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.offload import HostTier
 from baton.core.engine.request import Request
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import RestoreKV, StoreKV
+from baton.core.protocol.events import EngineEffect, RestoreKV, StoreKV
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.prefixes import cache_key, extend_hashes
 from baton.core.protocol.state import Counters, Wait
@@ -36,7 +36,7 @@ class Prefix(Struct, frozen=True):
 class KVCache:
     def __init__(
         self,
-        context: Context,
+        context: Context[EngineEffect],
         limits: Limits,
         pool: BlockPool,
         in_flight: InFlight,

@@ -14,7 +14,7 @@ from collections.abc import Container
 from baton.core.engine.adapters import AdapterSlots
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import CompileGrammar, DropGrammar, LoadAdapter
+from baton.core.protocol.events import CompileGrammar, DropGrammar, EngineEffect, LoadAdapter
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.state import Phase, Wait
 
@@ -24,7 +24,11 @@ _MAX_UNUSED = 16  # So many grammars are kept for requests to come.
 
 class Preparation:
     def __init__(
-        self, context: Context, limits: Limits, table: RequestTable, slots: AdapterSlots
+        self,
+        context: Context[EngineEffect],
+        limits: Limits,
+        table: RequestTable,
+        slots: AdapterSlots,
     ) -> None:
         self.compiling: set[str] = set()
         self.compiled: set[str] = set()

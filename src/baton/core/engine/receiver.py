@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import WriteKV
+from baton.core.protocol.events import EngineEffect, WriteKV
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.links import Links
 from baton.core.protocol.messages import Cancel, Chunk, Fetch, Fetching, Heartbeat
@@ -45,7 +45,7 @@ class Handoff:
 class Receiver:
     def __init__(
         self,
-        context: Context,
+        context: Context[EngineEffect],
         limits: Limits,
         timeouts: Timeouts,
         table: RequestTable,

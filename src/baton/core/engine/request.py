@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from baton.core.engine.blocks import Allocation
 from baton.core.protocol.context import Context
+from baton.core.protocol.events import EngineEffect
 from baton.core.protocol.messages import Labels, remaining_work
 from baton.core.protocol.state import QUEUED, Phase, Wait
 from baton.core.protocol.step import Adapter, Sampling, Token
@@ -147,7 +148,7 @@ by_order = attrgetter("order_key")
 class RequestTable:
     """Every unfinished request. The lists are sorted views, and only `move` edits them."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context[EngineEffect]) -> None:
         self.by_link: dict[str, dict[int, Request]] = {}
         self.in_phase: dict[Phase, list[Request]] = {
             phase: [] for phase in Phase if phase is not Phase.FINISHED

@@ -28,6 +28,7 @@ from baton.core.engine.preparation import Preparation
 from baton.core.engine.receiver import Receiver
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
+from baton.core.protocol.events import EngineEffect
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Finished, Outcome, Output, Reason, Scored
 from baton.core.protocol.outcomes import FAILURES
@@ -44,7 +45,7 @@ _HANDOFF_ENDS = {
 class Scheduler:
     def __init__(
         self,
-        context: Context,
+        context: Context[EngineEffect],
         limits: Limits,
         table: RequestTable,
         cache: KVCache,

@@ -3,7 +3,7 @@
 from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.request import RequestTable
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import SendKV
+from baton.core.protocol.events import EngineEffect, SendKV
 from baton.core.protocol.messages import Chunk
 
 CHUNK_BYTES = 4 << 20
@@ -12,7 +12,11 @@ CHUNK_BYTES = 4 << 20
 
 class Sender:
     def __init__(
-        self, context: Context, table: RequestTable, in_flight: InFlight, kv_bytes_per_token: int
+        self,
+        context: Context[EngineEffect],
+        table: RequestTable,
+        in_flight: InFlight,
+        kv_bytes_per_token: int,
     ) -> None:
         self._context = context
         self._table = table

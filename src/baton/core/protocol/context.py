@@ -3,14 +3,17 @@
 from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable
 from itertools import count
+from typing import Generic, TypeVar
 
-from baton.core.protocol.events import Effect, Log, Send
+from baton.core.protocol.events import Log, Send, SharedEffect
 from baton.core.protocol.messages import Message
 from baton.core.protocol.state import NextDeadline
 
 Action = Callable[[], None]
 Deadline = tuple[str, Hashable]
 """What kind of wait, and whose."""
+
+_OwnEffect = TypeVar("_OwnEffect", contravariant=True)
 
 _CHECKS_PER_WATCH = 8
 _ROUNDING_S = 1e-6
@@ -54,11 +57,13 @@ class Deadlines:
             action()
 
 
-class Context:
+class Context(Generic[_OwnEffect]):
+    """A part that emits only the effects that both machines share takes a `Context[Never]`."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self.deadlines = Deadlines()
-        self._effects: list[Effect] = []
+        self._effects: list[SharedEffect | _OwnEffect] = []
         self._ids = count(1)
         self._stopped_s = 0.0
 
@@ -102,7 +107,7 @@ class Context:
         when, kind = min((when, kind) for when, kind in due if when is not None)
         return NextDeadline(kind, when - self.now)
 
-    def emit(self, effect: Effect) -> None:
+    def emit(self, effect: SharedEffect | _OwnEffect) -> None:
         self._effects.append(effect)
 
     def send(self, link: str, message: Message) -> None:
@@ -111,6 +116,6 @@ class Context:
     def warn(self, text: str) -> None:
         self._effects.append(Log(text, warning=True))
 
-    def take_effects(self) -> list[Effect]:
+    def take_effects(self) -> list[SharedEffect | _OwnEffect]:
         effects, self._effects = self._effects, []
         return effects
