@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from baton.core.protocol.events import Log, Send
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Labels
-from baton.sim.scenario import FAULTS, LONG_S, Scenario, WorkerSpec, make_generation
+from baton.sim.scenario import FAULTS, LONG_S, Scenario, WorkerTraits, make_generation
 from baton.sim.simulation import Simulation
 
 LIMITS = Limits(
@@ -24,9 +24,9 @@ TIMEOUTS = Timeouts(queue_s=LONG_S, request_s=LONG_S, peer_s=4, step_s=60, shutd
 
 
 def worker(name, **values):
-    """The values are fields of `WorkerSpec` or of `Limits`."""
+    """The values are fields of `WorkerTraits` or of `Limits`."""
     limits = {key: values.pop(key) for key in list(values) if key in Limits.__struct_fields__}
-    return WorkerSpec(name, name.partition("-")[0], replace(LIMITS, **limits), **values)
+    return WorkerTraits(name, name.partition("-")[0], replace(LIMITS, **limits), **values)
 
 
 def prompt(length, stem=0):

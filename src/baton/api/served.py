@@ -182,7 +182,7 @@ class ServedModel:
                 stop_ids=stop_ids,
                 priority=params.priority,
                 salt=params.cache_salt,
-                scores_prompt=echo and logprobs is not None and choice == 0,
+                wants_prompt_logprobs=echo and logprobs is not None and choice == 0,
                 adapter=adapter,
             )
             for prompt in prompts

@@ -13,7 +13,7 @@ from baton.api.choice import Choice
 from baton.api.errors import ApiError
 from baton.api.output import Delta, FinishReason, Usage
 from baton.api.prepared import PreparedRequest
-from baton.core.protocol.events import Deliver, PromptScored, StreamEnded
+from baton.core.protocol.events import Deliver, DeliverPromptLogprobs, StreamEnded
 from baton.core.protocol.messages import Outcome, Reason
 from baton.core.protocol.step import Token
 from baton.model.tokenizer import Tokenizer
@@ -77,10 +77,10 @@ class Exchange:
                 continue  # A stop string has ended this choice, but the worker had run ahead.
             prompt = choice.index // self._prepared.n
             scorer = self._choices[prompt * self._prepared.n]
-            if isinstance(update, PromptScored):
+            if isinstance(update, DeliverPromptLogprobs):
                 self._prompt_logprobs[prompt] = update.tokens
             elif (
-                scorer.generation.scores_prompt
+                scorer.generation.wants_prompt_logprobs
                 and choice is not scorer
                 and not (prompt in self._prompt_logprobs or scorer.finish_reason)
             ):

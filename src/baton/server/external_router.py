@@ -112,9 +112,9 @@ def _prefill_leg(prepared: PreparedRequest, room: str | None) -> PreparedRequest
     generations = [
         replace(
             generation,
-            max_tokens=0 if generation.max_tokens == 0 or generation.scores_prompt else 1,
+            max_tokens=0 if generation.max_tokens == 0 or generation.wants_prompt_logprobs else 1,
             sampling=Sampling(),
-            scores_prompt=False,
+            wants_prompt_logprobs=False,
             room=room and f"{room}.{index}",
         )
         for index, generation in enumerate(prepared.generations[:: prepared.n])

@@ -9,9 +9,9 @@ from baton.core.protocol.events import (
     Answered,
     CloseStream,
     Deliver,
+    DeliverPromptLogprobs,
     OpenStream,
     Operate,
-    PromptScored,
     RouterEffect,
     StreamEnded,
     Unresponsive,
@@ -37,7 +37,7 @@ class Inbox:
 
     def __init__(self, streams: list[int]) -> None:
         self.streams = streams
-        self.updates: asyncio.Queue[PromptScored | Deliver | StreamEnded] = asyncio.Queue()
+        self.updates: asyncio.Queue[DeliverPromptLogprobs | Deliver | StreamEnded] = asyncio.Queue()
         self.endings: dict[int, StreamEnded] = {}  # by stream, even before the handler reads them
 
 
@@ -84,7 +84,7 @@ class RouterShell:
 
     def _perform(self, effect: RouterEffect) -> None:
         match effect:
-            case PromptScored() | Deliver():
+            case DeliverPromptLogprobs() | Deliver():
                 inbox = self._inboxes[effect.stream]
                 inbox.updates.put_nowait(effect)
                 if inbox.updates.qsize() > MAX_UNREAD * len(inbox.streams):

@@ -7,17 +7,17 @@ from itertools import count
 from baton.core.protocol.events import (
     CloseStream,
     Deliver,
+    DeliverPromptLogprobs,
     Effect,
     OpenStream,
-    PromptScored,
     StreamEnded,
 )
 from baton.core.protocol.messages import Abort, Generation, Outcome, Reason
 from baton.core.router.router import Router
 from baton.core.router.streams import MAX_LOSSES, MAX_STRIKES
-from baton.sim.device import expected_output, expected_scores
+from baton.sim.device import expected_output, expected_prompt_logprobs
 from baton.sim.process import Process
-from baton.sim.scenario import BROKEN_ADAPTER, POISON, Scenario, WorkerSpec
+from baton.sim.scenario import BROKEN_ADAPTER, POISON, Scenario, WorkerTraits
 from baton.sim.world import Violation, World
 
 _ROUNDING_S = 1e-6
@@ -48,7 +48,7 @@ class Clients:
         self.all: dict[int, Client] = {}  # by stream
         self.by_name: dict[str, Client] = {}
         self.aborts: list[Abort] = []  # all that operators have sent
-        self.booted: list[WorkerSpec] = []  # every worker that has run, restarts included
+        self.booted: list[WorkerTraits] = []  # every worker that has run, restarts included
         self.num_open = 0
         self.progressed_at = 0.0
         self.num_poison_deaths = 0
@@ -85,10 +85,10 @@ class Clients:
 
     def observe(self, gateway: Process, event: object, effects: list[Effect]) -> None:
         for effect in effects:
-            if isinstance(effect, PromptScored):
+            if isinstance(effect, DeliverPromptLogprobs):
                 client = self.all[effect.stream]
                 client.is_scored = True
-                expected = [expected_scores(client.generation, *m) for m in self._models]
+                expected = [expected_prompt_logprobs(client.generation, *m) for m in self._models]
                 if client.output or effect.tokens not in expected:
                     raise Violation(f"{client.name} got wrong or late scores for its prompt")
             elif isinstance(effect, Deliver | StreamEnded):
@@ -118,7 +118,9 @@ class Clients:
         if client.output not in expected:
             yield f"got the wrong tokens: {client.output}, not one of {expected}"
         is_done = isinstance(effect, StreamEnded) and effect.outcome.reason is Reason.LENGTH
-        if (effect.tokens or is_done) and client.is_scored != client.generation.scores_prompt:
+        if (
+            effect.tokens or is_done
+        ) and client.is_scored != client.generation.wants_prompt_logprobs:
             yield "got no scores for its prompt, or scores that it did not ask for"
         if effect.num_cached > (num_shared := self._count_shared(client)):
             yield f"is said to have {effect.num_cached} tokens cached, but shares {num_shared}"

@@ -22,7 +22,7 @@ from baton.sim.clients import Clients
 from baton.sim.fairness import FairnessCheck
 from baton.sim.network import Network
 from baton.sim.process import Process, WorkerProcess
-from baton.sim.scenario import Scenario, WorkerSpec, draw_worker
+from baton.sim.scenario import Scenario, WorkerTraits, draw_worker
 from baton.sim.world import World
 
 _RESTART_S = 1.5
@@ -35,7 +35,7 @@ class Cluster:
         self.network = Network(self.world, scenario.network_s)
         self.clients = Clients(self.world, scenario)
         self.workers: dict[str, WorkerProcess] = {}
-        self.next_specs: dict[str, WorkerSpec] = {}  # for a scripted worker's next restart
+        self.next_specs: dict[str, WorkerTraits] = {}  # for a scripted worker's next restart
         self._pids = count(1)
         self._common_checks = [] if scenario.faults else [check_no_timer_acts]
         for spec in scenario.workers:
@@ -59,7 +59,7 @@ class Cluster:
         role = self.workers[name].engine.role
         gateway.feed(AddWorker(name, role, supervised=self.scenario.supervised))
 
-    def _hello(self, name: str, spec: WorkerSpec | None = None) -> Hello:
+    def _hello(self, name: str, spec: WorkerTraits | None = None) -> Hello:
         pid = next(self._pids)
         return Hello(
             id=name,
@@ -70,7 +70,7 @@ class Cluster:
             limits=spec.limits if spec else None,
         )
 
-    def _boot(self, spec: WorkerSpec, role: Role) -> None:
+    def _boot(self, spec: WorkerTraits, role: Role) -> None:
         spec = replace(
             spec, limits=structs.replace(spec.limits, short_context=self.scenario.short_context)
         )

@@ -145,7 +145,7 @@ def expected_output(
     return output
 
 
-def expected_scores(
+def expected_prompt_logprobs(
     generation: Generation, weights: int, short_context: int | None
 ) -> tuple[Token, ...]:
     prompt = generation.prompt

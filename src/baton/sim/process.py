@@ -36,7 +36,7 @@ from baton.core.protocol.step import Step
 from baton.core.router.router import Router
 from baton.sim.device import Device
 from baton.sim.network import End, Network
-from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerSpec
+from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerTraits
 from baton.sim.trace import describe
 from baton.sim.world import Action, Violation, World
 
@@ -149,7 +149,7 @@ class WorkerProcess(Process):
 
     def __init__(
         self,
-        spec: WorkerSpec,
+        spec: WorkerTraits,
         role: Role,
         hello: Hello,
         timeouts: Timeouts,

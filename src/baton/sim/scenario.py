@@ -35,7 +35,7 @@ _SLOW_ROW_S = 0.05  # A step of 20 such rows outlasts the shortest step timeout.
 
 
 @dataclass(frozen=True)
-class WorkerSpec:
+class WorkerTraits:
     name: str
     role: Role
     limits: Limits
@@ -60,7 +60,7 @@ class Arrival:
 @dataclass(frozen=True)
 class Scenario:
     seed: int
-    workers: list[WorkerSpec]  # the first is a decode worker, and operators leave it one
+    workers: list[WorkerTraits]  # the first is a decode worker, and operators leave it one
     arrivals: list[Arrival]
     timeouts: Timeouts
     homes: tuple[str | None, ...] = (None,)  # for each gateway, the worker whose front end it is
@@ -118,7 +118,7 @@ def draw_scenario(seed: int) -> Scenario:
     )
 
 
-def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> WorkerSpec:
+def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> WorkerTraits:
     block_size = rng.choice([1, 2, 3, 4, 8])
     limits = Limits(
         max_model_len=rng.choice([32, 48, 1000]),
@@ -136,7 +136,7 @@ def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> 
         num_host_blocks=rng.choice([0, 0, 8, 200, 200]) // block_size,
         max_loras=rng.randint(1, 2),
     )
-    return WorkerSpec(
+    return WorkerTraits(
         name,
         role,
         limits,
@@ -167,7 +167,7 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
             priority=rng.choice([0, 0, 0, -1, 1]),
             salt=rng.choice(["", "", "", "tenant"]),
             sampling=Sampling(temperature=1, seed=rng.randint(0, 2), grammar=rng.choice(grammars)),
-            scores_prompt=rng.random() < 0.1,
+            wants_prompt_logprobs=rng.random() < 0.1,
             adapter=rng.choice(adapters),
             room=rng.choice([None, None, f"room {rng.randrange(4)}"]),
         )

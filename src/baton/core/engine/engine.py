@@ -181,7 +181,7 @@ class Engine:
         assert generation.max_tokens is not None, "the router settles max_tokens"
         tokens = generation.prompt + submit.output
         # Prompt logprobs need every row computed here, so neither a cache nor a peer can help.
-        owes_logprobs = generation.scores_prompt and not submit.output
+        owes_logprobs = generation.wants_prompt_logprobs and not submit.output
         request = Request(
             link=link,
             id=submit.id,

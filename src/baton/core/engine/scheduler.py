@@ -30,7 +30,7 @@ from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import EngineEffect
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.messages import Finished, Outcome, Output, Reason, Scored
+from baton.core.protocol.messages import Finished, Outcome, Output, PromptLogprobs, Reason
 from baton.core.protocol.outcomes import FAILURES
 from baton.core.protocol.state import Counters, HandoffEnd, Phase
 from baton.core.protocol.step import Result, Slice, Token
@@ -185,7 +185,9 @@ class Scheduler:
         if request.prompt_logprobs is not None:
             request.prompt_logprobs += result.prompt_logprobs
             if s.end == len(request.tokens):
-                self._context.send(request.link, Scored(request.id, (*request.prompt_logprobs,)))
+                self._context.send(
+                    request.link, PromptLogprobs(request.id, (*request.prompt_logprobs,))
+                )
                 request.prompt_logprobs = None
         if result.is_deferred:
             self._cache.commit(request, len(request.tokens) - 1)

@@ -221,7 +221,7 @@ class Timing(_Record, frozen=True):
         return self.queue_s + self.handoff_s + self.prefill_s + self.decode_s
 
 
-class PromptScored(_Record, frozen=True):
+class DeliverPromptLogprobs(_Record, frozen=True):
     stream: int
     tokens: tuple[Token, ...]
 
@@ -266,5 +266,7 @@ EngineEvent = SharedEvent | StepDone | CopyDone | GrammarCompiled | AdapterLoade
 RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
 SharedEffect = Dial | Send | Close | Log | Exit
 EngineEffect = Launch | Copy | CompileGrammar | DropGrammar | LoadAdapter
-RouterEffect = PromptScored | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved
+RouterEffect = (
+    DeliverPromptLogprobs | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved
+)
 Effect = SharedEffect | EngineEffect | RouterEffect

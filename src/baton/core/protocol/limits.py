@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-_SCORED_ROWS = 128
+_PROMPT_LOGPROB_ROWS = 128
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -38,7 +38,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     @property
     def max_logit_rows(self) -> int:
         """A row of logits is large, so a prompt that wants logprobs gets smaller chunks."""
-        return min(self.max_running + _SCORED_ROWS, self.max_num_batched_tokens)
+        return min(self.max_running + _PROMPT_LOGPROB_ROWS, self.max_num_batched_tokens)
 
     @property
     def pool_tokens(self) -> int:

@@ -61,7 +61,7 @@ class Generation(Struct, frozen=True, kw_only=True):
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0  # lower goes first
     salt: str = ""  # only requests with equal salts share cached blocks
-    scores_prompt: bool = False  # wants the logprobs of the prompt's tokens
+    wants_prompt_logprobs: bool = False  # wants the logprobs of the prompt's tokens
     peer: str | None = None  # the prefill worker that a third-party router has warmed
     room: str | None = None  # that router's name for the two legs of the request
     adapter: Adapter | None = None
@@ -144,7 +144,7 @@ class Started(_Message, frozen=True):
     num_cached: int  # prompt tokens that no worker had to compute
 
 
-class Scored(_Message, frozen=True):
+class PromptLogprobs(_Message, frozen=True):
     """The logprobs of the prompt's tokens after the first. It comes before any output."""
 
     id: int
@@ -247,7 +247,7 @@ Message = (
     | Cancel
     | Fetching
     | Started
-    | Scored
+    | PromptLogprobs
     | Output
     | Chunk
     | Finished

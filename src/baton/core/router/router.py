@@ -42,8 +42,8 @@ from baton.core.protocol.messages import (
     Message,
     Output,
     Pause,
+    PromptLogprobs,
     Reply,
-    Scored,
     SetRole,
     Started,
     find_mismatch,
@@ -165,7 +165,7 @@ class Router:
     def _receive(self, link: str, message: Message, payload: Sized) -> None:
         worker = self.workers[link]
         match message:
-            case Output() | Fetching() | Started() | Scored() | Finished():
+            case Output() | Fetching() | Started() | PromptLogprobs() | Finished():
                 self.streams.receive(worker, message)
             case Reply() if call := self.calls.get(message.id):
                 call.replies[worker.url] = message

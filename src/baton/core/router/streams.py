@@ -35,7 +35,13 @@ from msgspec.structs import replace
 
 from baton.core.protocol import outcomes
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import Deliver, OpenStream, PromptScored, RouterEffect, StreamEnded
+from baton.core.protocol.events import (
+    Deliver,
+    DeliverPromptLogprobs,
+    OpenStream,
+    RouterEffect,
+    StreamEnded,
+)
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import (
     Cancel,
@@ -43,8 +49,8 @@ from baton.core.protocol.messages import (
     Finished,
     Outcome,
     Output,
+    PromptLogprobs,
     Reason,
-    Scored,
     Started,
     Submit,
     find_mismatch,
@@ -145,7 +151,7 @@ class Streams:
         self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached, timing))
 
     def receive(
-        self, worker: Worker, message: Fetching | Started | Scored | Output | Finished
+        self, worker: Worker, message: Fetching | Started | PromptLogprobs | Output | Finished
     ) -> None:
         attempt = worker.attempts.get(message.id)
         if attempt is None:
@@ -164,8 +170,8 @@ class Streams:
                 self._release_prefill(attempt)
                 if not stream.num_resumes:  # A resume's cache hits may be the stream's own work.
                     stream.num_cached = message.num_cached
-            case Scored():
-                self._context.emit(PromptScored(stream.id, message.tokens))
+            case PromptLogprobs():
+                self._context.emit(DeliverPromptLogprobs(stream.id, message.tokens))
             case Finished():
                 self._detach(attempt)
                 self._finished(stream, worker, message)
@@ -359,7 +365,11 @@ class Streams:
         stream.max_tokens = (
             min(limits) - len(generation.prompt) if max_tokens is None else max_tokens
         )
-        return None if stream.max_tokens or generation.scores_prompt else Outcome(Reason.LENGTH)
+        return (
+            None
+            if stream.max_tokens or generation.wants_prompt_logprobs
+            else Outcome(Reason.LENGTH)
+        )
 
     def _detach(self, attempt: Attempt) -> None:
         del attempt.worker.attempts[attempt.id]
