@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.core.protocol.events import Exit, StepDone, Unresponsive
+from baton.core.protocol.events import AbandonStep, Exit, StepDone, Unresponsive
 from tests.scripted import Script, prompt, worker
 
 LARGE = {"max_model_len": 2000, "num_blocks": 1000, "max_num_batched_tokens": 512}
@@ -98,3 +98,25 @@ def test_a_gateway_that_was_stopped_gives_a_worker_its_time_to_come_back():
     script.world.run(10)
     assert verdicts == []
     assert gateway.machine.problem is None
+
+
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_the_memory_of_a_request_that_leaves_does_not_wait_for_its_long_steps(role):
+    names = sorted({"decode-0", f"{role}-0"})
+    script = Script(*[worker(name, row_s=0.004, **LARGE, **OVERLAP) for name in names])
+    engine, client = script.engine(f"{role}-0"), script.send(prompt(1900))
+    script.until(lambda: engine.counters.steps == 2)
+    assert [step.slices[0].num_tokens for step, _ in engine.in_flight.steps] == [512, 512]
+    script.clients.leave(client)
+    script.until(lambda: not engine.cache.pool.held, 0.02)
+    assert len(engine.costs.recent) == 2, "an abandoned step says nothing of what rows cost"
+
+
+def test_a_step_that_another_request_needs_is_not_abandoned():
+    script = Script(worker("decode-0", **OVERLAP))
+    abandoned = script.record("decode-0", AbandonStep)
+    leaver, stayer = script.send(prompt(3), 50), script.send(prompt(3, 1), 50)
+    script.until(lambda: len(stayer.output) == 5)
+    script.clients.leave(leaver)
+    assert script.finish(stayer) == ["length"]
+    assert abandoned == []

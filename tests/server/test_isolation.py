@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from baton.model.adapters import AdapterFiles
+from baton.model.decoder import Layer
 from baton.runner import grammars
 from tests.client import completion, token_prompt
 from tests.tiny import VOCAB_SIZE, write_adapter
@@ -65,6 +66,28 @@ async def test_slow_masks_are_computed_beside_the_steps(servers, monkeypatch, ga
     assert [name.partition("_")[0] for name in threads] == ["step", "mask"]
     gate.set()
     assert [choice["text"] for choice in (await slow)["choices"]] == expected[:32]
+
+
+async def test_the_steps_of_an_aborted_request_stop_after_their_present_layer(
+    servers, monkeypatch, gate
+):
+    gateway, run_layer, layers = await servers.cluster(prefill=False), Layer.__call__, []
+    expected = await gateway.generate(token_prompt(40), cache_salt="other")
+
+    def slow_layer(*arguments):
+        layers.append(arguments[0])
+        gate.wait()
+        run_layer(*arguments)
+
+    monkeypatch.setattr(Layer, "__call__", slow_layer)
+    stream = gateway.stream(completion(token_prompt(2000)))
+    await gateway.until(lambda _: layers)
+    assert await gateway.post("/abort_request", {"abort_all": True}) == {"aborted": 1}
+    gate.set()
+    await gateway.idle()
+    assert len(layers) == 1, "of two layers in each of two steps"
+    await stream.finished()
+    assert await gateway.generate(token_prompt(40)) == expected
 
 
 async def test_a_grammar_that_was_dropped_is_compiled_again(servers):

@@ -20,7 +20,7 @@ from baton.core.engine.request import Request
 from baton.core.engine.scheduler import Scheduler
 from baton.core.protocol import limits
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import WriteKV
+from baton.core.protocol.events import AbandonStep, WriteKV
 from baton.core.protocol.messages import Cancel, Finished, Reason
 from baton.core.protocol.state import Phase
 from baton.core.router import streams
@@ -437,3 +437,13 @@ def test_evicting_the_adapter_of_a_request_that_was_passed_is_caught(plant):
     plant(AdapterSlots, "find")(lambda find, slots, digest, kept=(): find(slots, digest))
     with pytest.raises(Violation, match="was evicted for a later request"):
         pass_an_adapter_request()
+
+
+def test_abandoning_a_step_that_another_request_needs_is_caught(plant):
+    @plant(InFlight, "abandon_steps_of")
+    def _(abandon_steps_of, in_flight, allocation):
+        for step, _ in in_flight.steps:
+            if f"step {step.id}" in allocation.holds:
+                in_flight._context.emit(AbandonStep(step.id))
+
+    assert_caught("got the wrong tokens|which is not so")

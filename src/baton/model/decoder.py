@@ -72,6 +72,8 @@ class Decoder:
         residual = Residual(self.kernels, x, self.spec.residual_scale)
         for layer in self._layers:
             layer(residual, forward)
+            if forward.is_abandoned():
+                break
         return residual.total()
 
     def logits(self, x: Tensor, forward: Forward) -> Tensor:

@@ -9,7 +9,15 @@ from typing import Any
 
 from baton.core.engine.costs import StepCosts, Terms, terms_of
 from baton.core.engine.engine import Engine
-from baton.core.protocol.events import CopyDone, Effect, Launch, SendKV, StepDone, WriteKV
+from baton.core.protocol.events import (
+    AbandonStep,
+    CopyDone,
+    Effect,
+    Launch,
+    SendKV,
+    StepDone,
+    WriteKV,
+)
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import Hello, Role
 from baton.core.protocol.step import Result, Step, Token
@@ -92,6 +100,8 @@ class TimedWorker(Process):
         match effect:
             case Launch():
                 self._steps.append(effect.step)  # It begins when those before it have ended.
+            case AbandonStep():
+                pass  # Simulated clients never leave, so at most a step of one row could be saved.
             case SendKV(chunk=chunk):
                 start = max(self._sends_end_at, world.now)
                 self._sends_end_at = start + (chunk.end - chunk.start) * self._send_s

@@ -22,7 +22,7 @@ from baton.runner.pool import Pool
 from baton.runner.ranks.group import Group
 from baton.runner.ranks.messages import Allocate, PutAdapter, RunBatch
 from baton.runner.ranks.pool import ShardedPool
-from baton.runner.stage import BASE, Stage, Variant
+from baton.runner.stage import BASE, Stage, Variant, never
 
 _T = TypeVar("_T")
 
@@ -89,11 +89,16 @@ class PagedModel:
             group.call_all(Allocate(limits, kv_dtype, num_blocks))
             self.pool = ShardedPool(self._stage.pool, group, decoder.spec, kv_dtype)
 
-    def begin(self, spans: list[Span]) -> PendingStep[Tensor]:
-        """Run this rank's share of a forward pass. Its logits are valid until the next pass."""
+    def begin(
+        self, spans: list[Span], is_abandoned: Callable[[], bool] = never
+    ) -> PendingStep[Tensor]:
+        """Run this rank's share of a forward pass. Its logits are valid until the next pass.
+
+        An abandoned pass stops after its present layer, unless other ranks take part in it.
+        """
         batch, variants = self._batch(spans), [span.variant for span in spans]
         if self._group is None:
-            logits = self._stage.run_whole(batch, variants)
+            logits = self._stage.run_whole(batch, variants, is_abandoned)
             return PendingStep(lambda: logits)
         self._group.tell_all(RunBatch.of(batch, variants))
         x, forward = self._stage.run_share(batch, variants, self._group.peers)

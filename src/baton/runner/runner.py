@@ -1,5 +1,6 @@
 """Runs the engine's steps on the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -16,6 +17,7 @@ from baton.runner.paged import BlockTables, PagedModel, PendingStep, Span
 from baton.runner.ranks.group import Group
 from baton.runner.sampler import NO_TOKEN, sample
 from baton.runner.seats import SeatState
+from baton.runner.stage import never
 
 
 @dataclass(slots=True)
@@ -88,11 +90,16 @@ class Runner:
         return pending.finish()
 
     @torch.no_grad()
-    def begin(self, step: Step) -> PendingStep[list[Result]]:
+    def begin(
+        self, step: Step, is_abandoned: Callable[[], bool] = never
+    ) -> PendingStep[list[Result]]:
+        """Once the step is abandoned, its results and the KV of its rows mean nothing."""
         for seat in (*step.released, *(new.seat for new in step.admitted)):
             self._release(seat)
         for new in step.admitted:
             self._seats[new.seat] = SeatState(new, self.grammars)
+        if is_abandoned():
+            return PendingStep(lambda: [Result()] * len(step.slices))
         self.grammars.begin_step()
         parts = [self._resolve(s) for s in step.slices]
         live = [part for part in parts if part.tokens]
@@ -101,7 +108,7 @@ class Runner:
             results = [_accept(part, []) for part in parts]
             return PendingStep(lambda: results)
         self._draft(live)
-        forward = self._model.begin([part.span for part in live])
+        forward = self._model.begin([part.span for part in live], is_abandoned)
         return PendingStep(partial(self._finish, forward, parts, live), forward.wait)
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """What one rank holds: its layers, and their paged KV cache."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from baton.core.protocol.limits import Limits
-from baton.kernels.interface import Batch, StepShape
+from baton.kernels.interface import Batch, Plan, StepShape
 from baton.model.adapters import AdapterFiles
 from baton.model.decoder import Decoder
 from baton.model.parts.forward import Forward
@@ -26,12 +27,17 @@ class Variant(Struct, frozen=True, array_like=True):
 BASE = Variant()
 
 
+def never() -> bool:
+    return False
+
+
 class Stage:
     def __init__(self, decoder: Decoder, limits: Limits, kv_dtype: str, num_blocks: int) -> None:
         self._decoder, self._kernels = decoder, decoder.kernels
         spec = decoder.shard.cache(decoder.spec, kv_dtype)
         caches = [self._kernels.new_cache(g, num_blocks, limits.block_size) for g in spec.groups]
         self.pool = KVPool(spec, caches)
+        self._is_abandoned: Callable[[], bool] = never  # of the pass that is running
         self._bound = None  # It runs steps without adapters; on a GPU it replays CUDA graphs.
         if decoder.shard.num_ranks == 1 and not decoder.waits_for_device:
             largest = StepShape(
@@ -40,13 +46,16 @@ class Stage:
                 limits.max_blocks_per_seat,
                 decoder.spec.vocab_size,
             )
-            self._bound = self._kernels.bind(lambda plans: decoder(Forward(plans)), caches, largest)
+            self._bound = self._kernels.bind(self._run_plans, caches, largest)
 
     def put_adapter(self, slot: int, files: AdapterFiles) -> None:
         self._decoder.put_adapter(slot, files.factors(self._decoder.spec))
 
-    def run_whole(self, batch: Batch, variants: list[Variant]) -> Tensor:
+    def run_whole(
+        self, batch: Batch, variants: list[Variant], is_abandoned: Callable[[], bool] = never
+    ) -> Tensor:
         """Run a model that is not sharded, and return the logits."""
+        self._is_abandoned = is_abandoned
         if self._bound and all(variant == BASE for variant in variants):
             return self._bound(batch)
         return self._decoder(self._plan(batch, variants))
@@ -67,6 +76,9 @@ class Stage:
         peers.pass_on(x := decoder.run_layers(x, forward))
         return x, forward
 
+    def _run_plans(self, plans: Sequence[Plan]) -> Tensor:
+        return self._decoder(Forward(plans, is_abandoned=self._is_abandoned))
+
     def _plan(self, batch: Batch, variants: list[Variant]) -> Forward:
         def rows_of(chosen: list[bool]) -> Tensor:
             return self._kernels.upload(
@@ -78,5 +90,6 @@ class Stage:
         return Forward(
             plans=[self._kernels.plan(batch, cache) for cache in self.pool.caches],
             adapter_rows=[(s, rows_of([v.adapter_slot == s for v in variants])) for s in slots],
+            is_abandoned=self._is_abandoned,
             long_rows=rows_of(are_long) if any(are_long) else None,
         )

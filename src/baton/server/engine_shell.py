@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, assert_never
 
 import torch
@@ -14,6 +15,7 @@ from llguidance import LLTokenizer
 from baton.core.engine.engine import Engine
 from baton.core.engine.preparation import MAX_COMPILING
 from baton.core.protocol.events import (
+    AbandonStep,
     AdapterLoaded,
     CompileGrammar,
     CopyDone,
@@ -81,6 +83,7 @@ class EngineShell:
         is_pipeline = settings.pipeline_parallel_size > 1
         self._wait_thread = ThreadPoolExecutor(1, "wait") if is_pipeline else None
         self._loop = asyncio.get_running_loop()
+        self._abandoned: set[int] = set()  # ids of steps in flight
         self._sends: set[asyncio.Task[None]] = set()
         if group:
             failure = asyncio.wrap_future(group.failure)
@@ -90,6 +93,8 @@ class EngineShell:
         match effect:
             case Launch():
                 self._step_thread.submit(self._guard, self._begin, effect.step)
+            case AbandonStep():
+                self._abandoned.add(effect.id)
             case WriteKV() | StoreKV() | RestoreKV():
                 self._copy_thread.submit(self._guard, self._copy, effect)
             case SendKV():
@@ -106,20 +111,27 @@ class EngineShell:
     def _begin(self, step: Step) -> None:
         began_at = time.monotonic()
         with self._working():
-            pending = self._runner.begin(step)
+            pending = self._runner.begin(step, lambda: step.id in self._abandoned)
+        finish = partial(self._finish, step.id, pending, began_at)
         if self._wait_thread:
-            self._wait_thread.submit(self._guard, self._wait, pending, began_at)
+            self._wait_thread.submit(self._guard, self._wait, pending, finish)
         else:
-            self._finish(pending, began_at)
+            finish()
 
-    def _wait(self, pending: PendingStep[list[Result]], began_at: float) -> None:
+    def _wait(self, pending: PendingStep[list[Result]], finish: Callable[[], None]) -> None:
         pending.wait()
-        self._step_thread.submit(self._guard, self._finish, pending, began_at)
+        self._step_thread.submit(self._guard, finish)
 
-    def _finish(self, pending: PendingStep[list[Result]], began_at: float) -> None:
+    def _finish(self, id: int, pending: PendingStep[list[Result]], began_at: float) -> None:
         with self._working():
-            done = StepDone(pending.finish(), time.monotonic() - began_at)
-        self._loop.call_soon_threadsafe(self.driver.feed, done)
+            results = pending.finish()
+        self._loop.call_soon_threadsafe(self._end_step, id, results, time.monotonic() - began_at)
+
+    def _end_step(self, id: int, results: list[Result], duration_s: float) -> None:
+        """This runs on the event loop, so no AbandonStep for the step can come after it."""
+        done = StepDone(results, 0.0 if id in self._abandoned else duration_s)
+        self._abandoned.discard(id)
+        self.driver.feed(done)
 
     def _compile(self, grammar: str) -> None:
         compiled = {grammar: compile_grammar(self._vocabulary(), grammar)}

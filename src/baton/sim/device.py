@@ -44,6 +44,17 @@ class Device:
         return any(token in known.get(s.seat, [])[s.start : s.end] for s in step.slices)
 
     def run(self, step: Step) -> list[Result]:
+        self._take_seats(step)
+        return [self._run_slice(s, step.id) for s in step.slices]
+
+    def abandon(self, step: Step) -> list[Result]:
+        """Stop halfway, and leave wrong KV in the step's rows."""
+        self._take_seats(step)
+        for s in step.slices:
+            self.write(s.blocks, s.start, [_GARBAGE] * s.max_rows)
+        return [Result()] * len(step.slices)
+
+    def _take_seats(self, step: Step) -> None:
         seats = [s.seat for s in step.slices]
         if len(set(seats)) < len(seats) or max(seats) >= len(self._seats):
             raise Violation(f"a step uses seats {seats}, of {len(self._seats)}")
@@ -55,7 +66,6 @@ class Device:
             if new.sampling and new.sampling.grammar not in (None, *self.grammars):
                 raise Violation(f"seat {new.seat} needs a grammar that is not compiled")
             self._seats[new.seat] = _Seat(new, new.tokens)
-        return [self._run_slice(s, step.id) for s in step.slices]
 
     def _run_slice(self, s: Slice, step_id: int) -> Result:
         if (seat := self._seats[s.seat]) is None:

@@ -1,5 +1,6 @@
 """One boot of a gateway or a worker: the simulator's counterpart of the server's shells."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from baton.core.engine.audit import check_seats
 from baton.core.engine.engine import Engine
 from baton.core.engine.sender import CHUNK_BYTES
 from baton.core.protocol.events import (
+    AbandonStep,
     AdapterLoaded,
     Close,
     CompileGrammar,
@@ -40,6 +42,7 @@ from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerTraits
 from baton.sim.trace import describe
 from baton.sim.world import Action, Violation, World
 
+_LAYER_S = 0.003  # An abandoned step stops at the end of its present layer.
 _STEP_DECODER = msgpack.Decoder(Step)
 
 Observer = Callable[["Process", Any, list[Effect]], None]
@@ -166,50 +169,84 @@ class WorkerProcess(Process):
         self.is_stuck = False
         self.num_chunks_to_lose = 0
         self.on_poison: Action = lambda: None
-        self._steps_end_at = self._copies_end_at = 0.0
+        self._step_jobs: deque[Launch | Action] = deque()  # the first is running
+        self._abandoned: set[int] = set()
+        self._copies_end_at = 0.0
         if problem := check_seats(spec.limits, self.device.seat_buffers):
             raise Violation(f"{self.name} cannot start: {problem}")
 
     def _carry_out(self, effect: Effect) -> None:
-        world = self._world
-        if isinstance(effect, Launch):
-            # A step must work in another address space, so the device gets only its bytes.
-            effect = Launch(_STEP_DECODER.decode(msgpack.encode(effect.step)))
-            start = max(self._steps_end_at, world.now)
-            num_rows = sum(s.max_rows for s in effect.step.slices)
-            duration_s = world.jitter(self.spec.step_s) + num_rows * self.spec.row_s
-            when = self._steps_end_at = start + duration_s
-        elif isinstance(effect, Copy):
-            start = max(self._copies_end_at, world.now)
-            when = self._copies_end_at = start + world.jitter(self.spec.copy_s)
-        else:
-            self._prepare(effect)
-            return
-        self.in_flight.append(effect)
-        # A step that spans a freeze is measured as long, as it is on a real clock.
-        world.at(when, lambda: self.run(lambda: self._complete(effect, world.now - start)))
-
-    def _prepare(self, effect: Effect) -> None:
-        device = self.device
+        world, device = self._world, self.device
         match effect:
+            case Launch():
+                # A step must work in another address space, so the device gets only its bytes.
+                launch = Launch(_STEP_DECODER.decode(msgpack.encode(effect.step)))
+                self.in_flight.append(launch)
+                self._on_step_thread(launch)
+            case AbandonStep():
+                self._abandoned.add(effect.id)
+                if (
+                    isinstance(running := self._step_jobs[0], Launch)
+                    and running.step.id == effect.id
+                ):
+                    self._end_step_after(_LAYER_S, running)
+            case SendKV() | WriteKV() | StoreKV() | RestoreKV():
+                self.in_flight.append(effect)
+                start = max(self._copies_end_at, world.now)
+                self._copies_end_at = start + world.jitter(self.spec.copy_s)
+                world.at(self._copies_end_at, lambda: self.run(lambda: self._end_copy(effect)))
             case CompileGrammar():
                 self._later(lambda: self._end_compile(effect.grammar))
             case LoadAdapter():
                 device.adapters.pop(effect.slot, None)
                 self._later(lambda: self._end_load(effect))
             case DropGrammar():
-                self._after_steps(lambda: device.grammars.remove(effect.grammar))
+                self._on_step_thread(lambda: device.grammars.remove(effect.grammar))
             case _:
                 super()._carry_out(effect)
+
+    def _on_step_thread(self, job: Launch | Action) -> None:
+        self._step_jobs.append(job)
+        if len(self._step_jobs) == 1:
+            self._begin_step()
+
+    def _begin_step(self) -> None:
+        while self._step_jobs:
+            if isinstance(job := self._step_jobs[0], Launch):
+                num_rows = sum(s.max_rows for s in job.step.slices)
+                duration_s = self._world.jitter(self.spec.step_s) + num_rows * self.spec.row_s
+                self._end_step_after(0 if job.step.id in self._abandoned else duration_s, job)
+                return
+            job()
+            self._step_jobs.popleft()
+
+    def _end_step_after(self, seconds: float, launch: Launch) -> None:
+        began_at = self._world.now
+        self._world.after(seconds, lambda: self.run(lambda: self._end_step(launch, began_at)))
+
+    def _end_step(self, launch: Launch, began_at: float) -> None:
+        if self.is_stuck or not self._step_jobs or self._step_jobs[0] is not launch:
+            return  # It never ends, or it was abandoned and has ended already.
+        step = launch.step
+        if step.id in self._abandoned:
+            self._abandoned.remove(step.id)
+            done = StepDone(self.device.abandon(step), 0)
+        elif self.device.computes(step, POISON):
+            self.on_poison()
+            self.kill()
+            return
+        else:  # A step that spans a freeze is measured as long, as it is on a real clock.
+            done = StepDone(self.device.run(step), self._world.now - began_at)
+        self.in_flight.remove(launch)
+        self._step_jobs.popleft()
+        self._begin_step()
+        self.feed(done)
 
     def _later(self, action: Action) -> None:
         self._world.after(self._world.jitter(self.spec.prepare_s), lambda: self.run(action))
 
-    def _after_steps(self, action: Action) -> None:
-        self._world.at(self._steps_end_at, lambda: self.run(action))
-
     def _end_compile(self, grammar: str) -> None:
-        self._after_steps(lambda: self.device.grammars.add(grammar))
+        self._on_step_thread(lambda: self.device.grammars.add(grammar))
         self.feed(GrammarCompiled(grammar))
 
     def _end_load(self, load: LoadAdapter) -> None:
@@ -217,16 +254,9 @@ class WorkerProcess(Process):
             self.device.adapters[load.slot] = load.adapter
         self.feed(AdapterLoaded(load.slot, has_failed=load.adapter == BROKEN_ADAPTER))
 
-    def _complete(self, effect: Launch | Copy, duration_s: float) -> None:
-        if self.is_stuck and isinstance(effect, Launch):
-            return
+    def _end_copy(self, effect: Copy) -> None:
         self.in_flight.remove(effect)
         match effect:
-            case Launch() if self.device.computes(effect.step, POISON):
-                self.on_poison()
-                self.kill()
-            case Launch():
-                self.feed(StepDone(self.device.run(effect.step), duration_s))
             case WriteKV():
                 assert isinstance(effect.payload, Payload)
                 self.device.write(effect.blocks, effect.chunk.start, effect.payload.kv)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from baton.core.engine.blocks import Allocation, BlockPool
 from baton.core.engine.request import Request
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import EngineEffect, Exit, Launch
+from baton.core.protocol.events import AbandonStep, EngineEffect, Exit, Launch
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.step import NewSeat, Result, Slice, Step
 
@@ -75,6 +75,12 @@ class InFlight:
         if len(self.steps) == 1:
             self._step_began_s = self._context.awake_s
             self._watch("step", 1)
+
+    def abandon_steps_of(self, allocation: Allocation) -> None:
+        """Its request has let go of `allocation`. Abandon the steps that only it still needed."""
+        for step, parts in self.steps:
+            if f"step {step.id}" in allocation.holds and not any(w.is_current for w in parts):
+                self._context.emit(AbandonStep(step.id))
 
     def repeat_step(self, num_repeats: int) -> None:
         """Let the oldest step give each request more tokens, like drafts that are all accepted."""

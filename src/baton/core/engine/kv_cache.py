@@ -98,8 +98,9 @@ class KVCache:
         assert request.allocation is not None
         if offload and self.host.num_slots:
             self._store(request)
-        self.pool.drop_hold(request.allocation, OWNER)
-        request.allocation = None
+        allocation, request.allocation = request.allocation, None
+        self.pool.drop_hold(allocation, OWNER)
+        self._in_flight.abandon_steps_of(allocation)
         request.num_scheduled = request.num_computed = 0
 
     def flush(self) -> int:

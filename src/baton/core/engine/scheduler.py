@@ -17,7 +17,8 @@ For example, a request has 10 tokens, and gets two drafts in each step:
     B accepts both drafts, and gives 3 tokens   scheduled 14, computed 14, 15 tokens
 
 A request may end or be preempted while steps with its rows are in flight. Those steps hold its
-memory until they return, and their results for it are dropped.
+memory until they return, and their results for it are dropped. A step that no request needs any
+more is abandoned, so that it returns early.
 """
 
 from baton.core.engine.admission import Admission

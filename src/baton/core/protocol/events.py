@@ -60,7 +60,7 @@ class Drain(_Record, frozen=True):
 
 class StepDone(_Record, frozen=True):
     results: list[Result]  # one for each slice
-    duration_s: float  # without its wait behind earlier steps
+    duration_s: float  # without its wait behind earlier steps; 0 if it was abandoned
 
 
 class CopyDone(_Record, frozen=True):
@@ -154,6 +154,12 @@ class Exit(_Record, frozen=True):
 
 class Launch(_Record, frozen=True):
     step: Step
+
+
+class AbandonStep(_Record, frozen=True):
+    """Nobody needs this launched step any more, so it may stop early. It still ends in its turn."""
+
+    id: int
 
 
 class CompileGrammar(_Record, frozen=True):
@@ -265,7 +271,7 @@ SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
 EngineEvent = SharedEvent | StepDone | CopyDone | GrammarCompiled | AdapterLoaded | Stranded
 RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
 SharedEffect = Dial | Send | Close | Log | Exit
-EngineEffect = Launch | Copy | CompileGrammar | DropGrammar | LoadAdapter
+EngineEffect = Launch | AbandonStep | Copy | CompileGrammar | DropGrammar | LoadAdapter
 RouterEffect = (
     DeliverPromptLogprobs | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved
 )

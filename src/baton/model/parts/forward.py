@@ -14,6 +14,5 @@ class Forward:
     adapter_rows: Sequence[tuple[int, Tensor]] = ()  # each adapter slot in use, with its rows
     long_rows: Tensor | None = None  # the rows of sequences beyond the model's `short_context`
     sum_shards: Callable[[Tensor], Tensor] = lambda term: term  # over the tensor shards
-    by_position: dict[object, Tensor] = field(
-        default_factory=dict
-    )  # rotations, shared by the layers
+    is_abandoned: Callable[[], bool] = lambda: False  # Then the remaining layers are skipped.
+    by_position: dict[object, Tensor] = field(default_factory=dict)  # rotations, for all layers
