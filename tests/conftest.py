@@ -1,8 +1,11 @@
 import os
+import shutil
 from contextlib import AsyncExitStack
+from unittest import mock
 
 import pytest
 
+from baton.runner import weight_cache
 from tests.servers import Servers
 from tests.tiny import write_checkpoint
 
@@ -21,9 +24,14 @@ async def servers(tiny_model):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _no_ambient_settings():
+def _no_ambient_settings(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("BATON_")]:
         del os.environ[name]
+    folder = tmp_path_factory.mktemp("weight-cache")
+    os.environ["BATON_WEIGHT_CACHE_DIR"] = str(folder)  # for the processes that tests start
+    with mock.patch.object(weight_cache, "default_folder", lambda: folder):
+        yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from pathlib import Path
 
 import torch
@@ -26,17 +27,18 @@ class Weights:
         self._unread: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self.digests: dict[str, str] = {}  # of the tensors that this rank or another has taken
         self._sizes: dict[str, int] = {}
-        dtypes: dict[str, torch.dtype] = {}
+        self._known_digests: dict[str, str] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
         for file in files:
             for name, saved_name, dtype, size in _list_tensors(file, names):
                 if self._unread.setdefault(name, (file, saved_name))[1] != saved_name:
                     other = self._unread[name][1]
                     raise SetupError(f"The checkpoint has both {other} and {saved_name}.")
                 self._unread[name] = file, saved_name
-                dtypes[name], self._sizes[name] = dtype, size
-        if not dtypes:
+                self.dtypes[name], self._sizes[name] = dtype, size
+        if not self.dtypes:
             raise SetupError(f"{files[0]} holds no tensors.")
-        self.dtype = dtypes[max(self._sizes, key=self._sizes.__getitem__)]
+        self.dtype = self.dtypes[max(self._sizes, key=self._sizes.__getitem__)]
         self.num_parameters = sum(self._sizes.values())
         self._num_read = 0
 
@@ -61,6 +63,17 @@ class Weights:
         self.num_parameters -= self._sizes.pop(_HEAD)
         return True
 
+    def digest_all(self) -> dict[str, str]:
+        """The digest of each tensor that has not been taken. `take` then digests none again."""
+        self._known_digests = {name: _digest(_read(*at)) for name, at in self._unread.items()}
+        return self._known_digests
+
+    def reopen(self) -> "Weights":
+        """The tensors that have not been taken, to be read and digested independently."""
+        again = copy(self)
+        again._unread, again.digests, again._known_digests = self._unread.copy(), {}, {}
+        return again
+
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:
             raise SetupError(f"The checkpoint has no tensor {name}.")
@@ -71,7 +84,7 @@ class Weights:
                 f"Tensor {saved_name} has shape {list(tensor.shape)}; config.json implies "
                 f"{list(shape)}."
             )
-        self.digests[name] = xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
+        self.digests[name] = self._known_digests.get(name) or _digest(tensor)
         self._num_read += self._sizes[name]
         self._on_progress(self._num_read / self.num_parameters)
         return tensor
@@ -81,6 +94,10 @@ class Weights:
         for name in sorted(self._unread.keys() - self.digests.keys()):
             raise SetupError(f"The checkpoint's tensor {self._unread[name][1]} is not supported.")
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.digests.items())).encode())
+
+
+def _digest(tensor: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
 
 
 def _read(path: Path, name: str) -> Tensor:

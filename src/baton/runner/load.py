@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from baton.errors import SetupError
+from baton.kernels.interface import Backend
 from baton.kernels.select import select_kernels
 from baton.model.checkpoint import Checkpoint
 from baton.model.decoder import Decoder
@@ -81,8 +82,8 @@ def start_runner(
         fit = partial(fit_limits, settings, spec, device, kv_dtype, weight_bytes)
         draft_spec = draft[0] if draft else None
         limits = fit(0, draft_spec)
-        decoder = Decoder(spec, kernels, weights, dtype, shard)
-        draft_decoder = Decoder(draft[0], kernels, draft[1], dtype) if draft else None
+        decoder = _load_decoder(settings, spec, kernels, weights, dtype, shard)
+        draft_decoder = draft and _load_decoder(settings, draft[0], kernels, draft[1], dtype, WHOLE)
         if group:
             group.connect(device)
         if not on_cpu:
@@ -105,7 +106,7 @@ def load_shard(
     """Load the share of a rank other than rank 0, which has no runner."""
     dtype = _weight_dtype(settings, weights, device)
     kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
-    return Decoder(spec, kernels, weights, dtype, shard)
+    return _load_decoder(settings, spec, kernels, weights, dtype, shard)
 
 
 def find_device(name: str) -> torch.device:
@@ -116,6 +117,28 @@ def find_device(name: str) -> torch.device:
     if index >= num_gpus:
         raise SetupError(f"There is no device {name}: torch sees {num_gpus} GPUs.")
     return torch.device("cuda", index)
+
+
+def _load_decoder(
+    settings: Settings,
+    spec: ModelSpec,
+    kernels: Backend,
+    weights: WeightSource,
+    dtype: torch.dtype,
+    shard: Shard,
+) -> Decoder:
+    if (
+        kernels.name.startswith("cpu")
+        and settings.weight_cache_size
+        and isinstance(weights, Weights)
+    ):
+        # These imports need the C extension, which may not have been built.
+        from baton.kernels.cpu import CpuKernels
+        from baton.runner.shared_weights import load_shared
+
+        assert isinstance(kernels, CpuKernels)
+        return load_shared(settings, spec, kernels, weights, dtype, shard)
+    return Decoder(spec, kernels, weights, dtype, shard)
 
 
 def _open_model(

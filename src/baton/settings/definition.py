@@ -110,6 +110,15 @@ class Settings(BaseModel):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = _setting(
         "Compute", None, "CPU threads for each worker, or each rank; by default, its share."
     )
+    weight_cache_dir: str | None = _setting(
+        "Compute",
+        None,
+        "Where CPU workers keep the packed weights that they share; by default "
+        "~/.cache/baton/weights.",
+    )
+    weight_cache_size: ByteSize = _setting(
+        "Compute", ByteSize(64 << 30), "The most that this folder holds; 0 turns sharing off."
+    )
     workers_per_device: Count = _setting(
         "Compute", 1, "How many workers share the device's cores and memory; `serve` counts them."
     )

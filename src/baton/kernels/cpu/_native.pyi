@@ -47,6 +47,17 @@ def pack(
 ) -> Matrix:
     """Copy a weight into panels; 16-bit floats come as int16. With `up`, `weight` is its gate."""
 
+def adopt(
+    context: Context,
+    find: Callable[[int], NDArray[np.uint8]],
+    dtype: int,
+    num_outputs: int,
+    num_inputs: int,
+    is_gated: bool,
+    /,
+) -> Matrix:
+    """A matrix on memory that `pack` has filled for the same shape. It may be read-only."""
+
 def pack_experts(context: Context, matrices: tuple[Matrix, ...], /) -> Experts:
     """`matrices` are the gated matrix and the down matrix of each expert in turn."""
 

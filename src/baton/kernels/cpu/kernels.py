@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from baton.cache_spec import CacheGroup
 from baton.kernels.cpu import _native
-from baton.kernels.cpu.memory import Arena, Result, as_array, reserve
+from baton.kernels.cpu.memory import Result, as_array, reserve
+from baton.kernels.cpu.packed import Allocate, Placement, Private
 from baton.kernels.interface import Batch, Cache, Heads, Kernels, Norm, Plan, SamplingParams
 from baton.kernels.options import Activation, Routing
 
@@ -50,10 +52,19 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         instruction_set = instruction_set or _native.instruction_sets()[0]
         self.name = f"cpu-{instruction_set}"
         self._context = _native.new_context(instruction_set, num_threads)
-        self._arena = Arena()
+        self._placement: Placement = Private()
         self._embedded, self._normalized, self._added = Result(), Result(), Result()
         self._projected, self._gated, self._activated = Result(), Result(), Result()
         self._attended, self._mixed, self._logits = Result(), Result(), Result()
+
+    @contextmanager
+    def placing(self, placement: Placement) -> Iterator[None]:
+        """Matrices that are packed meanwhile go to `placement`, and not into private memory."""
+        private, self._placement = self._placement, placement
+        try:
+            yield
+        finally:
+            self._placement = private
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> CpuMatrix:
         return self._pack(weight, None, bias)
@@ -199,14 +210,19 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         return torch.from_numpy(tokens)
 
     def _pack(self, weight: Tensor, up: Tensor | None, bias: Tensor | None) -> CpuMatrix:
-        native = _native.pack(
-            self._context,
-            self._arena.allocate,
-            _dtype_code(weight.dtype),
-            _bits(weight),
-            None if up is None else _bits(up),
-            None if bias is None else bias.float().contiguous().numpy(force=True),
-        )
+        context, dtype = self._context, _dtype_code(weight.dtype)
+
+        def pack(allocate: Allocate) -> "_native.Matrix":
+            up_bits = None if up is None else _bits(up)
+            floats = None if bias is None else bias.float().contiguous().numpy(force=True)
+            return _native.pack(context, allocate, dtype, _bits(weight), up_bits, floats)
+
+        def adopt(allocate: Allocate) -> "_native.Matrix":
+            return _native.adopt(
+                context, allocate, dtype, len(weight), weight.shape[1], up is not None
+            )
+
+        native = self._placement.place(pack, adopt)
         return CpuMatrix(native, len(weight) * (1 if up is None else 2), weight.shape[1])
 
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
 
@@ -47,7 +47,7 @@ class Arena:
         if num_bytes > len(self._free):
             self._free = reserve(max(num_bytes, _ARENA_BYTES))
         memory = self._free[:num_bytes]
-        self._free = self._free[num_bytes + -num_bytes % _CACHE_LINE :]
+        self._free = self._free[num_bytes + -num_bytes % CACHE_LINE :]
         return memory
 
 

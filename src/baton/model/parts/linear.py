@@ -43,7 +43,8 @@ class Linear:
         has_bias = biases and not (self._is_partial_sum and load.shard.tensor_index)
         bias = torch.cat(biases) if has_bias else None
         if activation is None:
-            self._matrix = self._kernels.pack(torch.cat(weights), bias)
+            whole = weights[0] if len(weights) == 1 else torch.cat(weights)
+            self._matrix = self._kernels.pack(whole, bias)
         else:
             self._matrix = self._kernels.pack_gated(weights[0], weights[1], bias)
 

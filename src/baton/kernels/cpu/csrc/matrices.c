@@ -17,8 +17,19 @@ static void free_matrix(PyObject *capsule) {
     PyMem_Free(owned);
 }
 
+static PyObject *new_matrix(const Context *context, OwnedMatrix **owned) {
+    *owned = PyMem_Calloc(1, sizeof **owned);
+    PyObject *capsule = *owned ? PyCapsule_New(*owned, MATRIX, free_matrix) : NULL;
+    if (!capsule) {
+        PyMem_Free(*owned);
+        return PyErr_NoMemory();
+    }
+    (*owned)->ops = context->ops;
+    return capsule;
+}
+
 // Gives a matrix of known shape its memory, from the Python function `allocate`.
-static bool place_matrix(OwnedMatrix *owned, PyObject *allocate) {
+static bool place_matrix(OwnedMatrix *owned, PyObject *allocate, bool writable) {
     Matrix *m = &owned->matrix;
     int64_t width = 2 * owned->ops->lanes;
     m->num_panels = ceil_div(m->num_outputs, m->gated ? width / 2 : width);
@@ -27,7 +38,8 @@ static bool place_matrix(OwnedMatrix *owned, PyObject *allocate) {
     int64_t num_bytes = weight_bytes + m->num_panels * width * sizeof(float);
     PyObject *memory = PyObject_CallFunction(allocate, "L", (long long)num_bytes);
     if (!memory) return false;
-    m->panels = borrow_vector(&owned->memory, memory, (Kind){"memory", "B", 1, true}, &num_bytes);
+    Kind bytes = {"memory", "B", 1, writable};
+    m->panels = borrow_vector(&owned->memory, memory, bytes, &num_bytes);
     Py_DECREF(memory);
     if (m->panels) m->bias = (float *)(m->panels + weight_bytes);
     return m->panels != NULL;
@@ -40,13 +52,9 @@ PyObject *pack(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&OiOOO", to_context, &context, &allocate, &dtype, &weight_object,
                           &up_object, &bias_object))
         return NULL;
-    OwnedMatrix *owned = PyMem_Calloc(1, sizeof *owned);
-    PyObject *capsule = owned ? PyCapsule_New(owned, MATRIX, free_matrix) : NULL;
-    if (!capsule) {
-        PyMem_Free(owned);
-        return PyErr_NoMemory();
-    }
-    owned->ops = context->ops;
+    OwnedMatrix *owned;
+    PyObject *capsule = new_matrix(context, &owned);
+    if (!capsule) return NULL;
     Matrix *m = &owned->matrix;
     *m = (Matrix){
         .dtype = dtype, .gated = up_object != Py_None, .num_outputs = ANY, .num_inputs = ANY};
@@ -60,11 +68,30 @@ PyObject *pack(PyObject *module, PyObject *args) {
     if (bias_object != Py_None)
         bias = borrow_vector(&arrays, bias_object, FLOATS("bias"), &bias_size);
     require(&arrays, m->num_outputs > 0 && m->num_inputs > 0, "A weight cannot be empty.");
-    if (!arrays.failed && place_matrix(owned, allocate))
+    if (!arrays.failed && place_matrix(owned, allocate, true))
         WITHOUT_GIL(context, context->ops->pack(context->pool, m, weight, up, bias));
     else
         Py_CLEAR(capsule);
     release(&arrays);
+    return capsule;
+}
+
+PyObject *adopt(PyObject *module, PyObject *args) {
+    Context *context;
+    PyObject *find;
+    int dtype, num_outputs, num_inputs, gated;
+    if (!PyArg_ParseTuple(args, "O&Oiiip", to_context, &context, &find, &dtype, &num_outputs,
+                          &num_inputs, &gated))
+        return NULL;
+    OwnedMatrix *owned;
+    PyObject *capsule = new_matrix(context, &owned);
+    if (!capsule) return NULL;
+    owned->matrix = (Matrix){
+        .dtype = dtype, .gated = gated, .num_outputs = num_outputs, .num_inputs = num_inputs};
+    Arrays arrays = {0};
+    require(&arrays, dtype >= BFLOAT16 && dtype <= FLOAT32, "There is no dtype %d.", dtype);
+    require(&arrays, num_outputs > 0 && num_inputs > 0, "A weight cannot be empty.");
+    if (arrays.failed || !place_matrix(owned, find, false)) Py_CLEAR(capsule);
     return capsule;
 }
 

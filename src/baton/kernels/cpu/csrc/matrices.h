@@ -18,6 +18,7 @@ typedef struct {
 } OwnedExperts;
 
 PyObject *pack(PyObject *module, PyObject *args);
+PyObject *adopt(PyObject *module, PyObject *args);
 PyObject *pack_experts(PyObject *module, PyObject *args);
 
 // Converters for PyArg_ParseTuple's "O&".

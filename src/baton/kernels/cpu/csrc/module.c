@@ -247,6 +247,7 @@ static PyMethodDef functions[] = {
     {"new_context", new_context, METH_VARARGS, NULL},
     {"new_plan", new_plan, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
+    {"adopt", adopt, METH_VARARGS, NULL},
     {"pack_experts", pack_experts, METH_VARARGS, NULL},
     {"embed", embed, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},

@@ -1,0 +1,63 @@
+"""Builds a decoder on the C kernels whose matrices lie in the machine's weight cache."""
+
+import logging
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+import xxhash
+
+from baton.errors import SetupError
+from baton.kernels.cpu import CpuKernels
+from baton.kernels.cpu.packed import Mapped, Recorded
+from baton.model.decoder import Decoder
+from baton.model.shards import Shard
+from baton.model.spec import ModelSpec
+from baton.model.weights import Weights
+from baton.runner import weight_cache
+from baton.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def load_shared(
+    settings: Settings,
+    spec: ModelSpec,
+    kernels: CpuKernels,
+    weights: Weights,
+    dtype: torch.dtype,
+    shard: Shard,
+) -> Decoder:
+    """If the cache cannot hold the weights, this warns and packs them into private memory."""
+    digests = weights.digest_all()
+
+    def produce(write: weight_cache.Write) -> None:
+        again = weights.reopen()
+        with kernels.placing(Recorded(write)):
+            Decoder(spec, kernels, again, dtype, shard)
+        if not again.digests.items() <= digests.items():
+            raise SetupError("The checkpoint's files changed while they were being loaded.")
+
+    folder = Path(settings.weight_cache_dir or weight_cache.default_folder()).expanduser()
+    key = repr((_digest_code(), kernels.name, spec, shard, dtype, weights.dtypes, digests))
+    num_bytes = shard.count_parameters(spec, weights.num_parameters) * dtype.itemsize
+    try:
+        cache = weight_cache.WeightCache(folder, settings.weight_cache_size)
+        content = cache.open(key, num_bytes, produce)
+    except OSError as error:
+        log.warning(
+            f"This worker keeps its own copy of the weights, since it cannot share them through "
+            f"{folder} (--weight-cache-dir): {error}."
+        )
+        return Decoder(spec, kernels, weights, dtype, shard)
+    with kernels.placing(Mapped(content)):
+        return Decoder(spec, kernels, weights, dtype, shard)
+
+
+def _digest_code() -> str:
+    """A digest of the code that lays the matrices out, so that no other version's file is used."""
+    digest, root = xxhash.xxh3_128(), Path(str(files("baton")))
+    for pattern in ("model/**/*.py", "kernels/cpu/*.py", "kernels/cpu/_native*.so"):
+        for path in sorted(root.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
