@@ -6,8 +6,9 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
 def raise_file_limit() -> None:
@@ -19,8 +20,27 @@ def raise_file_limit() -> None:
 
 def die_with_parent() -> None:
     """Have the kernel kill this process when its parent ends, even if this one is frozen."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def name_process(name: str) -> None:
+    """Set the name that `top` and `ps -e` show."""
+    _prctl(_PR_SET_NAME, name.encode())
+
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Meanwhile, a descendant whose parent exits becomes a child of this process."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+
+
+def _prctl(option: int, value: int | bytes) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(option, value)
 
 
 def absolute_path(path: str) -> str:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from itertools import chain
 from urllib.parse import urlsplit
 
 import openai
@@ -29,7 +30,10 @@ async def all_end(processes):
 async def test_serve_answers_the_openai_client_and_ctrl_c_leaves_no_process():
     async with serve(REAL_MODEL, "--device", "cpu") as (command, gateway):
         workers = command.process.children(recursive=True)
-        assert len(workers) == 2
+        assert sorted(p.name() for p in workers) == ["decode-0", "fork-server", "prefill-0"]
+        assert not any("libtorch" in m.path for m in command.process.memory_maps())
+        mapped = [[m.path for m in p.memory_maps() if m.path.endswith(".packed")] for p in workers]
+        assert sorted(map(len, mapped)) == [0, 1, 1] and len(set(chain(*mapped))) == 1
         curl = re.search(r"^ +(curl .*)", command.output, re.MULTILINE)[1]
         answer = await asyncio.to_thread(subprocess.check_output, f"{curl} -sS", shell=True)
         assert json.loads(answer)["choices"][0]["message"]["role"] == "assistant"
@@ -55,13 +59,14 @@ async def test_serve_answers_the_openai_client_and_ctrl_c_leaves_no_process():
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-async def test_a_signal_while_loading_leaves_no_process(tiny_model, signum):
+@pytest.mark.parametrize("num_children", [1, 3], ids=["importing", "forked"])
+async def test_a_signal_while_loading_leaves_no_process(tiny_model, signum, num_children):
     with Command("serve", tiny_model, "--device", "cpu") as command:
 
-        async def both_workers():
-            return len(children := command.process.children()) == 2 and children
+        async def have_started():
+            return len(children := command.process.children()) >= num_children and children
 
-        workers = await eventually(both_workers)
+        workers = await eventually(have_started)
         command.process.send_signal(signum)
         await command.exit_status()
         await all_end(workers)
@@ -75,7 +80,8 @@ async def test_workers_die_with_a_killed_launcher_even_when_frozen(tiny_model, t
         state = await gateway.workers()
         assert state["prefill-0"]["blocks"]["total"] == 9 != state["decode-0"]["blocks"]["total"]
         workers = command.process.children()
-        workers[0].suspend()
+        for worker in workers:
+            worker.suspend()
         command.process.kill()
         await all_end(workers)
 

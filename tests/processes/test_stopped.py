@@ -38,9 +38,11 @@ with ranks.working():
 
 KEEPER = """
 from baton.launch.local import LocalSupervisor
+from baton.launch.supervisor import WorkerSpec
 
 async def main():
-    supervisor = LocalSupervisor("decode-0", "decode", Settings(model="m", shutdown_timeout=1), 0)
+    spec = WorkerSpec("decode-0", "decode", Settings(model="m", shutdown_timeout=1), 0)
+    supervisor = LocalSupervisor(spec, Mock())
     supervisor._process, supervisor.kill, ended = Mock(pid=1), Mock(), asyncio.Event()
     supervisor.wait = ended.wait
     {start}

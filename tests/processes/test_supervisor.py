@@ -2,23 +2,31 @@
 
 import asyncio
 import signal
-import subprocess
-import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from baton.core.protocol.links import Link
 from baton.core.protocol.messages import Hello
 from baton.core.router.placement import Worker
 from baton.launch import supervisor as module
+from baton.launch.fork_server import ForkServer
 from baton.launch.local import LocalSupervisor
+from baton.launch.supervisor import WorkerSpec
 from baton.settings import Settings
 
 
 @pytest.fixture
-def supervisor():
-    supervisor = LocalSupervisor("decode-0", "decode", Settings(model="m"), 0)
+def forks():
+    forks = ForkServer(preloads=False)
+    yield forks
+    forks.stop()
+
+
+@pytest.fixture
+def supervisor(forks):
+    supervisor = LocalSupervisor(WorkerSpec("decode-0", "decode", Settings(model="m"), 0), forks)
     with supervisor._sock:
         yield supervisor
 
@@ -51,20 +59,39 @@ async def test_back_off_doubles_to_a_cap_and_starts_over_after_a_good_run(
 
 
 @pytest.mark.parametrize("has_greeted", [False, True])
-async def test_a_restart_that_never_comes_up_is_killed(
-    supervisor, worker, monkeypatch, has_greeted
-):
-    popen, started = subprocess.Popen, []
-
-    def start_stuck(command, **options):
-        started.append(popen([sys.executable, "-c", "import sys; sys.stdin.read()"], **options))
-        if has_greeted:
-            hello = Hello(id="", boot_id="", pid=started[0].pid, fingerprint={}, peer_timeout_s=1)
-            worker.link.hello = hello
-        return started[0]
-
-    monkeypatch.setattr(subprocess, "Popen", start_stuck)
+async def test_a_restart_that_never_comes_up_is_killed(supervisor, worker, has_greeted):
     supervisor.spawn()
+    await supervisor._forking
+    started = psutil.Process(supervisor.pid)
+    started.suspend()
+    if has_greeted:
+        hello = Hello(id="", boot_id="", pid=started.pid, fingerprint={}, peer_timeout_s=1)
+        worker.link.hello = hello
     problem = await asyncio.wait_for(supervisor._watch(worker, load_timeout_s=0.01), 60)
     assert problem == "decode-0 was killed because it did not respond."
-    assert started[0].returncode == -signal.SIGKILL
+    assert not started.is_running()
+
+
+@pytest.mark.parametrize(
+    ("signum", "problem"),
+    [
+        (signal.SIGSTOP, "decode-0 was killed because it did not respond."),
+        (signal.SIGKILL, "The process that starts decode-0 was ended by signal 9 (Killed)."),
+    ],
+)
+async def test_a_fork_server_that_hangs_or_dies_is_replaced(
+    supervisor, worker, forks, signum, problem
+):
+    forks._process.send_signal(signal.SIGSTOP)
+    supervisor.spawn()
+    await asyncio.sleep(0)
+    forks._process.send_signal(signum)
+    load_timeout_s = 0.01 if signum == signal.SIGSTOP else 60
+    assert await asyncio.wait_for(supervisor._watch(worker, load_timeout_s), 60) == problem
+    supervisor.spawn()
+    await supervisor._forking
+    started = psutil.Process(supervisor.pid)
+    forks.stop()
+    assert started.parent() == psutil.Process(), "a worker does not depend on the fork server"
+    supervisor.terminate()
+    assert await supervisor.wait() == "decode-0 was ended by signal 15 (Terminated)."

@@ -1,10 +1,12 @@
-"""A worker under `baton serve`. It reads its `WorkerArgs` from stdin, and reports to a pipe."""
+"""The fork server of `baton serve`, and the workers that it forks. See `fork_server.py`."""
 
+import gc
 import os
 import socket
 import sys
-import threading
-from typing import Any
+import time
+from importlib import import_module
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -13,7 +15,10 @@ from baton.core.protocol.messages import Role
 from baton.launch.console import start_logging
 from baton.launch.process import run_process
 from baton.settings import Settings
-from baton.system import die_with_parent
+from baton.system import die_with_parent, name_process
+
+_PRELOADED = ("baton.server.worker", "baton.launch.local_ranks")
+_MAX_REQUEST_BYTES = 1 << 20
 
 
 class WorkerArgs(Struct, frozen=True):
@@ -22,8 +27,6 @@ class WorkerArgs(Struct, frozen=True):
     id: str
     role: Role
     settings: dict[str, Any]
-    socket_fd: int
-    report_fd: int
 
 
 class Report(Struct, frozen=True):
@@ -32,22 +35,61 @@ class Report(Struct, frozen=True):
 
 
 def main() -> None:
+    """Each request on stdin brings a worker's socket, and the pipe for its reports."""
     die_with_parent()
-    if not (line := sys.stdin.buffer.readline()):
-        return
-    threading.Thread(target=_exit_with_stdin, daemon=True).start()
-    args = msgspec.json.decode(line, type=WorkerArgs)
+    name_process("fork-server")
+    gateway_pid, channel = os.getppid(), socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    gc.disable()
+    for name in _PRELOADED if "--preload" in sys.argv else ():
+        import_module(name)
+    gc.freeze()  # A worker's collections would otherwise copy every page of these objects.
+    while (received := socket.recv_fds(channel, _MAX_REQUEST_BYTES, 2))[0]:
+        request, fds, _, _ = received
+        if (pid := _fork_orphan(gateway_pid)) == 0:
+            channel.close()
+            _run_worker(msgspec.json.decode(request, type=WorkerArgs), *fds)
+        for fd in fds:
+            os.close(fd)
+        channel.send(str(pid).encode())
+
+
+def _fork_orphan(adopter_pid: int) -> int:
+    """Like `os.fork`, but the new process is a child of `adopter_pid` by the time this returns."""
+    reading, writing = os.pipe()
+    if middle_pid := os.fork():
+        os.close(writing)
+        os.waitpid(middle_pid, 0)
+        with open(reading, "rb", 0) as pipe:
+            return int(pipe.read(32))
+    middle_pid = os.getpid()
+    if pid := os.fork():
+        os.write(writing, str(pid).encode())
+        os._exit(0)
+    os.close(reading)
+    os.close(writing)
+    while os.getppid() == middle_pid:
+        time.sleep(0.001)
+    die_with_parent()
+    if os.getppid() != adopter_pid:  # The gateway has died, or has given up on this start.
+        os._exit(1)
+    return 0
+
+
+def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int) -> NoReturn:
+    os.setsid()
+    name_process(args.id)
     start_logging(args.id)
 
     def report(message: Report) -> None:
-        os.write(args.report_fd, msgspec.json.encode(message) + b"\n")
+        os.write(report_fd, msgspec.json.encode(message) + b"\n")
 
     async def work() -> None:
         from baton.launch.local_ranks import LocalRanks
         from baton.server.front_end import run_until_stopped
         from baton.server.worker import open_worker
 
-        settings, sock = Settings(**args.settings), socket.socket(fileno=args.socket_fd)
+        settings, sock = Settings(**args.settings), socket.socket(fileno=socket_fd)
         async with open_worker(
             args.id,
             args.role,
@@ -60,11 +102,6 @@ def main() -> None:
             await run_until_stopped(drivers, settings)
 
     run_process(work(), lambda problem: report(Report(problem=problem)))
-
-
-def _exit_with_stdin() -> None:
-    sys.stdin.buffer.read()  # stdin closes when the parent exits, even by SIGKILL.
-    os._exit(1)
 
 
 if __name__ == "__main__":

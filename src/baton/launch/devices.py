@@ -2,8 +2,17 @@
 
 from collections import Counter
 from itertools import chain
+from pathlib import Path
 
 from baton.errors import SetupError
+
+_GPU_FILES = ("nvidia*", "dxg", "kfd")  # in /dev: NVIDIA's, WSL's and AMD's
+
+
+def may_use_gpus(requested: list[str]) -> bool:
+    """False if all these devices are sure to mean the CPU. Unlike torch, this answers at once."""
+    has_gpu_files = any(any(Path("/dev").glob(pattern)) for pattern in _GPU_FILES)
+    return any(d.startswith("cuda") or (d == "auto" and has_gpu_files) for d in requested)
 
 
 def share_devices(

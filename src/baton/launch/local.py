@@ -5,20 +5,18 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 
 import msgspec
+import psutil
 
 from baton.awake import sleep_awake
-from baton.core.protocol.messages import Role
 from baton.launch.child import Report, WorkerArgs
-from baton.launch.devices import count_sharers, share_devices
+from baton.launch.devices import count_sharers, may_use_gpus, share_devices
+from baton.launch.fork_server import ForkServer
 from baton.launch.memory import plan_memory
 from baton.launch.supervisor import Supervisor, WorkerSpec
-from baton.settings import Settings
 from baton.system import describe_exit
 from baton.transport.listener import bind, bind_or_any, url_of
 
@@ -26,56 +24,54 @@ _HOST = "127.0.0.1"
 _STOP_TIMEOUT_S = 2.0
 
 
-def place_here(specs: list[WorkerSpec]) -> list["LocalSupervisor"]:
+def place_here(specs: list[WorkerSpec], forks: ForkServer) -> list["LocalSupervisor"]:
     sizes = [spec.settings.num_ranks for spec in specs]
-    devices = share_devices([spec.settings.device for spec in specs], sizes=sizes)
+    requested = [spec.settings.device for spec in specs]
+    devices = share_devices(requested, None if may_use_gpus(requested) else 0, sizes)
     workers = []
     for spec, device, count in zip(specs, devices, count_sharers(devices, sizes), strict=True):
         own = {"device": device, "workers_per_device": max(spec.settings.workers_per_device, count)}
         workers.append(spec.settings.model_copy(update=own))
     return [
-        LocalSupervisor(spec.id, spec.role, settings, spec.preferred_port)
+        LocalSupervisor(spec._replace(settings=settings), forks)
         for spec, settings in zip(specs, plan_memory(workers), strict=True)
     ]
 
 
 class LocalSupervisor(Supervisor):
-    def __init__(self, id: str, role: Role, settings: Settings, preferred_port: int) -> None:
-        self.id = id
-        self.role = role
-        self._settings = settings
-        self._sock: socket.socket | None = bind_or_any(_HOST, preferred_port)
+    def __init__(self, spec: WorkerSpec, forks: ForkServer) -> None:
+        self.id = spec.id
+        self.role = spec.role
+        self._settings = spec.settings
+        self._forks = forks
+        self._sock: socket.socket | None = bind_or_any(_HOST, spec.preferred_port)
         self.url = url_of(self._sock)
         self._port: int = self._sock.getsockname()[1]
-        self._process: subprocess.Popen[bytes] | None = None
+        self._forking: asyncio.Task[None] | None = None
+        self._process: psutil.Process | None = None  # None until it has been forked
         self._report_fd = -1
-        self._killed: subprocess.Popen[bytes] | None = None
+        self._was_killed = False
         self._retiring: asyncio.Task[None] | None = None
 
     @property
     def pid(self) -> int:
-        assert self._process is not None
-        return self._process.pid
+        return self._process.pid if self._process else 0
 
     def spawn(self) -> None:
-        """The child has a session of its own, so that Ctrl-C reaches the gateway alone."""
         sock, self._sock = self._sock or bind(_HOST, self._port), None
-        self._spawned_at = time.monotonic()
+        self._spawned_at, self._process, self._was_killed = time.monotonic(), None, False
         self._report_fd, child_fd = os.pipe()
-        args = WorkerArgs(self.id, self.role, self._settings.model_dump(), sock.fileno(), child_fd)
-        with sock, open(child_fd, "wb"):
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "baton.launch.child", self.id],
-                stdin=subprocess.PIPE,
-                pass_fds=[sock.fileno(), child_fd],
-                start_new_session=True,
-            )
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # `wait` will say how it ended.
-            os.write(self._process.stdin.fileno(), msgspec.json.encode(args) + b"\n")
+        args = WorkerArgs(self.id, self.role, self._settings.model_dump())
+
+        async def fork() -> None:
+            self._process = await self._forks.fork(args, [sock.fileno(), child_fd])
+
+        self._forking = asyncio.create_task(fork())
+        self._forking.add_done_callback(lambda _: sock.close())
+        self._forking.add_done_callback(lambda _: os.close(child_fd))
 
     async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:
-        assert self._process is not None and self._process.stdin is not None
+        assert self._forking is not None
         reader, problem = asyncio.StreamReader(), None
         pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(self._report_fd, "rb", 0)
@@ -86,23 +82,34 @@ class LocalSupervisor(Supervisor):
                 problem = report.problem
                 if report.progress is not None:
                     on_progress(report.progress)
-        status = await asyncio.to_thread(self._process.wait)
-        self._process.stdin.close()
-        if self._killed is self._process:
+        status = await asyncio.to_thread(self._process.wait) if self._process else None
+        if self._was_killed:
             return f"{self.id} was killed because it did not respond."
+        if not self._forking.cancelled() and (error := self._forking.exception()):
+            return str(error)
+        if status is None:
+            return f"{self.id} was stopped."
         if problem and status >= 0:
             return problem
         hint = " The machine may be out of memory." if status == -signal.SIGKILL else ""
-        return f"{self.id} {describe_exit(status)}.{hint}"
+        return f"{self.id} {describe_exit(int(status))}.{hint}"
 
     def kill(self, pid: int) -> None:
-        if self._process and self._process.pid == pid and self._process.poll() is None:
-            self._killed = self._process
-            self._process.kill()
+        if pid == self.pid and self._signal(signal.SIGKILL):
+            self._was_killed = True
 
     def terminate(self) -> None:
-        if self._process:
-            self._process.terminate()
+        self._signal(signal.SIGTERM)
+
+    def _signal(self, signum: signal.Signals) -> bool:
+        """A start that is still waiting for the fork server is cancelled. False if none is left."""
+        if self._process is None:
+            return bool(self._forking and self._forking.cancel())
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process.status() != psutil.STATUS_ZOMBIE:
+                self._process.send_signal(signum)
+                return True
+        return False
 
     def retire(self) -> None:
         """The worker has no requests left, so if it does not exit it is frozen, and is killed."""
@@ -117,8 +124,8 @@ class LocalSupervisor(Supervisor):
         if self._process:
             try:
                 self._process.wait(_STOP_TIMEOUT_S)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
+            except psutil.TimeoutExpired:
+                self._signal(signal.SIGKILL)
                 self._process.wait()
 
     async def find_place(self) -> None:

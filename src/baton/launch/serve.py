@@ -13,7 +13,10 @@ from typing import Any
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.launch.console import announce
+from baton.launch.devices import may_use_gpus
 from baton.launch.fleet import Fleet
+from baton.launch.fork_server import ForkServer
+from baton.launch.light_imports import import_transformers_without_torch
 from baton.launch.local import place_here
 from baton.launch.supervisor import Supervisor, WorkerSpec
 from baton.model.checkpoint import Checkpoint
@@ -31,16 +34,31 @@ async def serve(configuration: Configuration) -> None:
     settings = configuration.shared
     sock = bind(settings.host, settings.port)
     listen(sock)
+    if settings.distributed_executor_backend == "ray":
+        await _serve(configuration, sock, None)
+        return
+    devices = [own.device for own in configuration.by_role.values()]
+    forks = ForkServer(preloads=not may_use_gpus(devices))  # It imports while the gateway does.
+    try:
+        await _serve(configuration, sock, forks)
+    finally:
+        forks.stop()
+
+
+async def _serve(
+    configuration: Configuration, sock: socket.socket, forks: ForkServer | None
+) -> None:
+    """Without a fork server, the workers run on Ray."""
+    settings = configuration.shared
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     log.info(f"Loading {settings.model}.")
-    on_ray = settings.distributed_executor_backend == "ray"
-    shared = _share(settings, checkpoint, on_ray=on_ray)
+    shared = _share(settings, checkpoint, on_ray=forks is None)
     specs = _list_workers(configuration, shared)
     _check_model(checkpoint, specs)
-    if not on_ray:
+    if forks:
         checkpoint.weight_files()  # They are downloaded once, not by each worker.
     fleet = Fleet(
-        await _place_on_ray(specs, settings.queue_timeout) if on_ray else place_here(specs)
+        place_here(specs, forks) if forks else await _place_on_ray(specs, settings.queue_timeout)
     )
     try:
         fleet.spawn()
@@ -54,7 +72,8 @@ async def serve(configuration: Configuration) -> None:
 
 def _check_model(checkpoint: Checkpoint, specs: list[WorkerSpec]) -> None:
     """Refuse a model before its weights are downloaded and before any worker starts."""
-    from baton.runner.preflight import check_draft, check_model  # This imports transformers.
+    import_transformers_without_torch()
+    from baton.runner.preflight import check_draft, check_model
 
     for role, settings in {spec.role: spec.settings for spec in specs}.items():
         check_model(settings, checkpoint)
@@ -103,7 +122,7 @@ async def _place_on_ray(specs: list[WorkerSpec], timeout_s: float) -> Sequence[S
 async def _run_gateway(
     settings: Settings, checkpoint: Checkpoint, sock: socket.socket, fleet: Fleet
 ) -> None:
-    # These imports take seconds, so they come after the spawn and overlap the workers' loading.
+    await asyncio.sleep(0)  # The first worker is asked for before the slow imports below.
     from baton.api.served import ServedModel
     from baton.server.front_end import run_until_stopped
     from baton.server.gateway import open_gateway

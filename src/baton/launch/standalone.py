@@ -8,6 +8,7 @@ from functools import partial
 from baton.core.protocol.events import AddWorker
 from baton.core.protocol.messages import Role
 from baton.launch.console import Loading, announce
+from baton.launch.light_imports import import_transformers_without_torch
 from baton.settings import Settings
 from baton.transport.listener import bind, is_loopback, url_of
 
@@ -34,6 +35,7 @@ async def run_worker(settings: Settings, role: Role, prefill_urls: list[str]) ->
 
 async def run_gateway(settings: Settings, urls: dict[Role, list[str]]) -> None:
     sock = bind(settings.host, settings.port)
+    import_transformers_without_torch()
     from baton.api.served import ServedModel
     from baton.model.checkpoint import Checkpoint
     from baton.server.front_end import run_until_stopped

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 _FIRST_BACK_OFF_S = 0.1
 _LAST_BACK_OFF_S = 30.0
 _STABLE_AFTER_S = 10.0
-_LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the first start.
+_LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the first start,
+_MIN_LOAD_TIMEOUT_S = 60.0  # or this long, since it may have to import or pack what that did not.
 
 
 class WorkerSpec(NamedTuple):
@@ -74,7 +75,7 @@ class Supervisor(ABC):
         `move` tells the router of a new `url`.
         """
         back_off_s, started_at = _FIRST_BACK_OFF_S, time.monotonic()
-        load_timeout_s = _LOAD_TIME_FACTOR * (started_at - self._spawned_at)
+        load_timeout_s = max(_LOAD_TIME_FACTOR * (started_at - self._spawned_at), _MIN_LOAD_TIMEOUT_S)
         problem = await ended
         while not worker.is_leaving:
             if time.monotonic() - started_at > _STABLE_AFTER_S + back_off_s:
@@ -97,13 +98,13 @@ class Supervisor(ABC):
 
     async def _watch(self, worker: Worker, load_timeout_s: float) -> str:
         """Wait until the process ends, and kill it if it is not up within `load_timeout_s`."""
-        pid, ended = self.pid, asyncio.create_task(self.wait())
+        ended = asyncio.create_task(self.wait())
         overdue = asyncio.create_task(sleep_awake(load_timeout_s))
         try:
             await asyncio.wait([ended, overdue], return_when=asyncio.FIRST_COMPLETED)
         finally:
             overdue.cancel()
-        link = worker.link
+        link, pid = worker.link, self.pid
         if not (link.hello and link.hello.pid == pid and link.heartbeat):
             self.kill(pid)  # The router reports only workers that have been up as unresponsive.
         return await ended

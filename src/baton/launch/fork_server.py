@@ -1,0 +1,62 @@
+"""Starts local workers by forking a process that has already imported torch and Baton.
+
+Those imports take seconds and hundreds of megabytes. Forked workers share both, and a restart pays
+for neither. The fork server forks twice and the gateway adopts the orphan, so a worker is the
+gateway's own child: it does not depend on the fork server, which is replaced if it dies or hangs.
+"""
+
+import asyncio
+import socket
+import subprocess
+import sys
+
+import msgspec
+import psutil
+
+from baton.errors import SetupError
+from baton.launch.child import WorkerArgs
+from baton.system import adopting_orphans, describe_exit
+
+
+class ForkServer:
+    def __init__(self, *, preloads: bool) -> None:
+        """A process that has touched CUDA cannot fork, so GPU workers do their own imports."""
+        self._command = [sys.executable, "-m", "baton.launch.child", *["--preload"] * preloads]
+        self._lock = asyncio.Lock()
+        self._start()
+
+    async def fork(self, args: WorkerArgs, fds: list[int]) -> psutil.Process:
+        """Start a worker that gets these file descriptors. It waits for the server's imports."""
+        async with self._lock:
+            if self._process.poll() is not None:
+                self.stop()
+                self._start()
+            try:
+                with adopting_orphans():
+                    pid = await self._ask(msgspec.json.encode(args), fds)
+            except BaseException:  # A late answer must not be taken for the next worker's.
+                self.stop()
+                raise
+            if not pid:
+                self.stop()
+                ending = describe_exit(self._process.returncode)
+                raise SetupError(f"The process that starts {args.id} {ending}.")
+            return psutil.Process(int(pid))
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+
+    def _start(self) -> None:
+        self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._channel.setblocking(False)
+        with theirs:  # A session of its own keeps Ctrl-C from reaching it.
+            self._process = subprocess.Popen(self._command, stdin=theirs, start_new_session=True)
+
+    async def _ask(self, request: bytes, fds: list[int]) -> bytes:
+        try:
+            socket.send_fds(self._channel, [request], fds)
+            return await asyncio.get_running_loop().sock_recv(self._channel, 32)
+        except ConnectionError:
+            return b""
