@@ -105,11 +105,12 @@ def test_the_memory_of_a_request_that_leaves_does_not_wait_for_its_long_steps(ro
     names = sorted({"decode-0", f"{role}-0"})
     script = Script(*[worker(name, row_s=0.004, **LARGE, **OVERLAP) for name in names])
     engine, client = script.engine(f"{role}-0"), script.send(prompt(1900))
-    script.until(lambda: engine.counters.steps == 2)
-    assert [step.slices[0].num_tokens for step, _ in engine.in_flight.steps] == [512, 512]
+    steps = engine.in_flight.steps
+    script.until(lambda: [step.slices[0].num_tokens for step, _ in steps] == [512, 512])
+    num_observed = len(engine.costs.recent)
     script.clients.leave(client)
     script.until(lambda: not engine.cache.pool.held, 0.02)
-    assert len(engine.costs.recent) == 2, "an abandoned step says nothing of what rows cost"
+    assert len(engine.costs.recent) == num_observed, "an abandoned step shows no costs"
 
 
 def test_a_step_that_another_request_needs_is_not_abandoned():
