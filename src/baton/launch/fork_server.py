@@ -52,7 +52,9 @@ class ForkServer:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._channel.setblocking(False)
         with theirs:  # A session of its own keeps Ctrl-C from reaching it.
-            self._process = subprocess.Popen(self._command, stdin=theirs, start_new_session=True)
+            self._process = subprocess.Popen(
+                self._command, stdin=theirs.fileno(), start_new_session=True
+            )
 
     async def _ask(self, request: bytes, fds: list[int]) -> bytes:
         try:

@@ -75,7 +75,9 @@ class Supervisor(ABC):
         `move` tells the router of a new `url`.
         """
         back_off_s, started_at = _FIRST_BACK_OFF_S, time.monotonic()
-        load_timeout_s = max(_LOAD_TIME_FACTOR * (started_at - self._spawned_at), _MIN_LOAD_TIMEOUT_S)
+        load_timeout_s = max(
+            _LOAD_TIME_FACTOR * (started_at - self._spawned_at), _MIN_LOAD_TIMEOUT_S
+        )
         problem = await ended
         while not worker.is_leaving:
             if time.monotonic() - started_at > _STABLE_AFTER_S + back_off_s:
