@@ -59,7 +59,7 @@ def test_the_ranks_divide_what_the_offload_memory_leaves():
 def test_offload_memory_beyond_the_workers_memory_is_named():
     settings = worker(worker_memory="1GiB", kv_offload_memory="2GiB")
     with pytest.raises(SetupError, match=r"\(2.0 GiB\) exceeds .* 1.0 GiB .* --worker-memory"):
-        fit_limits(settings, LLAMA_8B.model_config(), CPU, torch.float16, 0)
+        fit_limits(settings, LLAMA_8B.model_spec(), CPU, "float16", 0)
 
 
 def node(id, available, total=32, cores=4):

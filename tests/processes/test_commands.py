@@ -177,5 +177,5 @@ def test_too_little_memory_is_one_clear_line(tiny_model):
 
 def test_an_unsupported_model_is_one_clear_line(tiny_model, tmp_path):
     file = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"num_experts": 8}))
-    assert_one_line(run("serve", file.parent, "--port", 0), "mixture of experts")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"kv_lora_rank": 8}))
+    assert_one_line(run("serve", file.parent, "--port", 0), "latent attention")

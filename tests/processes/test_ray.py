@@ -23,6 +23,7 @@ def run_isolated(*command):
             "HOME": home,
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # By default, any other busy test would starve the workers.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin",
         }
