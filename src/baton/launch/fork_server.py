@@ -21,7 +21,13 @@ from baton.system import adopting_orphans, describe_exit
 class ForkServer:
     def __init__(self, *, preloads: bool) -> None:
         """A process that has touched CUDA cannot fork, so GPU workers do their own imports."""
-        self._command = [sys.executable, "-m", "baton.launch.child", *["--preload"] * preloads]
+        self._command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "baton.launch.child",
+            *["--preload"] * preloads,
+        ]
         self._lock = asyncio.Lock()
         self._start()
 

@@ -13,7 +13,7 @@ from baton.system import describe_exit
 class LocalRank:
     def __init__(self, args: RankArgs) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "baton.launch.rank", args.worker, str(args.rank)],
+            [sys.executable, "-P", "-m", "baton.launch.rank", args.worker, str(args.rank)],
             stdin=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C must reach only rank 0, which ends the others.
         )
