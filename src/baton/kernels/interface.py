@@ -49,7 +49,7 @@ class StepShape:
     vocab_size: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Norm:
     """An RMS norm."""
 
@@ -57,7 +57,7 @@ class Norm:
     eps: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Heads:
     """One layer's attention. Query head h reads KV head h // (num_heads // num_kv_heads)."""
 

@@ -1,10 +1,16 @@
-"""The kernel interface on top of the C extension."""
+"""The kernel interface on top of the C extension.
+
+Weights stream through the processor's caches, so the Python between two kernels runs cold, and takes
+a tenth of a small model's step. The calls of a layer therefore remember their arguments: in the next
+step of the same size they get the same tensors, and go straight to C.
+"""
 
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,11 +31,18 @@ _DTYPES = {
 }
 
 
-@dataclass(frozen=True)
+_Call = tuple[Any, Any, tuple[Any, ...], Tensor]
+"""Two inputs of a method's last call, the C function's arguments for them, and the result."""
+
+_NO_CALL: _Call = (None, None, (), torch.empty(0))
+
+
+@dataclass(slots=True)
 class CpuMatrix:
     native: "_native.Matrix"
     num_outputs: int  # of a gated matrix: the gate's and the up's together
     num_inputs: int
+    last_call: _Call = _NO_CALL
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         self.name = f"cpu-{instruction_set}"
         self._context = _native.new_context(instruction_set, num_threads)
         self._placement: Placement = Private()
+        self._last_calls: dict[Norm | Heads, _Call] = {}
         self._embedded, self._normalized, self._added = Result(), Result(), Result()
         self._projected, self._gated, self._activated = Result(), Result(), Result()
         self._attended, self._mixed, self._logits = Result(), Result(), Result()
@@ -117,19 +131,28 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         return self._normalized.tensor
 
     def add_normalize(self, x: Tensor, addend: Tensor, norm: Norm) -> Tensor:
-        rows, gain = as_array(x), as_array(norm.weight)
-        out = self._added.resize(*rows.shape)
-        _native.normalize(self._context, rows, as_array(addend), gain, norm.eps, out)
-        return self._added.tensor
+        last_x, last_addend, arguments, result = self._last_calls.get(norm, _NO_CALL)
+        if x is not last_x or addend is not last_addend:
+            rows, gain = as_array(x), as_array(norm.weight)
+            out, result = self._added.resize(*rows.shape), self._added.tensor
+            arguments = self._context, rows, as_array(addend), gain, norm.eps, out
+            self._last_calls[norm] = x, addend, arguments, result
+        _native.normalize(*arguments)
+        return result
 
     def linear(self, x: Tensor, matrix: CpuMatrix, activation: Activation | None = None) -> Tensor:
-        rows = as_array(x)
-        if activation is None:
-            result, width, terms = self._projected, matrix.num_outputs, None
-        else:
-            result, width, terms = self._gated, matrix.num_outputs // 2, _terms(activation)
-        _native.linear(self._context, matrix.native, rows, terms, result.resize(len(rows), width))
-        return result.tensor
+        last_x, last_activation, arguments, result = matrix.last_call
+        if x is not last_x or activation is not last_activation:
+            if activation is None:
+                buffer, width, terms = self._projected, matrix.num_outputs, None
+            else:
+                buffer, width, terms = self._gated, matrix.num_outputs // 2, _terms(activation)
+            rows = as_array(x)
+            out, result = buffer.resize(len(rows), width), buffer.tensor
+            arguments = self._context, matrix.native, rows, terms, out
+            matrix.last_call = x, activation, arguments, result
+        _native.linear(*arguments)
+        return result
 
     def logits(self, x: Tensor, matrix: CpuMatrix) -> Tensor:
         rows = as_array(x)
@@ -182,24 +205,15 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
     def attend(
         self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: CpuPlan, layer: int
     ) -> Tensor:
-        rows = as_array(qkv)
-        _native.attend(
-            self._context,
-            plan.native,
-            layer,
-            heads.num_heads,
-            heads.num_kv_heads,
-            heads.head_dim,
-            heads.scale,
-            sys.maxsize if heads.window is None else heads.window,
-            *_unpack(heads.q_norm),
-            *_unpack(heads.k_norm),
-            None if heads.sinks is None else as_array(heads.sinks),
-            None if rotation is None else as_array(rotation),
-            rows,
-            self._attended.resize(len(rows), heads.num_heads * heads.head_dim),
-        )
-        return self._attended.tensor
+        last_qkv, options, arrays, result = self._last_calls.get(heads, _NO_CALL)
+        if qkv is not last_qkv:
+            options, rows = options or _options(heads), as_array(qkv)
+            out = self._attended.resize(len(rows), heads.num_heads * heads.head_dim)
+            arrays, result = (rows, out), self._attended.tensor
+            self._last_calls[heads] = qkv, options, arrays, result
+        turns = None if rotation is None else as_array(rotation)
+        _native.attend(self._context, plan.native, layer, *options, turns, *arrays)
+        return result
 
     def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
         rows = np.ascontiguousarray(logits.numpy())
@@ -240,6 +254,19 @@ def _bits(weight: Tensor) -> NDArray[np.int16 | np.float32]:
     """NumPy has no bfloat16, so 16-bit floats cross as integers."""
     weight = weight.detach().contiguous()
     return (weight.view(torch.int16) if weight.itemsize == 2 else weight).numpy()
+
+
+def _options(heads: Heads) -> tuple[Any, ...]:
+    return (
+        heads.num_heads,
+        heads.num_kv_heads,
+        heads.head_dim,
+        heads.scale,
+        sys.maxsize if heads.window is None else heads.window,
+        *_unpack(heads.q_norm),
+        *_unpack(heads.k_norm),
+        None if heads.sinks is None else as_array(heads.sinks),
+    )
 
 
 def _unpack(norm: Norm | None) -> tuple[NDArray[np.float32] | None, float]:
