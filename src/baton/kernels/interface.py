@@ -35,6 +35,8 @@ class Batch:
     logit_rows: NDArray[np.int32]  # the rows whose logits are wanted; may be empty
 
     def positions(self) -> NDArray[np.int32]:
+        if len(self.tokens) == len(self.lengths):  # Most steps have one row for each sequence.
+            return self.lengths - np.int32(1)
         offsets = np.repeat(self.lengths - self.row_starts[1:], np.diff(self.row_starts))
         return (np.arange(len(self.tokens)) + offsets).astype(np.int32)
 

@@ -1,8 +1,8 @@
 """The kernel interface on top of the C extension.
 
-Weights stream through the processor's caches, so the Python between two kernels runs cold, and takes
-a tenth of a small model's step. The calls of a layer therefore remember their arguments: in the next
-step of the same size they get the same tensors, and go straight to C.
+Weights stream through the processor's caches, so the Python between two kernels runs cold, and
+takes a tenth of a small model's step. The calls of a layer therefore remember their arguments: in
+the next step of the same size they get the same tensors, and go straight to C.
 """
 
 import math

@@ -45,6 +45,7 @@ int to_context(PyObject *object, void *context) {
 static void free_context(PyObject *capsule) {
     Context *context = PyCapsule_GetPointer(capsule, CONTEXT);
     if (context->pool) pool_free(context->pool);
+    Py_XDECREF(context->newest_matrix);
     PyMem_Free(context);
 }
 

@@ -7,6 +7,7 @@
 typedef struct {
     const Ops *ops;
     Pool *pool;
+    PyObject *newest_matrix;  // or NULL
 } Context;
 
 #define WITHOUT_GIL(context, statement)                                                            \

@@ -131,5 +131,6 @@ static void multiply_band(const void *job, int64_t item, int thread) {
 }
 
 static void run_linear(Pool *pool, const Linear *linear) {
+    pool_forecast(pool, linear->matrix->next);
     pool_run(pool, multiply_band, linear, count_items(linear));
 }

@@ -45,6 +45,20 @@ static bool place_matrix(OwnedMatrix *owned, PyObject *allocate, bool writable) 
     return m->panels != NULL;
 }
 
+// Tells the matrix before this one that this one follows it. Returns `capsule`, which may be NULL.
+static PyObject *chain(Context *context, PyObject *capsule) {
+    if (!capsule) return NULL;
+    const Matrix *m = &((OwnedMatrix *)PyCapsule_GetPointer(capsule, MATRIX))->matrix;
+    PyObject *previous = context->newest_matrix;
+    context->newest_matrix = Py_NewRef(capsule);
+    if (previous) {
+        OwnedMatrix *owned = PyCapsule_GetPointer(previous, MATRIX);
+        owned->matrix.next = (Forecast){m->panels, m->num_panels * m->strip_bytes, STREAMS};
+        Py_DECREF(previous);
+    }
+    return capsule;
+}
+
 PyObject *pack(PyObject *module, PyObject *args) {
     Context *context;
     PyObject *allocate, *weight_object, *up_object, *bias_object;
@@ -73,7 +87,7 @@ PyObject *pack(PyObject *module, PyObject *args) {
     else
         Py_CLEAR(capsule);
     release(&arrays);
-    return capsule;
+    return chain(context, capsule);
 }
 
 PyObject *adopt(PyObject *module, PyObject *args) {
@@ -92,7 +106,7 @@ PyObject *adopt(PyObject *module, PyObject *args) {
     require(&arrays, dtype >= BFLOAT16 && dtype <= FLOAT32, "There is no dtype %d.", dtype);
     require(&arrays, num_outputs > 0 && num_inputs > 0, "A weight cannot be empty.");
     if (arrays.failed || !place_matrix(owned, find, false)) Py_CLEAR(capsule);
-    return capsule;
+    return chain(context, capsule);
 }
 
 int to_experts(PyObject *object, void *experts) {

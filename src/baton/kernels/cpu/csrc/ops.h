@@ -30,6 +30,7 @@ typedef struct {
     int64_t strip_bytes;  // of one panel in one stream
     char *panels;
     float *bias;  // [num_panels][2 vectors]
+    Forecast next;  // the matrix that was packed after it, which a layer mostly uses next
 } Matrix;
 
 typedef struct {

@@ -16,6 +16,8 @@
 
 enum {
     LINE = 128,  // Keeps counters apart even where cache lines are fetched in pairs.
+    PREFETCH_BYTES = 256 << 10,  // for each thread; it must fit into the second-level cache
+    PREFETCH_STEP = 512,         // of each stream, between two looks for a job
     SPIN_NS = 10 * 1000,
     SLEEP_AFTER_NS = 200 * 1000,  // Longer than Python takes between two kernels of a step.
 };
@@ -42,6 +44,8 @@ struct Pool {
     Thread *threads;  // threads[0] is the calling thread.
     int num_threads;
     _Atomic bool closing;
+    _Alignas(LINE) const char *_Atomic next_start;  // These three are the forecast.
+    _Atomic int64_t next_stream_bytes, next_num_streams;
     _Alignas(LINE) pthread_mutex_t caller;
     void *scratch;
     size_t scratch_bytes;
@@ -121,10 +125,29 @@ static void work(Pool *pool, int thread) {
     if (num_done) counter_add(&pool->items_done, num_done);
 }
 
+// Memory would otherwise stand idle while the caller runs Python between two jobs. `from` and
+// `offset` carry the progress across the jobs that come between a forecast and its own job.
+static void prefetch_until_job(Pool *pool, int thread, uint64_t num_seen, uintptr_t *from,
+                               int64_t *offset) {
+    int64_t stream_bytes = pool->next_stream_bytes, num_streams = pool->next_num_streams;
+    int64_t share_bytes = stream_bytes / pool->num_threads;
+    uintptr_t start = (uintptr_t)pool->next_start + thread * share_bytes;
+    if (start != *from) *from = start, *offset = 0;
+    for (; *offset < share_bytes; *offset += PREFETCH_STEP) {
+        if (*offset * num_streams >= PREFETCH_BYTES || pool->jobs_posted.value > num_seen) return;
+        for (int64_t stream = 0; stream < num_streams; stream++)
+            for (int i = 0; i < PREFETCH_STEP; i += 64)
+                __builtin_prefetch((void *)(start + stream * stream_bytes + *offset + i), 0, 2);
+    }
+}
+
 static void *serve(void *argument) {
     Thread *self = argument;
     Pool *pool = self->pool;
+    uintptr_t from = 0;
+    int64_t offset = 0;
     for (uint64_t num_seen = 0;;) {
+        prefetch_until_job(pool, (int)(self - pool->threads), num_seen, &from, &offset);
         counter_await(&pool->jobs_posted, num_seen + 1);
         num_seen = pool->jobs_posted.value;
         if (pool->closing) return NULL;
@@ -148,6 +171,12 @@ void pool_run(Pool *pool, Task task, const void *job, int64_t num_items) {
     counter_add(&pool->jobs_posted, 1);
     work(pool, 0);
     counter_await(&pool->items_done, target);
+}
+
+void pool_forecast(Pool *pool, Forecast forecast) {
+    atomic_store_explicit(&pool->next_start, forecast.start, memory_order_relaxed);
+    atomic_store_explicit(&pool->next_stream_bytes, forecast.stream_bytes, memory_order_relaxed);
+    atomic_store_explicit(&pool->next_num_streams, forecast.num_streams, memory_order_relaxed);
 }
 
 static void *allocate(size_t num_bytes) {

@@ -15,12 +15,21 @@ Pool *pool_new(int num_threads);
 void pool_free(Pool *pool);
 int pool_size(const Pool *pool);
 
-// A pool serves one caller at a time: hold its lock around the two functions that follow.
+// A pool serves one caller at a time: hold its lock around the functions that follow.
 void pool_lock(Pool *pool);
 void pool_unlock(Pool *pool);
 
 // Does items 0 to num_items - 1, fewer than 2^32. A thread mostly gets consecutive ones, in order.
 void pool_run(Pool *pool, Task task, const void *job, int64_t num_items);
+
+// Memory that a later job will probably read: equal streams, of which each thread gets its share.
+typedef struct {
+    const char *start;
+    int64_t stream_bytes, num_streams;
+} Forecast;
+
+// Until the next forecast, idle threads prefetch the start of their shares. It need not stay valid.
+void pool_forecast(Pool *pool, Forecast forecast);
 
 // Memory aligned to a cache line and valid until the next call, or NULL if there is none.
 void *pool_scratch(Pool *pool, size_t num_bytes);
