@@ -9,6 +9,7 @@ data:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     host: 0.0.0.0
     shutdown_timeout: 120
+    weight_cache_size: 0  # A pod has one worker, so there is nobody to share weights with.
 ---
 apiVersion: v1
 kind: Service

@@ -31,16 +31,16 @@ def name_process(name: str) -> None:
 @contextlib.contextmanager
 def adopting_orphans() -> Iterator[None]:
     """Meanwhile, a descendant whose parent exits becomes a child of this process."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if not _prctl(_PR_SET_CHILD_SUBREAPER, 1):
+        raise OSError("This system does not let a process adopt its workers (prctl failed).")
     try:
         yield
     finally:
         _prctl(_PR_SET_CHILD_SUBREAPER, 0)
 
 
-def _prctl(option: int, value: int | bytes) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value)
+def _prctl(option: int, value: int | bytes) -> bool:
+    return sys.platform == "linux" and ctypes.CDLL(None).prctl(option, value) == 0
 
 
 def absolute_path(path: str) -> str:

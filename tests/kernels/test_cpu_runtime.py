@@ -226,3 +226,14 @@ def test_a_new_cache_takes_no_memory_until_it_is_used(kernels):
     before = psutil.Process().memory_info().rss
     cache = new_cache(kernels, (4, 32768, 16, 2, 64), torch.float16)
     assert psutil.Process().memory_info().rss - before < cache.keys.nbytes / 10
+
+
+def test_a_call_keeps_no_tensor_of_its_caller_alive():
+    kernels = CpuKernels(1)
+    matrix, norm = kernels.pack(torch.ones(8, 8)), Norm(torch.ones(8), 1e-5)
+    x, addend = torch.ones(2, 8), torch.ones(2, 8)
+    kernels.linear(x, matrix)
+    kernels.add_normalize(x, addend, norm)
+    references = [weakref.ref(x), weakref.ref(addend)]
+    del x, addend
+    assert [reference() for reference in references] == [None, None]

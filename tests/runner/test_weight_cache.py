@@ -88,7 +88,7 @@ def test_a_damaged_file_is_written_again(run, folder, damage):
     whole = file.read_bytes()
     file.unlink()
     file.write_bytes(damage(whole))
-    (folder / "partial").write_bytes(b"of a writer that died")
+    (folder / "old.partial").write_bytes(b"of a writer that died")
     assert run() == expected
     assert file.read_bytes() == whole
     assert sorted(path.name for path in folder.iterdir()) == ["lock", file.name]
@@ -107,6 +107,7 @@ def test_a_checkpoint_that_changes_while_it_loads_is_not_cached(run, model, fold
     [
         ("limit", "--weight-cache-size is 1.0 KiB"),
         ("disk", "its disk has only 1.0 MiB free"),
+        ("no home", "has no home folder"),
         ("file", "Not a directory"),
         ("frozen writer", "another process has stopped"),
     ],
@@ -119,6 +120,8 @@ def test_a_worker_that_cannot_share_says_why_and_serves(
         values["weight_cache_size"] = "1KiB"
     elif trouble == "disk":
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
+    elif trouble == "no home":
+        values["weight_cache_dir"] = "~nobody-of-this-name/cache"
     elif trouble == "file":
         folder.touch()
     else:
@@ -168,3 +171,24 @@ def test_workers_that_start_together_pack_once(folder):
     with ThreadPoolExecutor(4) as threads:
         assert all(content == data for content in threads.map(start, range(4)))
     assert len(produced) == 1
+
+
+def test_a_whole_file_under_another_keys_name_is_not_used(folder):
+    cache = WeightCache(folder, 1 << 30)
+    for key in "ab":
+        cache.open(key, 1, lambda write, key=key: write(memoryview(key.encode())))
+    first, second = folder.glob("*.packed")
+    first.rename(folder / "aside")
+    second.rename(first)
+    (folder / "aside").rename(second)
+    assert cache.open("a", 1, lambda write: write(memoryview(b"a"))) == b"a"
+
+
+def test_old_files_make_room_on_a_disk_that_is_nearly_full(folder, monkeypatch):
+    cache, data = WeightCache(folder, 1 << 30), memoryview(bytes(1000))
+    cache.open("old", 1000, lambda write: write(data))
+    (old,) = folder.glob("*.packed")
+    usage = SimpleNamespace(free=weight_cache.MIN_FREE_BYTES + 500)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert cache.open("new", 1000, lambda write: write(data)) == data
+    assert not old.exists()

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import time
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ from baton.launch.process import run_process
 from baton.settings import Settings
 from baton.system import die_with_parent, name_process
 
-_PRELOADED = ("baton.server.worker", "baton.launch.local_ranks")
+_PRELOADED = ("baton.server.worker", "baton.launch.local_ranks", "baton.runner.shared_weights")
 _MAX_REQUEST_BYTES = 1 << 20
 
 
@@ -30,6 +31,7 @@ class WorkerArgs(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
+    pid: int | None = None
     progress: float | None = None
     problem: str | None = None
 
@@ -42,8 +44,10 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     gc.disable()
     for name in _PRELOADED if "--preload" in sys.argv else ():
-        import_module(name)
+        with suppress(ImportError):  # A worker that needs the module will report it.
+            import_module(name)
     gc.freeze()  # A worker's collections would otherwise copy every page of these objects.
+    channel.send(b"ready")
     while (received := socket.recv_fds(channel, _MAX_REQUEST_BYTES, 2))[0]:
         request, fds, _, _ = received
         if (pid := _fork_orphan(gateway_pid)) == 0:
@@ -83,6 +87,8 @@ def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int) -> NoReturn:
 
     def report(message: Report) -> None:
         os.write(report_fd, msgspec.json.encode(message) + b"\n")
+
+    report(Report(pid=os.getpid()))
 
     async def work() -> None:
         from baton.launch.local_ranks import LocalRanks

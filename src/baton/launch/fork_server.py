@@ -38,8 +38,7 @@ class ForkServer:
                 self.stop()
                 self._start()
             try:
-                with adopting_orphans():
-                    pid = await self._ask(msgspec.json.encode(args), fds)
+                pid = await self._ask(msgspec.json.encode(args), fds)
             except BaseException:  # A late answer must not be taken for the next worker's.
                 self.stop()
                 raise
@@ -57,14 +56,18 @@ class ForkServer:
     def _start(self) -> None:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._channel.setblocking(False)
+        self._is_ready = False
         with theirs:  # A session of its own keeps Ctrl-C from reaching it.
             self._process = subprocess.Popen(
                 self._command, stdin=theirs.fileno(), start_new_session=True
             )
 
     async def _ask(self, request: bytes, fds: list[int]) -> bytes:
+        loop = asyncio.get_running_loop()
         try:
-            socket.send_fds(self._channel, [request], fds)
-            return await asyncio.get_running_loop().sock_recv(self._channel, 32)
+            self._is_ready = self._is_ready or bool(await loop.sock_recv(self._channel, 32))
+            with adopting_orphans():  # This must be brief, or it would adopt a dead worker's ranks.
+                socket.send_fds(self._channel, [request], fds)
+                return await loop.sock_recv(self._channel, 32)
         except ConnectionError:
             return b""

@@ -80,11 +80,16 @@ class LocalSupervisor(Supervisor):
             async for line in reader:
                 report = msgspec.json.decode(line, type=Report)
                 problem = report.problem
+                if report.pid and not self._process:  # The fork server's answer may never come.
+                    self._process = psutil.Process(report.pid)
+                    if self._forking.done():
+                        self._signal(signal.SIGKILL)
                 if report.progress is not None:
                     on_progress(report.progress)
         status = await asyncio.to_thread(self._process.wait) if self._process else None
         if self._was_killed:
             return f"{self.id} was killed because it did not respond."
+        await asyncio.wait([self._forking])
         if not self._forking.cancelled() and (error := self._forking.exception()):
             return str(error)
         if status is None:
@@ -103,8 +108,9 @@ class LocalSupervisor(Supervisor):
 
     def _signal(self, signum: signal.Signals) -> bool:
         """A start that is still waiting for the fork server is cancelled. False if none is left."""
+        was_forking = bool(self._forking and self._forking.cancel())
         if self._process is None:
-            return bool(self._forking and self._forking.cancel())
+            return was_forking
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._process.status() != psutil.STATUS_ZOMBIE:
                 self._process.send_signal(signum)

@@ -38,20 +38,26 @@ def load_shared(
         if not again.digests.items() <= digests.items():
             raise SetupError("The checkpoint's files changed while they were being loaded.")
 
-    folder = Path(settings.weight_cache_dir or weight_cache.default_folder()).expanduser()
-    key = repr((_digest_code(), kernels.name, spec, shard, dtype, weights.dtypes, digests))
+    key = repr((_CODE_DIGEST, kernels.name, spec, shard, dtype, weights.dtypes, digests))
     num_bytes = shard.count_parameters(spec, weights.num_parameters) * dtype.itemsize
     try:
-        cache = weight_cache.WeightCache(folder, settings.weight_cache_size)
-        content = cache.open(key, num_bytes, produce)
+        content = _open_cache(settings).open(key, num_bytes, produce)
     except OSError as error:
         log.warning(
-            f"This worker keeps its own copy of the weights, since it cannot share them through "
-            f"{folder} (--weight-cache-dir): {error}."
+            "This worker keeps its own copy of the weights, since it cannot share them through "
+            f"--weight-cache-dir: {error}."
         )
         return Decoder(spec, kernels, weights, dtype, shard)
     with kernels.placing(Mapped(content)):
         return Decoder(spec, kernels, weights, dtype, shard)
+
+
+def _open_cache(settings: Settings) -> weight_cache.WeightCache:
+    try:
+        folder = Path(settings.weight_cache_dir or weight_cache.default_folder()).expanduser()
+    except RuntimeError as error:
+        raise OSError("this user has no home folder") from error
+    return weight_cache.WeightCache(folder, settings.weight_cache_size)
 
 
 def _digest_code() -> str:
@@ -61,3 +67,6 @@ def _digest_code() -> str:
         for path in sorted(root.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_CODE_DIGEST = _digest_code()  # An upgrade may replace the files while this code still runs.

@@ -1,14 +1,15 @@
 """A folder of packed weights, whose files the workers of a machine map read-only and so share.
 
-A file's name is a digest of everything that decides its content. It is written under another name
-and then renamed, and it ends with a checksum that every start verifies, so a half-written or
-damaged file is never used. One process writes at a time, and first deletes the least recently used
-files to stay within the size limit. A deleted file stays valid for the workers that have mapped it.
+A file's name is a digest of everything that decides its content. It is written under a name of its
+own and then renamed. It ends with a checksum of its name and content, which every start verifies,
+so a half-written, damaged or misplaced file is never used. One process writes at a time, and first
+deletes the least recently used files to make room. A deleted file stays valid for those who map it.
 """
 
 import fcntl
 import mmap
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ VERSION = 1
 MIN_FREE_BYTES = 1 << 30  # The cache leaves this much of its disk to others.
 PATIENCE_S = 30.0  # A writer whose file has not grown for this long counts as frozen.
 
-_SUFFIX = ".packed"
+_SUFFIX, _PARTIAL_SUFFIX = ".packed", ".partial"
 _CHECKSUM_BYTES = 16
 _HUGE_PAGE = 2 << 20
 _POLL_S = 0.02
@@ -40,7 +41,6 @@ class WeightCache:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder = folder
         self._max_bytes = max_bytes
-        self._partial = folder / "partial"
 
     def open(self, key: str, num_bytes: int, produce: Callable[[Write], None]) -> memoryview:
         """The content for `key`. If it is missing, `produce` writes it, in about `num_bytes`.
@@ -69,27 +69,34 @@ class WeightCache:
             while not _try_lock(lock):
                 time.sleep(_POLL_S)
                 with suppress(FileNotFoundError):
-                    if size != (size := self._partial.stat().st_size):
+                    if size != (size := sum(path.stat().st_size for path in self._partials())):
                         changed_at = time.monotonic()
                 if time.monotonic() - changed_at > PATIENCE_S:
-                    raise OSError(f"another process has stopped while writing {self._partial}")
+                    raise OSError("another process has stopped while writing there")
             yield
+
+    def _partials(self) -> list[Path]:
+        return list(self._folder.glob(f"*{_PARTIAL_SUFFIX}"))
 
     def _make_room(self, num_bytes: int) -> None:
         need = f"they take {describe_size(num_bytes)}"
         if num_bytes > self._max_bytes:
             raise OSError(f"{need}, and --weight-cache-size is {describe_size(self._max_bytes)}")
-        self._partial.unlink(missing_ok=True)  # Its writer has died.
+        for path in self._partials():
+            path.unlink()  # Its writer has died.
         files = [(path.stat(), path) for path in self._folder.glob(f"*{_SUFFIX}")]
+        free = shutil.disk_usage(self._folder).free
+        on_disk = free - MIN_FREE_BYTES + sum(status.st_size for status, _ in files)
+        if num_bytes > on_disk:
+            raise OSError(f"{need}, and its disk has only {describe_size(free)} free")
         total = num_bytes
         for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
-            if (total := total + status.st_size) > self._max_bytes:
+            if (total := total + status.st_size) > min(self._max_bytes, on_disk):
                 path.unlink()
-        if num_bytes + MIN_FREE_BYTES > (free := shutil.disk_usage(self._folder).free):
-            raise OSError(f"{need}, and its disk has only {describe_size(free)} free")
 
     def _write(self, path: Path, produce: Callable[[Write], None]) -> None:
-        checksum, pending = xxhash.xxh3_128(), bytearray()
+        checksum, pending = xxhash.xxh3_128(path.name.encode()), bytearray()
+        partial = self._folder / f"{secrets.token_hex(8)}{_PARTIAL_SUFFIX}"
 
         def write(data: memoryview) -> None:
             # Whole, aligned pieces let the kernel cache the file in huge pages.
@@ -101,13 +108,13 @@ class WeightCache:
                     del pending[:_HUGE_PAGE]
 
         try:
-            with self._partial.open("xb") as file:
-                self._partial.chmod(0o400)
+            with partial.open("xb") as file:
+                partial.chmod(0o400)
                 produce(write)
                 file.write(pending + checksum.digest())
-            self._partial.rename(path)
+            partial.rename(path)
         finally:
-            self._partial.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
 
 
 def _try_lock(file: BinaryIO) -> bool:
@@ -128,7 +135,9 @@ def _map(path: Path) -> memoryview | None:
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     content = memoryview(pages)[:-_CHECKSUM_BYTES]
-    if xxhash.xxh3_128_digest(content) != pages[-_CHECKSUM_BYTES:]:
+    checksum = xxhash.xxh3_128(path.name.encode())
+    checksum.update(content)
+    if checksum.digest() != pages[-_CHECKSUM_BYTES:]:
         return None
     with suppress(OSError):  # The folder may be read-only.
         os.utime(path)

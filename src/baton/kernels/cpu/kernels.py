@@ -2,7 +2,8 @@
 
 Weights stream through the processor's caches, so the Python between two kernels runs cold, and
 takes a tenth of a small model's step. The calls of a layer therefore remember their arguments: in
-the next step of the same size they get the same tensors, and go straight to C.
+the next step of the same size they get the same tensors, and go straight to C. They remember
+only the kernels' own buffers, since any other tensor would be kept alive for nothing.
 """
 
 import math
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from baton.cache_spec import CacheGroup
 from baton.kernels.cpu import _native
-from baton.kernels.cpu.memory import Result, as_array, reserve
+from baton.kernels.cpu.memory import Result, as_array, is_reused, reserve
 from baton.kernels.cpu.packed import Allocate, Placement, Private
 from baton.kernels.interface import Batch, Cache, Heads, Kernels, Norm, Plan, SamplingParams
 from baton.kernels.options import Activation, Routing
@@ -136,7 +137,8 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             rows, gain = as_array(x), as_array(norm.weight)
             out, result = self._added.resize(*rows.shape), self._added.tensor
             arguments = self._context, rows, as_array(addend), gain, norm.eps, out
-            self._last_calls[norm] = x, addend, arguments, result
+            if is_reused(x) and is_reused(addend):
+                self._last_calls[norm] = x, addend, arguments, result
         _native.normalize(*arguments)
         return result
 
@@ -150,7 +152,8 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             rows = as_array(x)
             out, result = buffer.resize(len(rows), width), buffer.tensor
             arguments = self._context, matrix.native, rows, terms, out
-            matrix.last_call = x, activation, arguments, result
+            if is_reused(x):
+                matrix.last_call = x, activation, arguments, result
         _native.linear(*arguments)
         return result
 
@@ -210,7 +213,8 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             options, rows = options or _options(heads), as_array(qkv)
             out = self._attended.resize(len(rows), heads.num_heads * heads.head_dim)
             arrays, result = (rows, out), self._attended.tensor
-            self._last_calls[heads] = qkv, options, arrays, result
+            if is_reused(qkv):
+                self._last_calls[heads] = qkv, options, arrays, result
         turns = None if rotation is None else as_array(rotation)
         _native.attend(self._context, plan.native, layer, *options, turns, *arrays)
         return result

@@ -13,6 +13,7 @@ CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
 
+_reused_ids: set[int] = set()
 _arrays_by_id: dict[int, NDArray[np.float32]] = {}
 
 
@@ -24,6 +25,11 @@ def as_array(tensor: Tensor) -> NDArray[np.float32]:
         array = _arrays_by_id[id(tensor)] = tensor.detach().numpy()
         weakref.finalize(tensor, _arrays_by_id.pop, id(tensor))
     return array
+
+
+def is_reused(tensor: Tensor) -> bool:
+    """Whether the tensor is a `Result`'s, which the next step of this size will get again."""
+    return id(tensor) in _reused_ids
 
 
 def reserve(num_bytes: int) -> NDArray[np.uint8]:
@@ -73,4 +79,6 @@ class Result:
         if size > len(self._memory):
             self._memory = torch.empty(size, dtype=torch.float32)
         view = self._memory[:size].view(num_rows, width)
+        _reused_ids.add(id(view))
+        weakref.finalize(view, _reused_ids.discard, id(view))
         self._views[width] = view, as_array(view)
