@@ -3,7 +3,7 @@
 import pytest
 
 from baton.core.engine.report import report
-from baton.core.protocol.messages import Inspect, Pause
+from baton.core.protocol.messages import Continue, Inspect, Pause
 from baton.core.protocol.state import Phase, Wait
 from baton.core.protocol.step import Adapter
 from baton.server.state_json import WAITS, render_waiter, render_worker
@@ -69,7 +69,10 @@ def test_a_timeline_stays_short_however_often_its_request_is_preempted():
     client = script.send(prompt(4), 150)
     for _ in range(30):
         script.until(lambda: script.phase("decode-0", client) is Phase.RUNNING)
-        script["decode-0"].engine.scheduler.preempt(script.request("decode-0", client))
+        script.operate(Pause("retract"))
+        script.until(lambda: script.phase("decode-0", client) is Phase.WAITING)
+        script.operate(Continue())
+    script.until(lambda: script.phase("decode-0", client) is Phase.RUNNING)
     script.operate(Pause("retract"))
     script.until(lambda: script["decode-0"].engine.status == "paused")
     (timeline,) = inspect(script, "decode-0", timelines_of=client.name)["timelines"]

@@ -49,7 +49,9 @@ class Troubles:
             self._mend(lambda s=source, t=target: network.heal(s, t))  # type: ignore[misc]
 
     def freeze(self) -> None:
-        process = self._random.choice(self._cluster.processes)
+        """Workers in the middle of a step are chosen more often, since their watchdog is set."""
+        busy = [worker for worker in self._cluster.workers.values() if worker.in_flight]
+        process = self._random.choice([*self._cluster.processes, *busy * 4])
         self._world.note(process.name, "is frozen")
         process.freeze()
         self._mend(process.thaw)
