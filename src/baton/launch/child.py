@@ -2,6 +2,7 @@
 
 import gc
 import os
+import select
 import socket
 import sys
 import time
@@ -42,11 +43,18 @@ def main() -> None:
     name_process("fork-server")
     gateway_pid, channel = os.getppid(), socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if select.select([channel], [], [], 0)[0]:
+        return  # The gateway had died already, and its end of the channel is closed.
     gc.disable()
     for name in _PRELOADED if "--preload" in sys.argv else ():
         with suppress(ImportError):  # A worker that needs the module will report it.
             import_module(name)
     gc.freeze()  # A worker's collections would otherwise copy every page of these objects.
+    with suppress(ConnectionError):
+        _serve_forks(channel, gateway_pid)
+
+
+def _serve_forks(channel: socket.socket, gateway_pid: int) -> None:
     channel.send(b"ready")
     while (received := socket.recv_fds(channel, _MAX_REQUEST_BYTES, 2))[0]:
         request, fds, _, _ = received

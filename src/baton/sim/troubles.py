@@ -12,6 +12,8 @@ from baton.sim.world import Action, Violation
 
 _PAUSE_MODES: list[PauseMode] = ["abort", "retract", "in_place"]
 
+_LONGEST_FREEZE_S = 9.0
+
 
 class Troubles:
     def __init__(self, cluster: Cluster) -> None:
@@ -54,7 +56,10 @@ class Troubles:
         process = self._random.choice([*self._cluster.processes, *busy * 4])
         self._world.note(process.name, "is frozen")
         process.freeze()
-        self._mend(process.thaw)
+        beyond_a_step_s = 3 * self._cluster.scenario.timeouts.step_s
+        self._mend(
+            process.thaw, self._random.choice([None, min(beyond_a_step_s, _LONGEST_FREEZE_S)])
+        )
 
     def crash(self) -> None:
         self._worker().kill(silently=self._random.random() < 0.3)
