@@ -40,7 +40,7 @@ def adopting_orphans() -> Iterator[None]:
 
 
 def _prctl(option: int, value: int | bytes) -> bool:
-    return sys.platform == "linux" and ctypes.CDLL(None).prctl(option, value) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).prctl(option, value)
 
 
 def absolute_path(path: str) -> str:

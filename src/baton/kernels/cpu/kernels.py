@@ -216,7 +216,8 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             if is_reused(qkv):
                 self._last_calls[heads] = qkv, options, arrays, result
         turns = None if rotation is None else as_array(rotation)
-        _native.attend(self._context, plan.native, layer, *options, turns, *arrays)
+        arguments: tuple[Any, ...] = (*options, turns, *arrays)
+        _native.attend(self._context, plan.native, layer, *arguments)
         return result
 
     def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
