@@ -109,3 +109,14 @@ def pass_an_adapter_request():
 def test_a_request_that_waits_for_a_load_slot_keeps_its_adapter_loaded():
     passed, later = pass_an_adapter_request()
     assert later[0].ended_at < passed.ended_at < later[1].ended_at
+
+
+def test_a_grammar_is_compiled_in_the_event_that_admits_the_last_request_before_it():
+    script = Script(worker("decode-0", max_num_seqs=1, max_inflight_loads=1))
+    first, second = constrained(script, "a", 20), constrained(script, "b")
+    script.until(lambda: first.output)
+    compiles = script.record("decode-0", CompileGrammar)
+    third = constrained(script, "c")
+    script.until(lambda: script.phase("decode-0", second) == "running")
+    assert compiles == [CompileGrammar("c")]
+    assert script.finish(first, second, third) == ["length"] * 3

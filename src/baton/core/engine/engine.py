@@ -122,9 +122,9 @@ class Engine:
                 self._drain(event.timeout_s)
             case _:
                 assert_never(event)
-        self.preparation.start_compiles()
         if not self.is_paused:
             self.scheduler.advance()
+        self.preparation.start_compiles()  # It looks at the queue, so it comes after admission.
         self.sender.send_computed()
         if not self.table:
             if not was_idle:
