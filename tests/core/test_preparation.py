@@ -113,8 +113,10 @@ def test_a_request_that_waits_for_a_load_slot_keeps_its_adapter_loaded():
 
 def test_a_grammar_is_compiled_in_the_event_that_admits_the_last_request_before_it():
     script = Script(worker("decode-0", max_num_seqs=1, max_inflight_loads=1))
-    first, second = constrained(script, "a", 20), constrained(script, "b")
+    first = constrained(script, "a", 20)
     script.until(lambda: first.output)
+    second = constrained(script, "b")
+    script.until(lambda: script.phase("decode-0", second) == "waiting")
     compiles = script.record("decode-0", CompileGrammar)
     third = constrained(script, "c")
     script.until(lambda: script.phase("decode-0", second) == "running")

@@ -81,7 +81,8 @@ def check_suggested_peers(gateway: Process, event: Any, effects: list[Effect]) -
     workers = gateway.machine.workers
     for effect in effects:
         if isinstance(effect, Send) and isinstance(effect.message, Submit):
-            for peer in effect.message.peers:
+            # The same event may have gone on to remove a worker.
+            for peer in (p for p in effect.message.peers if {p, effect.link} <= workers.keys()):
                 if find_mismatch(workers[effect.link].fingerprint, workers[peer].fingerprint):
                     raise Violation(f"{effect.link} is sent to {peer}, which has other weights")
 
