@@ -96,7 +96,7 @@ def main() -> None:
     )
     runner, _ = load_runner(settings, Checkpoint.find(args.model))
     # Pages that were never written all map to one page of zeros, which reads too fast.
-    for half in runner.planes:
+    for half in runner.own_pool.planes:
         half[:] = half[0, 0].clone().normal_()
     print(f"{args.model} on {runner.decoder.kernels.name}, threads: {args.threads}")
     print(f"{'case':<16}{'median ms':>10}{'best ms':>10}")

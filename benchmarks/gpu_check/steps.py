@@ -111,7 +111,7 @@ class Twins:
         assert [token.id for token in tokens] == [token.id for token in expected]
         errors = [abs(a - b) for a, b in zip(_logprobs(tokens), _logprobs(expected), strict=True)]
         assert all(error < _TOLERANCE for error in errors), f"errors of up to {max(errors)}"
-        pools = ([half.cpu() for half in runner.planes] for runner in runners)
+        pools = ([half.cpu() for half in runner.own_pool.planes] for runner in runners)
         torch.testing.assert_close(*pools, rtol=0, atol=_TOLERANCE, equal_nan=True)
         return max(errors, default=0)
 
@@ -131,7 +131,7 @@ def _load(model: Path, kernels: str, device: torch.device, num_seats: int) -> Ru
     )
     runner, _ = load_runner(settings, Checkpoint.find(str(model)))
     traffic.allow_grammars(runner)
-    for half in runner.planes:
+    for half in runner.own_pool.planes:
         half.fill_(torch.nan)
     return runner
 

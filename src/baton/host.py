@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import NamedTuple
 
 import psutil
 
@@ -14,6 +15,25 @@ PROCESS_BYTES = 256 << 20
 """What a gateway, a worker or a rank holds before it loads a model: Python, torch and the rest."""
 
 _WORKER_COMMANDS = {("baton", "worker"), ("-m", "baton.launch.child"), ("-m", "baton.launch.rank")}
+
+
+class SharedCores(NamedTuple):
+    """One worker's place among those that lend each other their idle cores."""
+
+    num_cores: int  # of them all
+    num_workers: int
+    place: int
+    board_fd: int  # the memory in which they post their claims
+
+
+class Neighbours(NamedTuple):
+    """What a worker shares with the others that `baton serve` has started on its machine."""
+
+    cores: SharedCores | None = None
+    num_sharing_weights: int = 1  # the workers that map the same packed weights, itself included
+
+
+ALONE = Neighbours()
 
 
 def count_cores() -> int:

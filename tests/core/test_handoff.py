@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from baton.core.protocol.events import Drain, Exit, SendKV, Stranded
-from baton.core.protocol.messages import Continue, Fetch, Flush, Pause, SetRole
+from baton.core.protocol.events import Drain
+from baton.core.protocol.messages import Continue, Fetch, Flush, Offer, Pause, SetRole
 from baton.sim.device import expected_output
 from baton.sim.scenario import make_generation
 from tests.scripted import Script, prompt, worker
@@ -132,9 +132,8 @@ def test_a_prefill_worker_that_pauses_or_changes_role_hands_back_its_handoffs(co
         (lambda p: p.kill(silently=True), 4.01),
         (lambda p: p.freeze(), 4.01),
         (lambda p: setattr(p, "is_stuck", True), 6.1),
-        (lambda p: setattr(p, "num_chunks_to_lose", 1000), 1.5),
     ],
-    ids=["killed", "terminated", "vanished", "frozen", "stuck", "lost"],
+    ids=["killed", "terminated", "vanished", "frozen", "stuck"],
 )
 def test_decode_keeps_what_has_come_and_computes_the_rest(harm, noticed_within_s):
     script = Script(faulty=True, step_s=6)
@@ -172,12 +171,12 @@ def test_decode_falls_back_when_no_kv_comes_within_the_queue_timeout():
 
 def test_the_next_prefill_worker_is_asked_only_for_the_rest():
     script = Script(worker("decode-0"), worker("prefill-0"), worker("prefill-1"), faulty=True)
-    sends = script.record("prefill-1", SendKV)
+    offers = script.record("prefill-1", Offer)
     client = start_receiving(script)
     script["prefill-0"].kill()
     assert script.finish(client) == ["length"]
     assert handoffs(script) == (1, 1)
-    assert sends[0].chunk.start >= 16
+    assert offers[0].start >= 16
 
 
 def test_a_slow_prefill_worker_is_not_a_dead_one():
@@ -187,7 +186,7 @@ def test_a_slow_prefill_worker_is_not_a_dead_one():
     assert handoffs(script) == (1, 0)
 
 
-def test_a_long_line_of_writes_is_not_a_stuck_one():
+def test_a_long_line_of_reads_is_not_a_stuck_one():
     script = Script(worker("decode-0", copy_s=2), worker("prefill-0"), step_s=2)
     client = script.send(prompt(100))
     script.until(lambda: client.outcome, 200)
@@ -209,16 +208,3 @@ def test_any_number_of_handoffs_share_one_connection():
     script.finish(*[script.send(prompt(20, stem)) for stem in range(40)])
     assert handoffs(script) == (40, 0)
     assert len(script["prefill-0"].ends) == 2  # the gateway's and decode's
-
-
-def test_a_worker_with_more_stranded_transfers_than_load_slots_exits():
-    script = Script(worker("decode-0", max_inflight_loads=2), worker("prefill-0"))
-    engine = script["decode-0"].engine
-
-    def exits(num_transfers):
-        effects = engine.handle(Stranded(num_transfers, 100), script.world.now)
-        return [effect.problem for effect in effects if isinstance(effect, Exit)]
-
-    assert not any(map(exits, [1, 2, 1, 2]))
-    (problem,) = exits(3)
-    assert "3 KV transfers" in problem and "--max-inflight-loads allows 2" in problem

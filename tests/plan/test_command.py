@@ -128,7 +128,7 @@ def test_a_profile_of_version_1_opens_whole(profile, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "problem"),
     [
-        ('"version": 1', '"version": 2', "has version 2 .* Upgrade Baton"),
+        ('"version": 1', '"version": 3', "has version 3 .* Upgrade Baton"),
         ("baton-profile", "baton-bench", "its format is 'baton-bench'"),
         ("target_itl_ms", "target_itl", "unknown field `target_itl`"),
         ('"step_s": 0.01', '"step_s": -1', "costs.step_s"),

@@ -1,6 +1,7 @@
 """One split in the simulator, against figures that can be worked out by hand."""
 
 import random
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -99,3 +100,34 @@ def test_the_fit_finds_costs_that_bend_through_noise_and_stalls():
     costs = fit_costs([(t, true.predict(t) * f) for t, f in zip(shapes, factors, strict=True)])
     for terms in shapes[:200]:
         assert costs.predict(terms) == pytest.approx(1.2 * true.predict(terms), rel=0.12)
+
+
+def test_workers_that_share_cores_are_slower_only_while_both_compute(profile):
+    """The prompt takes 1.03 s on all cores. One prompt and one stream have half each."""
+    shared = replace(profile, workers_sharing_cores=2)
+    stream, long_prompt = Request(Shape(4), 600), Request(Shape(1000), 1, at_s=1)
+
+    def play(*requests):
+        run = Trial(ask(shared, list(requests)), Split(1, 1)).play()
+        return sorted(run.requests, key=lambda sample: sample.sent_s)
+
+    assert play(long_prompt)[0].chunks_ms[0] == pytest.approx(1035, abs=10)
+    streamed, prompted = play(stream, long_prompt)
+    gaps = [b - a for a, b in pairwise(streamed.chunks_ms)]
+    assert (min(gaps), max(gaps)) == pytest.approx((10, 20), abs=0.1)
+    assert prompted.chunks_ms[0] == pytest.approx(2 * 1035, abs=40)
+
+
+def test_repeats_hardly_change_the_times_of_workers_that_share_cores(profile, monkeypatch):
+    costs = replace(profile.costs, pair_s=1e-7, context_s=2e-6)
+    profile, rng = replace(profile, workers_sharing_cores=2, costs=costs), random.Random(0)
+    starts = sorted(rng.uniform(0, 20) for _ in range(40))
+    requests = [Request(Shape(rng.randint(1, 300)), rng.randint(1, 300), at_s) for at_s in starts]
+
+    def play():
+        samples = Trial(ask(profile, requests), Split(1, 1)).play().requests
+        return [ms for s in sorted(samples, key=lambda s: s.sent_s) for ms in s.chunks_ms]
+
+    quick = play()
+    monkeypatch.setattr(worker, "MAX_REPEATS", 0)
+    assert quick == pytest.approx(play(), rel=0.01, abs=1)

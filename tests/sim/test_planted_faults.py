@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from baton.core.engine import engine, kv_cache
+from baton.core.engine import batching, engine, kv_cache
 from baton.core.engine.adapters import AdapterSlots
 from baton.core.engine.admission import Admission
 from baton.core.engine.batching import Batcher
@@ -15,12 +15,13 @@ from baton.core.engine.engine import Engine
 from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.offload import HostTier
 from baton.core.engine.preparation import Preparation
+from baton.core.engine.reads import Reads
 from baton.core.engine.receiver import Receiver
 from baton.core.engine.request import Request
 from baton.core.engine.scheduler import Scheduler
 from baton.core.protocol import limits
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import AbandonStep, WriteKV
+from baton.core.protocol.events import AbandonStep, ReadKV
 from baton.core.protocol.messages import Cancel, Finished, Reason
 from baton.core.protocol.state import Phase
 from baton.core.router import streams
@@ -30,6 +31,7 @@ from baton.sim import cluster
 from baton.sim.simulation import simulate
 from baton.sim.world import Violation
 from tests.core.test_preparation import pass_an_adapter_request
+from tests.core.test_reads import land_a_late_read, over_nixl
 from tests.scripted import Script, prompt, worker
 
 
@@ -207,7 +209,7 @@ def test_a_free_before_the_last_hold_ends_shows_as_wrong_tokens(plant, without_a
     script = Script(worker("decode-0", copy_s=0.1, min_remote_tokens=8), worker("prefill-0"))
     leaver, effects = script.send(prompt(11), 9), []
     script["decode-0"].observers.append(lambda process, event, new: effects.extend(new))
-    script.until(lambda: any(isinstance(effect, WriteKV) for effect in effects))
+    script.until(lambda: any(isinstance(effect, ReadKV) for effect in effects))
     script.clients.leave(leaver)
     with pytest.raises(Violation, match="got the wrong tokens"):
         script.finish(script.send(prompt(6, 1), 20))
@@ -234,11 +236,10 @@ def test_a_resume_that_repeats_a_token_is_caught(plant):
 
 
 def test_a_lost_wake_up_is_caught(plant):
-    @plant(Engine, "_end_copy")
-    def _(end_copy, engine, id):
-        work = engine.in_flight.copies[id]
-        end_copy(engine, id)
-        if work.request.phase is Phase.READY:
+    @plant(Engine, "_receive")
+    def _(receive, engine, link, message):
+        receive(engine, link, message)
+        if engine.table.in_phase[Phase.READY]:
             engine.is_paused = True
 
     assert_caught("hangs|in vain")
@@ -360,17 +361,23 @@ def test_a_cached_prompt_that_waits_for_a_load_slot_is_caught(plant):
 
 
 def test_resuming_on_other_weights_shows_as_wrong_tokens(plant):
-    @plant(Streams, "_resume")
-    def _(resume, streams, stream):
-        stream.fingerprint = None
-        resume(streams, stream)
+    @plant(Worker, "find_obstacle")
+    def _(find_obstacle, worker, stream):
+        stream.fingerprint = stream.fingerprint and worker.fingerprint
+        return find_obstacle(worker, stream)
 
     assert_caught("got the wrong tokens")
 
 
 def test_waiting_for_a_worker_that_cannot_come_is_caught(plant):
     plant(streams, "_find_dead_end")(lambda *arguments: None)
-    assert_caught("hangs")
+    script = Script(worker("decode-0"), faulty=True)
+    script.cluster.next_specs["decode-0"] = worker("decode-0", weights=1)
+    client = script.send(prompt(4), 50)
+    script.until(lambda: client.output)
+    script["decode-0"].kill()
+    with pytest.raises(Violation, match="hangs"):
+        script.finish(client)
 
 
 def test_resuming_with_more_tokens_than_a_smaller_pool_holds_is_caught(plant):
@@ -424,11 +431,11 @@ def test_admitting_small_requests_past_one_that_does_not_fit_is_caught(plant):
 
 def test_a_runner_that_is_not_told_of_a_seats_new_occupant_shows_as_wrong_tokens(plant):
     @plant(InFlight, "launch_step")
-    def _(launch_step, in_flight, slices):
+    def _(launch_step, in_flight, slices, weight):
         for request, s in slices.items():
             if s.seat in in_flight._occupants:
                 in_flight._occupants[s.seat] = request.allocation
-        launch_step(in_flight, slices)
+        launch_step(in_flight, slices, weight)
 
     assert_caught("got the wrong tokens")
 
@@ -447,3 +454,51 @@ def test_abandoning_a_step_that_another_request_needs_is_caught(plant):
                 in_flight._context.emit(AbandonStep(step.id))
 
     assert_caught("got the wrong tokens|which is not so")
+
+
+def test_a_read_that_is_trusted_without_its_confirmation_shows_as_wrong_tokens(plant):
+    commit = Receiver.commit
+    plant(Receiver, "commit")(lambda *arguments: None)
+
+    @plant(Receiver, "_report_taken")
+    def _(report_taken, receiver, handoff):
+        num_taken = handoff.num_taken
+        report_taken(receiver, handoff)
+        if handoff.num_taken > num_taken:
+            commit(receiver, handoff, handoff.num_taken)
+
+    assert_caught("got the wrong tokens")
+
+
+def test_staying_in_the_blocks_of_a_read_that_was_given_up_is_caught(plant):
+    plant(Engine, "_requeue")(lambda requeue, engine, request: engine.receiver.settle(request))
+    assert_caught("uses blocks that a read may overwrite")
+
+
+def test_staying_in_the_blocks_of_a_late_read_shows_as_wrong_tokens(plant, without_audit):
+    plant(Engine, "_requeue")(lambda requeue, engine, request: engine.receiver.settle(request))
+    with pytest.raises(Violation, match="got the wrong tokens"):
+        land_a_late_read()
+
+
+def test_freeing_the_blocks_under_an_endless_read_is_caught_at_the_device(plant, without_audit):
+    plant(BlockPool, "pin")(lambda *arguments: None)
+    assert_caught("while a step or copy uses it")
+
+
+def test_waiting_for_an_endless_read_shows_as_a_hang(plant, without_audit):
+    plant(Reads, "_watch")(lambda *arguments: None)
+    assert_caught("hangs")
+
+
+def test_waiting_for_the_blocks_of_an_endless_read_shows_as_a_hang(plant):
+    plant(Reads, "watch_starvation")(lambda *arguments: None)
+    script = over_nixl(num_blocks=10)
+    script["decode-0"].reader.hangs = True
+    with pytest.raises(Violation, match="hangs"):
+        script.finish(script.send(prompt(30)))
+
+
+def test_sizing_steps_as_if_lent_cores_were_never_taken_back_is_caught(plant):
+    plant(batching, "share_of")(lambda *arguments, **named: 1)
+    assert_caught("slow, but not stuck")

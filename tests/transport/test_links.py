@@ -1,15 +1,14 @@
 import asyncio
 import struct
-from functools import partial
 
 import msgspec
 import pytest
 
 from baton.core.protocol.events import LinkDown, LinkUp
-from baton.core.protocol.messages import Cancel, Chunk, Generation, Hello, Labels, Submit
+from baton.core.protocol.messages import Cancel, Generation, Hello, Labels, Submit
 from baton.core.protocol.step import Sampling
 from baton.transport import handshake
-from baton.transport.frames import MAGIC, Frames, LinkError, encode_header
+from baton.transport.frames import MAGIC, Frames, LinkError, encode_frame
 from baton.transport.link import TcpLink
 from baton.transport.listener import bind, listen, parse_url, split_port, url_of
 
@@ -52,12 +51,11 @@ async def listener():
         await asyncio.wait([accepting])
 
 
-def frame(messages, payload=b""):
-    body = msgspec.msgpack.encode(messages)
-    return encode_header(body, payload) + payload + body
+def frame(messages):
+    return encode_frame(msgspec.msgpack.encode(messages))
 
 
-async def test_messages_wait_for_the_handshake_and_arrive_in_order_with_their_bytes(listener):
+async def test_messages_wait_for_the_handshake_and_arrive_in_order(listener):
     ours = asyncio.Queue()
     link = TcpLink(listener.url, HELLO, "secret", ours.put_nowait)
     link.dial()
@@ -65,17 +63,14 @@ async def test_messages_wait_for_the_handshake_and_arrive_in_order_with_their_by
         link.send(Cancel(id))
     link.flush()
     assert await ours.get() == LinkUp(listener.url, HELLO)
-    payload = bytes(range(256)) * 40_000
-    await link.send_kv(Chunk(1, 0, 4, 0), memoryview(payload))
-    _, *cancels, chunk = [await listener.events.get() for _ in range(602)]
+    _, *cancels = [await listener.events.get() for _ in range(601)]
     assert [event.message.id for event in cancels] == list(range(600))
-    assert chunk.payload == payload
     link.close()
     assert isinstance(await listener.events.get(), LinkDown)
     assert ours.empty()
 
 
-GOOD = frame([Chunk(1, 0, 4, 0)], b"kv bytes")
+GOOD = frame([Cancel(1)])
 
 
 @pytest.mark.parametrize(
@@ -130,34 +125,13 @@ async def test_another_protocol_version_is_named(listener, monkeypatch):
     shaking = asyncio.create_task(handshake.shake_hands(frames, HELLO, "secret", dialed=True))
     await asyncio.sleep(0)  # Our challenge has left, and the listener has not yet read it.
     monkeypatch.undo()
-    with pytest.raises(LinkError, match="protocol version is 99 here and 2 there"):
+    with pytest.raises(LinkError, match="protocol version is 99 here and 3 there"):
         await shaking
     transport.abort()
 
 
-async def test_a_writer_that_waits_for_a_stalled_reader_is_released_by_close(listener):
-    transport = await listener.connect()  # It never reads again.
-    send = partial(listener.links[0].send_kv, Chunk(1, 0, 4, 0), memoryview(bytes(64 << 20)))
-    sending = asyncio.create_task(send())
-    await asyncio.sleep(0.05)
-    assert not sending.done()
-    listener.links[0].close()
-    await sending
-    transport.abort()
-
-
-async def test_more_waiting_chunks_than_a_link_may_buffer_all_arrive(listener, monkeypatch):
-    monkeypatch.setattr("baton.transport.frames.MAX_FRAME_BYTES", 8 << 20)
-    ours = asyncio.Queue()
-    link = TcpLink(listener.url, HELLO, "secret", ours.put_nowait)
-    link.dial()
-    await ours.get()
-    payload = memoryview(bytes(4 << 20))
-    await asyncio.gather(*(link.send_kv(Chunk(id, 0, 4, 0), payload) for id in range(12)))
-    assert ours.empty()
-    _, *chunks = [await listener.events.get() for _ in range(13)]
-    assert [event.message.id for event in chunks] == list(range(12))
-    link.close()
+def test_a_frame_is_what_the_first_release_sends_so_that_versions_can_be_compared():
+    assert encode_frame(b"hello").hex() == "ba544f4e05000000000000001302c7c1f7e94a8668656c6c6f"
 
 
 def submit(id, prompt, grammar, **fields):

@@ -119,6 +119,15 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     name: str  # /state shows this name.
     device: torch.device
     dtype: torch.dtype  # of activations
+    can_map_weights = False  # from the machine's weight cache
+    num_sharing = 1  # the workers that lend each other cores, this one included
+
+    def claim_cores(self, weight: float) -> None:
+        """A step begins. It claims shared cores with this weight against the other workers'."""
+
+    def withheld_seconds(self) -> float:
+        """The time that other workers have taken since `claim_cores`, in seconds of all cores."""
+        return 0.0
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:

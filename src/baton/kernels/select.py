@@ -5,6 +5,7 @@ import logging
 import torch
 
 from baton.errors import SetupError
+from baton.host import SharedCores
 from baton.kernels.interface import Backend
 from baton.kernels.reference import ReferenceKernels
 
@@ -12,15 +13,22 @@ log = logging.getLogger(__name__)
 
 
 def select_kernels(
-    name: str, device: torch.device, weight_dtype: torch.dtype, num_threads: int
+    name: str,
+    device: torch.device,
+    weight_dtype: torch.dtype,
+    num_threads: int,
+    cores: SharedCores | None = None,
 ) -> Backend:
-    """The back end called `name`; for "auto", the fastest one that runs on `device`."""
+    """The back end called `name`; for "auto", the fastest one that runs on `device`.
+
+    With `cores`, the C kernels use those in place of a fixed number of threads.
+    """
     if name == "cpu" and device.type != "cpu":
         raise SetupError(f"--kernels cpu cannot run on --device {device}.")
     if name != "reference":
         try:
             native = device.type if name == "auto" else name
-            return _native_kernels(native, device, weight_dtype, num_threads)
+            return _native_kernels(native, device, weight_dtype, num_threads, cores)
         except ImportError as error:
             if name != "auto":
                 raise SetupError(f"The {name} kernels are not available: {error}.") from error
@@ -38,13 +46,17 @@ def select_kernels(
 
 
 def _native_kernels(
-    name: str, device: torch.device, weight_dtype: torch.dtype, num_threads: int
+    name: str,
+    device: torch.device,
+    weight_dtype: torch.dtype,
+    num_threads: int,
+    cores: SharedCores | None = None,
 ) -> Backend:
     torch.set_num_threads(1)  # Torch's idle threads spin, on the cores that the kernels need.
     if name == "cpu":
         from baton.kernels.cpu import CpuKernels
 
-        return CpuKernels(num_threads)
+        return CpuKernels.sharing(cores) if cores else CpuKernels(num_threads)
     from baton.kernels.cuda import INTERPRETED, CudaKernels
 
     if device.type == "cpu" and not INTERPRETED:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from baton.core.protocol.messages import Role
+from baton.host import Neighbours
 from baton.launch.console import start_logging
 from baton.launch.process import run_process
 from baton.settings import Settings
@@ -29,6 +30,7 @@ class WorkerArgs(Struct, frozen=True):
     id: str
     role: Role
     settings: dict[str, Any]
+    neighbours: Neighbours
 
 
 class Report(Struct, frozen=True):
@@ -38,7 +40,7 @@ class Report(Struct, frozen=True):
 
 
 def main() -> None:
-    """Each request on stdin brings a worker's socket, and the pipe for its reports."""
+    """Each request on stdin brings a worker's socket, its pipe for reports, and any core board."""
     die_with_parent()
     name_process("fork-server")
     gateway_pid, channel = os.getppid(), socket.socket(fileno=os.dup(0))
@@ -56,7 +58,7 @@ def main() -> None:
 
 def _serve_forks(channel: socket.socket, gateway_pid: int) -> None:
     channel.send(b"ready")
-    while (received := socket.recv_fds(channel, _MAX_REQUEST_BYTES, 2))[0]:
+    while (received := socket.recv_fds(channel, _MAX_REQUEST_BYTES, 3))[0]:
         request, fds, _, _ = received
         if (pid := _fork_orphan(gateway_pid)) == 0:
             channel.close()
@@ -88,7 +90,7 @@ def _fork_orphan(adopter_pid: int) -> int:
     return 0
 
 
-def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int) -> NoReturn:
+def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int, board_fd: int = -1) -> NoReturn:
     os.setsid()
     name_process(args.id)
     start_logging(args.id)
@@ -104,6 +106,7 @@ def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int) -> NoReturn:
         from baton.server.worker import open_worker
 
         settings, sock = Settings(**args.settings), socket.socket(fileno=socket_fd)
+        cores = args.neighbours.cores  # The board's descriptor has another number in this process.
         async with open_worker(
             args.id,
             args.role,
@@ -112,6 +115,7 @@ def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int) -> NoReturn:
             [],
             lambda part: report(Report(progress=part)),
             LocalRanks(),
+            args.neighbours._replace(cores=cores and cores._replace(board_fd=board_fd)),
         ) as drivers:
             await run_until_stopped(drivers, settings)
 

@@ -12,10 +12,12 @@ import msgspec
 import psutil
 
 from baton.awake import sleep_awake
+from baton.host import ALONE, Neighbours
 from baton.launch.child import Report, WorkerArgs
 from baton.launch.devices import count_sharers, may_use_gpus, share_devices
 from baton.launch.fork_server import ForkServer
 from baton.launch.memory import plan_memory
+from baton.launch.neighbours import find_neighbours
 from baton.launch.supervisor import Supervisor, WorkerSpec
 from baton.system import describe_exit
 from baton.transport.listener import bind, bind_or_any, url_of
@@ -33,17 +35,20 @@ def place_here(specs: list[WorkerSpec], forks: ForkServer) -> list["LocalSupervi
         own = {"device": device, "workers_per_device": max(spec.settings.workers_per_device, count)}
         workers.append(spec.settings.model_copy(update=own))
     return [
-        LocalSupervisor(spec._replace(settings=settings), forks)
-        for spec, settings in zip(specs, plan_memory(workers), strict=True)
+        LocalSupervisor(spec._replace(settings=settings), forks, neighbours)
+        for spec, settings, neighbours in zip(
+            specs, plan_memory(workers), find_neighbours(workers), strict=True
+        )
     ]
 
 
 class LocalSupervisor(Supervisor):
-    def __init__(self, spec: WorkerSpec, forks: ForkServer) -> None:
+    def __init__(self, spec: WorkerSpec, forks: ForkServer, neighbours: Neighbours = ALONE) -> None:
         self.id = spec.id
         self.role = spec.role
         self._settings = spec.settings
         self._forks = forks
+        self._neighbours = neighbours
         self._sock: socket.socket | None = bind_or_any(_HOST, spec.preferred_port)
         self.url = url_of(self._sock)
         self._port: int = self._sock.getsockname()[1]
@@ -61,10 +66,13 @@ class LocalSupervisor(Supervisor):
         sock, self._sock = self._sock or bind(_HOST, self._port), None
         self._spawned_at, self._process, self._was_killed = time.monotonic(), None, False
         self._report_fd, child_fd = os.pipe()
-        args = WorkerArgs(self.id, self.role, self._settings.model_dump())
+        args = WorkerArgs(self.id, self.role, self._settings.model_dump(), self._neighbours)
+        fds = [sock.fileno(), child_fd]
+        if cores := self._neighbours.cores:
+            fds.append(cores.board_fd)
 
         async def fork() -> None:
-            self._process = await self._forks.fork(args, [sock.fileno(), child_fd])
+            self._process = await self._forks.fork(args, fds)
 
         self._forking = asyncio.create_task(fork())
         self._forking.add_done_callback(lambda _: sock.close())

@@ -42,9 +42,10 @@ class Rank:
         self._guard(self._follow)
 
     def _follow(self) -> None:
-        follower = Follower(self._args, self._host, self._clock)
+        follower = Follower(self._args, self._host, self._clock, self._channels.transfers)
         self._report(Loaded(follower.digests))
         self._spawn(lambda: follower.answer_calls(self._channels.calls, self._call_clock))
+        self._spawn(follower.run_transfers)
         follower.run_steps(self._channels.steps)
 
     def _send_heartbeats(self) -> None:

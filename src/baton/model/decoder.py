@@ -20,7 +20,8 @@ _PARTS: dict[type, Any] = {AttentionSpec: Attention, MlpSpec: Mlp, ExpertsSpec: 
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, load: Loader) -> None:
+    def __init__(self, spec: LayerSpec, load: Loader, *, is_last: bool) -> None:
+        self._is_last = is_last
         self.mixer = _PARTS[type(spec.mixer)](spec.mixer, load)
         self.ffn = _PARTS[type(spec.ffn)](spec.ffn, load)
         self._mixer_norm, self._ffn_norm = load.norm(spec.mixer_norm), load.norm(spec.ffn_norm)
@@ -30,6 +31,8 @@ class Layer:
 
     def __call__(self, x: Residual, forward: Forward) -> None:
         x.add(self.mixer(x.normed(self._mixer_norm), forward), self._mixer_post_norm)
+        if self._is_last and not len(forward.plans[0].logit_rows):
+            return  # The cache is written, and nobody reads the result.
         x.add(self.ffn(x.normed(self._ffn_norm), forward), self._ffn_post_norm)
 
 
@@ -52,7 +55,10 @@ class Decoder:
             self._embedding = load.table("model.embed_tokens")
             self._norm = load.norm(spec.final_norm)
             self._head = self._embedding if spec.tied_embeddings else load.table("lm_head")
-        self._layers = [Layer(spec.layers[i], load.for_layer(i)) for i in shard.layers(spec)]
+        self._layers = [
+            Layer(spec.layers[i], load.for_layer(i), is_last=i == len(spec.layers) - 1)
+            for i in shard.layers(spec)
+        ]
 
     @property
     def waits_for_device(self) -> bool:

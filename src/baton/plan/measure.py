@@ -29,6 +29,7 @@ _SHORT_PROMPT = 4
 class _Limits(Capacity, frozen=True, kw_only=True, forbid_unknown_fields=False):
     speculative_tokens: int
     pipeline_parallel_size: int
+    workers_sharing_cores: int = 1
 
 
 class _Worker(Struct):
@@ -59,7 +60,10 @@ async def measure(url: str, api_key: str | None) -> Profile:
         after = await _read_workers(client)
     counts = {worker.id: worker.steps for worker in before}
     steps = [
-        (Terms(step.rows, step.pairs, step.context, step.logit_rows), step.duration_s)
+        (
+            Terms(step.rows, step.pairs, step.context, step.logit_rows),
+            step.duration_s * step.core_share,
+        )
         for worker in after
         if (num_new := worker.steps - counts.get(worker.id, 0)) > 0
         for step in worker.recent_steps[-num_new:]
@@ -79,6 +83,7 @@ async def measure(url: str, api_key: str | None) -> Profile:
         costs=costs,
         prefill=prefill,
         decode=decode,
+        workers_sharing_cores=max(w.limits.workers_sharing_cores for w in before if w.limits),
     )
 
 

@@ -13,7 +13,7 @@ from baton.errors import SetupError
 from baton.settings.definition import may_differ_by_role
 
 FORMAT = "baton-profile"
-VERSION = 1
+VERSION = 2
 
 _LIMIT = "max_model_len"
 
@@ -70,6 +70,7 @@ class Profile(Header, kw_only=True, forbid_unknown_fields=True):
     costs: Costs
     prefill: Capacity
     decode: Capacity
+    workers_sharing_cores: Seats = 1  # The costs are on all their cores. Version 1 lacks this.
 
 
 def write_profile(path: Path, profile: Profile) -> None:

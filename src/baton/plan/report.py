@@ -19,6 +19,8 @@ def print_profile(profile: Profile) -> None:
         f"{profile.model} on {profile.kernels}, measured {profile.date[:10]}: a step takes "
         f"{figure(token_ms)} ms for one token, {figure(chunk_ms)} ms for {chunk:,}."
     )
+    if (count := profile.workers_sharing_cores) > 1:
+        print(f"That is on the cores of {count} workers, which lend each other the idle ones.")
 
 
 def print_bandwidth(question: Question) -> None:

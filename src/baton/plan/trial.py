@@ -18,6 +18,7 @@ from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Hello, Reason, Role
 from baton.core.router.policy import ClusterPolicy
 from baton.core.router.router import Router
+from baton.plan.cores import SharedCores
 from baton.plan.profile import Capacity, Profile
 from baton.plan.worker import TimedToken, TimedWorker
 from baton.sim.network import Network
@@ -107,6 +108,9 @@ class Trial:
         self._gateway = Process(router, _hello("gateway"), self._world, self._network)
         self._gateway.observers.append(self._receive)
         self._mean_length = fmean(shape_of(r).length for r in question.lane.requests)
+        num_measured = profile.workers_sharing_cores
+        self._cores = SharedCores(sum(split), num_measured) if num_measured > 1 else None
+        self._num_sharing = sum(split) if self._cores else 1
         self.workers = [
             *(self._add(f"prefill-{i}", "prefill") for i in range(split.num_prefill)),
             *(self._add(f"decode-{i}", "decode") for i in range(split.num_decode)),
@@ -133,10 +137,17 @@ class Trial:
     def _add(self, name: str, role: Role) -> TimedWorker:
         profile = self._question.profile
         capacity = profile.prefill if role == "prefill" else profile.decode
-        hello = _hello(name, _limits(capacity, self._mean_length))
+        hello = _hello(name, _limits(capacity, self._mean_length, self._num_sharing))
         send_s = profile.kv_bytes_per_token / self._question.kv_bytes_per_s
         worker = TimedWorker(
-            role, hello, _timeouts(capacity), profile.costs, send_s, self._world, self._network
+            role,
+            hello,
+            _timeouts(capacity),
+            profile.costs,
+            send_s,
+            self._cores,
+            self._world,
+            self._network,
         )
         self._gateway.feed(AddWorker(name, role))
         return worker
@@ -205,7 +216,7 @@ def _timeouts(capacity: Capacity) -> Timeouts:
     )
 
 
-def _limits(capacity: Capacity, mean_length: float) -> Limits:
+def _limits(capacity: Capacity, mean_length: float, num_sharing: int) -> Limits:
     """Long prompts get fewer and larger blocks, since each block takes time to simulate."""
     wanted = int(mean_length / _BLOCKS_IN_A_PROMPT / capacity.block_size)
     most = max(1, min(wanted, capacity.num_kv_blocks // _LEAST_BLOCKS))
@@ -221,5 +232,6 @@ def _limits(capacity: Capacity, mean_length: float) -> Limits:
         min_remote_tokens=capacity.min_remote_tokens,
         steps_in_flight=2,
         lookahead=True,
+        num_sharing=num_sharing,
         target_step_s=capacity.target_itl_ms and capacity.target_itl_ms / 1000,
     )

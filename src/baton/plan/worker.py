@@ -11,16 +11,16 @@ from baton.core.engine.costs import StepCosts, Terms, terms_of
 from baton.core.engine.engine import Engine
 from baton.core.protocol.events import (
     AbandonStep,
-    CopyDone,
     Effect,
     Launch,
-    SendKV,
+    ReadDone,
+    ReadKV,
     StepDone,
-    WriteKV,
 )
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import Hello, Role
 from baton.core.protocol.step import Result, Step, Token
+from baton.plan.cores import SharedCores
 from baton.plan.profile import Costs
 from baton.sim.network import Network
 from baton.sim.process import Process
@@ -40,23 +40,25 @@ _SAMPLED, _UNSAMPLED = Result((Token(0),)), Result()
 class _KnownCosts(StepCosts):
     """A plan is for a warm server, whose workers have already learned what the profile says."""
 
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, costs: Costs, speedup: float) -> None:
+        """An engine counts in seconds on all the cores that it shares, which give `speedup`."""
         super().__init__()
         self.most_rows = sys.maxsize
         self._costs = costs
+        self._speedup = speedup
 
     def predict(self, terms: Terms) -> float:
         if terms.steps:
-            return self._costs.predict(terms)
+            return self._costs.predict(terms) / self._speedup
         # The batcher asks what more rows add to a step. They cost what those of a large step do.
         num_rows = max((beyond for beyond, _ in self._costs.row_s), default=0)
         larger = terms._replace(rows=num_rows + terms.rows)
-        return self._costs.predict(larger) - self._costs.predict(Terms(num_rows))
+        return (self._costs.predict(larger) - self._costs.predict(Terms(num_rows))) / self._speedup
 
     def largest_step_within(self, seconds: float) -> Terms:
         return Terms(math.inf, math.inf, math.inf)
 
-    def observe(self, terms: Terms, duration_s: float) -> None:
+    def observe(self, terms: Terms, duration_s: float, core_share: float = 1.0) -> None:
         pass
 
 
@@ -72,16 +74,21 @@ class TimedWorker(Process):
         timeouts: Timeouts,
         costs: Costs,
         send_s: float,  # for the KV of one token
+        cores: SharedCores | None,
         world: World,
         network: Network,
     ) -> None:
         assert hello.limits is not None
         # At a byte for each token, the KV of a step goes as one chunk.
-        self.engine = Engine(role, hello.limits, timeouts, 1, _KnownCosts(costs))
+        known = _KnownCosts(costs, cores.capacity if cores else 1.0)
+        self.engine = Engine(role, hello.limits, timeouts, 1, known)
         super().__init__(self.engine, hello, world, network)
         self._steps: deque[Step] = deque()
         self._costs = costs
         self._send_s = send_s
+        self._cores = cores
+        self._weight = 0.0  # of its claim to those cores
+        self._speed = 1.0
         self._sends_end_at = 0.0
         self._ends: list[float] = []  # of the step that runs, and of its repeats
         self._step_s = 0.0
@@ -92,8 +99,15 @@ class TimedWorker(Process):
         if self._is_repeating:
             self._stop_repeating()
         super().feed(event, not_before)
-        if self._steps and not self._ends:
-            self._begin_step()
+        if not self._ends:
+            self._claim_cores(self._steps[0].core_weight if self._steps else 0.0)
+            if self._steps:
+                self._begin_step()
+
+    def send_kv(self, num_tokens: int) -> float:
+        """Queue a peer's read behind the earlier ones, and return when it will end."""
+        self._sends_end_at = max(self._sends_end_at, self._world.now) + num_tokens * self._send_s
+        return self._sends_end_at
 
     def _carry_out(self, effect: Effect) -> None:
         world = self._world
@@ -102,20 +116,28 @@ class TimedWorker(Process):
                 self._steps.append(effect.step)  # It begins when those before it have ended.
             case AbandonStep():
                 pass  # Simulated clients never leave, so at most a step of one row could be saved.
-            case SendKV(chunk=chunk):
-                start = max(self._sends_end_at, world.now)
-                self._sends_end_at = start + (chunk.end - chunk.start) * self._send_s
-                world.at(self._sends_end_at, lambda: self._send_kv(effect))
-            case WriteKV():
-                world.after(0, lambda: self.feed(CopyDone(effect.id)))
+            case ReadKV(offer=offer):
+                sender = self._network.hosts[effect.link]
+                assert isinstance(sender, TimedWorker)
+                ends_at = sender.send_kv(offer.end - offer.start)
+                world.at(ends_at, lambda: self.feed(ReadDone(effect.id)))
             case _:
                 super()._carry_out(effect)
 
-    def _send_kv(self, effect: SendKV) -> None:
-        if end := self.ends.get(effect.link):
-            payload = range(effect.chunk.end - effect.chunk.start)
-            self._network.send(end, effect.chunk, payload)
-        self.feed(CopyDone(effect.id))
+    def _claim_cores(self, weight: float) -> None:
+        if self._cores and (weight or self._weight):
+            self._weight = weight
+            self._cores.claim(weight, self._change_speed)
+            self._speed = self._cores.speed_of(weight) if weight else 1.0
+
+    def _change_speed(self) -> None:
+        """Another worker has taken cores or left them, so the running step ends at another time."""
+        assert self._cores is not None
+        now, speed = self._world.now, self._cores.speed_of(self._weight)
+        if speed != self._speed and self._ends:
+            stretch, self._speed = self._speed / speed, speed
+            self._ends = [min(end, now) + max(0, end - now) * stretch for end in self._ends]
+            self._await_end()
 
     def _begin_step(self) -> None:
         slices, costs = self._steps[0].slices, self._costs
@@ -125,7 +147,7 @@ class TimedWorker(Process):
         num_repeats = self.engine.scheduler.count_repeats(MAX_REPEATS)
         self._is_repeating = num_repeats > 0
         growth_s = len(slices) * position_s
-        durations = (self._step_s + i * growth_s for i in range(num_repeats + 1))
+        durations = ((self._step_s + i * growth_s) / self._speed for i in range(num_repeats + 1))
         self._ends = list(accumulate(durations, initial=self._world.now))[1:]
         self._await_end()
 

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Protocol
 
 import torch
+from msgspec import structs
 
 from baton.errors import SetupError
+from baton.host import ALONE, Neighbours
 from baton.kernels.interface import Backend
 from baton.kernels.select import select_kernels
 from baton.model.checkpoint import Checkpoint
@@ -40,6 +42,7 @@ def load_runner(
     checkpoint: Checkpoint,
     on_progress: Callable[[float], None] = lambda fraction: None,
     group: Group | None = None,
+    neighbours: Neighbours = ALONE,
 ) -> tuple[Runner, dict[str, str]]:
     """A runner that is ready for steps, and the fingerprint of the KV that it computes.
 
@@ -51,7 +54,7 @@ def load_runner(
     draft = _open_model(*found, lambda fraction: None) if found else None
     if group:
         group.start(settings.model_copy(update={"device": str(device)}))
-    runner = start_runner(settings, spec, weights, device, draft, group)
+    runner = start_runner(settings, spec, weights, device, draft, group, neighbours)
     if draft:
         draft[1].close()
     weights.digests |= group.digests if group else {}
@@ -67,28 +70,31 @@ def start_runner(
     device: torch.device,
     draft: tuple[ModelSpec, WeightSource] | None = None,
     group: Group | None = None,
+    neighbours: Neighbours = ALONE,
 ) -> Runner:
     on_cpu = device.type == "cpu"
     dtype = _weight_dtype(settings, weights, device)
     kv_dtype = _name(_choose(settings.kv_cache_dtype, torch.float16 if on_cpu else dtype))
     with explain_out_of_memory(device):
-        kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
+        kernels = select_kernels(
+            settings.kernels, device, dtype, count_threads(settings), neighbours.cores
+        )
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
         shard = group.shard if group else WHOLE
-        num_parameters = shard.count_parameters(spec, weights.num_parameters)
-        weight_bytes = (
-            num_parameters + (draft[1].num_parameters if draft else 0)
-        ) * held_dtype.itemsize
-        fit = partial(fit_limits, settings, spec, device, kv_dtype, weight_bytes)
-        draft_spec = draft[0] if draft else None
-        limits = fit(0, draft_spec)
-        decoder = _load_decoder(settings, spec, kernels, weights, dtype, shard)
+        model_bytes = shard.count_parameters(spec, weights.num_parameters) * held_dtype.itemsize
+        draft_bytes = draft[1].num_parameters * held_dtype.itemsize if draft else 0
+        fit = partial(fit_limits, settings, spec, device, kv_dtype, draft=draft and draft[0])
+        limits = fit(model_bytes // neighbours.num_sharing_weights + draft_bytes)
+        if not (decoder := _map_decoder(settings, spec, kernels, weights, dtype, shard)):
+            limits = fit(model_bytes + draft_bytes)  # A copy of its own is charged in full.
+            decoder = Decoder(spec, kernels, weights, dtype, shard)
         draft_decoder = draft and _load_decoder(settings, draft[0], kernels, draft[1], dtype, WHOLE)
         if group:
             group.connect(device)
         if not on_cpu:
             peak_bytes = measure_peak(decoder, limits, kv_dtype, draft_decoder, group)
-            limits = fit(peak_bytes - weight_bytes, draft_spec)
+            limits = fit(model_bytes + draft_bytes, peak_bytes - model_bytes - draft_bytes)
+        limits = structs.replace(limits, num_sharing=kernels.num_sharing)
         runner = Runner(decoder, limits, kv_dtype, draft_decoder=draft_decoder, group=group)
         if not on_cpu:
             runner.warm_up()
@@ -127,18 +133,26 @@ def _load_decoder(
     dtype: torch.dtype,
     shard: Shard,
 ) -> Decoder:
-    if (
-        kernels.name.startswith("cpu")
-        and settings.weight_cache_size
-        and isinstance(weights, Weights)
-    ):
-        # These imports need the C extension, which may not have been built.
-        from baton.kernels.cpu import CpuKernels
-        from baton.runner.shared_weights import load_shared
+    mapped = _map_decoder(settings, spec, kernels, weights, dtype, shard)
+    return mapped or Decoder(spec, kernels, weights, dtype, shard)
 
-        assert isinstance(kernels, CpuKernels)
-        return load_shared(settings, spec, kernels, weights, dtype, shard)
-    return Decoder(spec, kernels, weights, dtype, shard)
+
+def _map_decoder(
+    settings: Settings,
+    spec: ModelSpec,
+    kernels: Backend,
+    weights: WeightSource,
+    dtype: torch.dtype,
+    shard: Shard,
+) -> Decoder | None:
+    """A decoder on the machine's one copy of the weights. Only the C kernels can use that."""
+    if not (
+        kernels.can_map_weights and settings.weight_cache_size and isinstance(weights, Weights)
+    ):
+        return None
+    from baton.runner.shared_weights import load_shared  # It needs the C extension.
+
+    return load_shared(settings, spec, kernels, weights, dtype, shard)
 
 
 def _open_model(

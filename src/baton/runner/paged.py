@@ -83,7 +83,7 @@ class PagedModel:
         self._limits = limits
         self._group = group
         self._stage = Stage(decoder, limits, kv_dtype, num_blocks)
-        self.planes = self._stage.pool.planes  # this rank's
+        self.own_pool = self._stage.pool  # this rank's
         self.pool: Pool = self._stage.pool
         if group:
             group.call_all(Allocate(limits, kv_dtype, num_blocks))

@@ -68,7 +68,7 @@ class Runner:
         self._seats: dict[int, SeatState] = {}
         self._tables = BlockTables(limits)
         self._model = PagedModel(decoder, self._tables, limits, kv_dtype, num_blocks, group)
-        self.pool, self.planes = self._model.pool, self._model.planes
+        self.pool, self.own_pool = self._model.pool, self._model.own_pool
         self.load_adapter = self._model.load_adapter
         self._drafter: Drafter = NgramDrafter()
         if draft_decoder is not None:
@@ -94,6 +94,7 @@ class Runner:
         self, step: Step, is_abandoned: Callable[[], bool] = never
     ) -> PendingStep[list[Result]]:
         """Once the step is abandoned, its results and the KV of its rows mean nothing."""
+        self.decoder.kernels.claim_cores(step.core_weight)
         for seat in (*step.released, *(new.seat for new in step.admitted)):
             self._release(seat)
         for new in step.admitted:

@@ -10,6 +10,7 @@ import xxhash
 from baton.errors import SetupError
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.cpu.packed import Mapped, Recorded
+from baton.kernels.interface import Backend
 from baton.model.decoder import Decoder
 from baton.model.shards import Shard
 from baton.model.spec import ModelSpec
@@ -23,12 +24,13 @@ log = logging.getLogger(__name__)
 def load_shared(
     settings: Settings,
     spec: ModelSpec,
-    kernels: CpuKernels,
+    kernels: Backend,
     weights: Weights,
     dtype: torch.dtype,
     shard: Shard,
-) -> Decoder:
-    """If the cache cannot hold the weights, this warns and packs them into private memory."""
+) -> Decoder | None:
+    """If the cache cannot hold the weights, this warns and returns None."""
+    assert isinstance(kernels, CpuKernels)
     digests = weights.digest_all()
 
     def produce(write: weight_cache.Write) -> None:
@@ -47,7 +49,7 @@ def load_shared(
             "This worker keeps its own copy of the weights, since it cannot share them through "
             f"--weight-cache-dir: {error}."
         )
-        return Decoder(spec, kernels, weights, dtype, shard)
+        return None
     with kernels.placing(Mapped(content)):
         return Decoder(spec, kernels, weights, dtype, shard)
 

@@ -28,7 +28,7 @@ from baton.core.protocol.events import (
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Hello
 from baton.settings import Settings
-from baton.transport.link import MemoryLink, NewLink, TcpLink
+from baton.transport.link import MemoryLink, TcpLink
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,6 @@ class Driver(Generic[_Event, _Effect]):
         settings: Settings,
         perform: Callable[[_Effect], None],
         *,
-        new_link: NewLink = TcpLink,
         in_process: Mapping[str, AcceptInProcess] | None = None,
         explain_stall: Callable[[], str] | None = None,
     ) -> None:
@@ -95,7 +94,6 @@ class Driver(Generic[_Event, _Effect]):
         self._secret = settings.cluster_secret or ""
         self._check_invariants = settings.check_invariants
         self._perform = perform
-        self._new_link = new_link
         self._in_process = in_process or {}
         self._explain_stall = explain_stall
         self._timer: asyncio.Handle | None = None
@@ -124,7 +122,7 @@ class Driver(Generic[_Event, _Effect]):
 
     async def accept(self, sock: socket.socket) -> None:
         name = f"caller {next(self._callers)}"
-        link = self.links[name] = self._new_link(name, self._hello, self._secret, self.feed)
+        link = self.links[name] = TcpLink(name, self._hello, self._secret, self.feed)
         try:
             await asyncio.wait([link.accept(sock)])
         finally:
@@ -175,7 +173,7 @@ class Driver(Generic[_Event, _Effect]):
             ours = self.links[name] = MemoryLink(name, self.feed)
             accept(ours, self._hello)
         else:
-            link = self.links[name] = self._new_link(name, self._hello, self._secret, self.feed)
+            link = self.links[name] = TcpLink(name, self._hello, self._secret, self.feed)
             link.dial()
 
     def _arm_timer(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -17,18 +17,20 @@ from baton.core.engine.preparation import MAX_COMPILING
 from baton.core.protocol.events import (
     AbandonStep,
     AdapterLoaded,
+    CloseReader,
     CompileGrammar,
     CopyDone,
     DropGrammar,
     EngineEffect,
+    ExpectReads,
     GrammarCompiled,
     Launch,
     LoadAdapter,
+    OpenReader,
+    ReadKV,
     RestoreKV,
-    SendKV,
     StepDone,
     StoreKV,
-    WriteKV,
 )
 from baton.core.protocol.messages import Hello, Role
 from baton.core.protocol.step import Result, Step
@@ -40,8 +42,8 @@ from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.server.driver import EngineDriver
+from baton.server.transfers import Transfers
 from baton.settings import Settings
-from baton.transport.link import NewLink, TcpLink
 
 log = logging.getLogger(__name__)
 
@@ -58,19 +60,24 @@ class EngineShell:
         vocabulary: Callable[[], LLTokenizer],
         step_thread: Executor,
         group: Group | None,
-        new_link: NewLink,
+        transfers: Transfers,
     ) -> None:
         self.engine = Engine(
-            role, runner.limits, settings.timeouts, runner.pool.spec.bytes_per_token
+            role,
+            runner.limits,
+            settings.timeouts,
+            runner.pool.spec.bytes_per_token,
+            pool_description=transfers.description,
         )
         self.driver = EngineDriver(
             self.engine,
             hello,
             settings,
             self._perform,
-            new_link=new_link,
             explain_stall=group.blame if group else None,
         )
+        transfers.report_to(self.driver.feed)
+        self._transfers = transfers
         self._runner = runner
         self._vocabulary = vocabulary
         self._group = group
@@ -84,7 +91,6 @@ class EngineShell:
         self._wait_thread = ThreadPoolExecutor(1, "wait") if is_pipeline else None
         self._loop = asyncio.get_running_loop()
         self._abandoned: set[int] = set()  # ids of steps in flight
-        self._sends: set[asyncio.Task[None]] = set()
         if group:
             failure = asyncio.wrap_future(group.failure)
             failure.add_done_callback(lambda _: self.driver.stop(failure.result()))
@@ -95,10 +101,10 @@ class EngineShell:
                 self._step_thread.submit(self._guard, self._begin, effect.step)
             case AbandonStep():
                 self._abandoned.add(effect.id)
-            case WriteKV() | StoreKV() | RestoreKV():
+            case StoreKV() | RestoreKV():
                 self._copy_thread.submit(self._guard, self._copy, effect)
-            case SendKV():
-                self._spawn(self._send(effect))
+            case ExpectReads() | OpenReader() | ReadKV() | CloseReader():
+                self._transfers.perform(effect)
             case CompileGrammar():
                 self._grammar_threads.submit(self._guard, self._compile, effect.grammar)
             case DropGrammar():
@@ -125,11 +131,15 @@ class EngineShell:
     def _finish(self, id: int, pending: PendingStep[list[Result]], began_at: float) -> None:
         with self._working():
             results = pending.finish()
-        self._loop.call_soon_threadsafe(self._end_step, id, results, time.monotonic() - began_at)
+        withheld_s = self._runner.decoder.kernels.withheld_seconds()
+        duration_s = time.monotonic() - began_at
+        done = StepDone(results, duration_s, core_share=max(0.01, 1 - withheld_s / duration_s))
+        self._loop.call_soon_threadsafe(self._end_step, id, done)
 
-    def _end_step(self, id: int, results: list[Result], duration_s: float) -> None:
+    def _end_step(self, id: int, done: StepDone) -> None:
         """This runs on the event loop, so no AbandonStep for the step can come after it."""
-        done = StepDone(results, 0.0 if id in self._abandoned else duration_s)
+        if id in self._abandoned:
+            done = StepDone(done.results, 0.0)
         self._abandoned.discard(id)
         self.driver.feed(done)
 
@@ -148,45 +158,18 @@ class EngineShell:
             loaded = AdapterLoaded(load.slot, has_failed=True)
         self._loop.call_soon_threadsafe(self.driver.feed, loaded)
 
-    def _copy(self, effect: WriteKV | StoreKV | RestoreKV) -> None:
-        match effect:
-            case WriteKV(chunk=chunk):
-                assert isinstance(effect.payload, memoryview)
-                self._runner.pool.write(effect.blocks, chunk.start, chunk.end, effect.payload)
-            case StoreKV():
-                self._host.store(effect.blocks, effect.slots)
-            case RestoreKV():
-                self._host.restore(effect.blocks, effect.slots)
+    def _copy(self, effect: StoreKV | RestoreKV) -> None:
+        copy = self._host.store if isinstance(effect, StoreKV) else self._host.restore
+        copy(effect.blocks, effect.slots)
         self._loop.call_soon_threadsafe(self.driver.feed, CopyDone(effect.id))
 
-    async def _send(self, effect: SendKV) -> None:
-        chunk, read = effect.chunk, self._runner.pool.read
+    def _guard(self, work: Callable[..., Any], *arguments: Any) -> None:
+        """Do work on a thread, and stop the worker if it fails."""
         try:
-            payload = await self._loop.run_in_executor(
-                self._copy_thread, self._guard, read, effect.blocks, chunk.start, chunk.end
-            )
-            if payload is None:
-                return
-            if isinstance(link := self.driver.links.get(effect.link), TcpLink):
-                await link.send_kv(chunk, payload)
-        except Exception as error:
-            self.driver.crash(error)
-        else:
-            self.driver.feed(CopyDone(effect.id))
-
-    def _guard(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """On a thread. None if the work failed, which stops the worker."""
-        try:
-            return work(*arguments)
+            work(*arguments)
         except RankLost as error:
             assert self._group is not None
             self._group.explain(error)
         except Exception as error:
             where = f" in {self._group.shard}" if self._group else ""
             self._loop.call_soon_threadsafe(self.driver.crash, error, where)
-        return None
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._sends.add(task)
-        task.add_done_callback(self._sends.discard)

@@ -176,7 +176,12 @@ class Metrics:
                 enable_prefix_caching=True,
             )
             stranded = state.num_stranded_transfers
-            add("baton:stranded_transfers", "NIXL reads that have not ended.", stranded, **of)
+            add(
+                "baton:stranded_transfers",
+                "Handoffs with reads that neither end nor can be cancelled.",
+                stranded,
+                **of,
+            )
             add("baton:handoffs_open", "Loads in flight.", state.num_loads, **of)
             for result, count in counters.handoffs.items():
                 add("baton:handoffs_total", "Handoffs.", count, **of, result=result)

@@ -10,11 +10,11 @@ from typing import Any
 
 from baton.api.served import ServedModel
 from baton.core.engine.audit import check_seats
-from baton.core.engine.sender import CHUNK_BYTES
-from baton.core.protocol.events import AddWorker, Stranded
+from baton.core.protocol.events import AddWorker
 from baton.core.protocol.messages import Role
 from baton.core.router.policy import LocalPolicy
 from baton.errors import SetupError
+from baton.host import ALONE, Neighbours
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.runner.ranks.collectives import RankLost
@@ -25,11 +25,10 @@ from baton.server.driver import EngineDriver, RouterDriver, make_hello
 from baton.server.engine_shell import EngineShell
 from baton.server.front_end import front_end
 from baton.server.router_shell import RouterShell
+from baton.server.transfers import Transfers
 from baton.settings import Settings
-from baton.transport.link import NewLink, TcpLink
+from baton.transport.kv.nixl import import_nixl
 from baton.transport.listener import is_loopback, listen, split_port, url_of
-from baton.transport.nixl_agent import NixlAgent, import_nixl
-from baton.transport.nixl_link import NixlLink
 
 
 @asynccontextmanager
@@ -41,6 +40,7 @@ async def open_worker(
     prefill_urls: list[str],
     on_progress: Callable[[float], None],
     rank_host: RankHost,
+    neighbours: Neighbours = ALONE,
 ) -> AsyncIterator[list[EngineDriver | RouterDriver]]:
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
@@ -58,7 +58,9 @@ async def open_worker(
         group = Group(id, rank_host) if settings.num_ranks > 1 else None
         if group:
             stack.callback(group.close)
-        load = partial(_load, settings, checkpoint, on_progress, group)
+        load = partial(
+            _load, settings, checkpoint, on_progress, group, neighbours, sock.getsockname()[0]
+        )
         loading = loop.run_in_executor(step_thread, load)
         if group:  # If a rank is lost while the ranks connect, the loading thread never returns.
             failure = asyncio.wrap_future(group.failure)
@@ -66,27 +68,16 @@ async def open_worker(
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if loading.cancel():
                 raise SetupError(failure.result())
-        runner, fingerprint = await loading
+        runner, fingerprint, transfers = await loading
+        stack.callback(transfers.close)
         fingerprint |= model.fingerprint | {"KV transport": settings.kv_transport}
         hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
         vocabulary = model.tokenizer.grammar_vocabulary
         if role == "decode":  # Building it holds the GIL, which would stall every stream later.
             with suppress(ValueError):  # Then the model is served without grammars.
                 vocabulary()
-
-        def report_stranded(event: Stranded) -> None:
-            engine.driver.feed(event)
-
-        new_link: NewLink = TcpLink
-        if settings.kv_transport == "nixl":
-            chunk_bytes = max(CHUNK_BYTES, runner.pool.spec.bytes_per_token)
-            max_stranded = settings.max_inflight_loads
-            agent = NixlAgent(
-                chunk_bytes, max_stranded, report_stranded, on_loopback=is_loopback(sock)
-            )
-            new_link = partial(NixlLink, agent)
         engine = EngineShell(
-            role, hello, settings, runner, vocabulary, step_thread, group, new_link
+            role, hello, settings, runner, vocabulary, step_thread, group, transfers
         )
         front = RouterShell(
             make_hello(id, settings, fingerprint),
@@ -101,7 +92,8 @@ async def open_worker(
         on_http = partial(loop.connect_accepted_socket, await stack.enter_async_context(routes))
         listen(sock)
         stack.callback(engine.driver.close)
-        stack.callback(asyncio.create_task(split_port(sock, on_http, engine.driver.accept)).cancel)
+        accepting = split_port(sock, on_http, engine.driver.accept, transfers.door.admit)
+        stack.callback(asyncio.create_task(accepting).cancel)
         yield [engine.driver, front.driver]
 
 
@@ -110,13 +102,16 @@ def _load(
     checkpoint: Checkpoint,
     on_progress: Callable[[float], None],
     group: Group | None,
-) -> tuple[Runner, dict[str, str]]:
+    neighbours: Neighbours,
+    host: str,
+) -> tuple[Runner, dict[str, str], Transfers]:
     try:
         with group.working() if group else nullcontext():
-            runner, fingerprint = load_runner(settings, checkpoint, on_progress, group)
+            runner, fingerprint = load_runner(settings, checkpoint, on_progress, group, neighbours)
+            transfers = Transfers(settings, runner.own_pool, host, group)
     except RankLost as error:
         assert group is not None
         raise SetupError(group.explain(error)) from error
     if problem := check_seats(runner.limits, runner.seat_buffers):
         raise SetupError(problem)
-    return runner, fingerprint
+    return runner, fingerprint, transfers

@@ -34,7 +34,7 @@ def check_books(process: Process, event: Any, effects: list[Effect]) -> None:
 def check_memory(worker: Process, event: Any, effects: list[Effect]) -> None:
     assert isinstance(worker, WorkerProcess)
     pool = worker.engine.cache.pool
-    for work in worker.in_flight:
+    for work in [*worker.in_flight, *(read.effect for read in worker.reader.reads)]:
         uses = [s.blocks for s in work.step.slices] if isinstance(work, Launch) else [work.blocks]
         for block in (block for blocks in uses for block in blocks if block not in pool.held):
             raise Violation(f"{worker.name} let go of block {block} while a step or copy uses it")
@@ -98,15 +98,20 @@ def check_no_timer_acts(process: Process, event: Any, effects: list[Effect]) -> 
             raise Violation(f"{process.name} needed a timer although nothing failed: {effect}")
 
 
-def find_leftovers(machine: Engine | Router) -> Iterator[str]:
-    """Once idle, nothing may remain of past requests, but for the last few timelines."""
+def find_leftovers(process: Process) -> Iterator[str]:
+    """Once idle, only the last few timelines and the blocks under endless reads may remain."""
     parts: list[object]
+    machine = process.machine
     if isinstance(machine, Engine):
+        assert isinstance(process, WorkerProcess)
+        endless = [read.effect for read in process.reader.reads if read.is_hung]
         pool = machine.cache.pool
         parts = [machine, machine.table, machine.cache, machine.in_flight]
         parts += [machine.scheduler, machine.scheduler.admission]
         parts += [machine.receiver, machine.sender, machine.preparation]
-        if pool.held or pool.allocations:
+        if len(machine.reads.by_id) != len(endless):
+            yield f"{len(machine.reads.by_id)} reads"
+        if pool.allocations or pool.held.keys() != {b for read in endless for b in read.blocks}:
             yield f"{len(pool.held)} blocks and {len(pool.allocations)} seats"
     else:
         parts = [machine, machine.streams]

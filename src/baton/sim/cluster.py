@@ -37,6 +37,7 @@ class Cluster:
         self.workers: dict[str, WorkerProcess] = {}
         self.next_specs: dict[str, WorkerTraits] = {}  # for a scripted worker's next restart
         self._pids = count(1)
+        self._pools: dict[bytes, WorkerProcess] = {}
         self._common_checks = [] if scenario.faults else [check_no_timer_acts]
         for spec in scenario.workers:
             self._boot(spec, spec.role)
@@ -76,7 +77,8 @@ class Cluster:
         )
         world, hello = self.world, self._hello(spec.name, spec)
         world.note(spec.name, f"starts as {role} with {spec.limits}")
-        worker = WorkerProcess(spec, role, hello, self.scenario.timeouts, world, self.network)
+        timeouts = self.scenario.timeouts
+        worker = WorkerProcess(spec, role, hello, timeouts, world, self.network, self._pools)
         worker.observers += [check_books, check_memory, check_load_slot_waits]
         worker.observers += [check_fetches_need_a_serving_prefill_worker, FairnessCheck()]
         worker.observers += [check_only_stuck_workers_exit, *self._common_checks]

@@ -28,7 +28,7 @@ class Device:
         self.adapters: dict[int, Adapter] = {}  # by slot
         self.grammars: set[str] = set()  # those that are compiled
         self._weights = weights
-        self._block_size = limits.block_size
+        self.block_size = limits.block_size
         self._memory = [[_GARBAGE] * limits.block_size for _ in range(limits.num_blocks)]
         self._host = [[_GARBAGE] * limits.block_size for _ in range(limits.num_host_blocks)]
         self._seats: list[_Seat | None] = [None] * limits.num_seats
@@ -51,7 +51,7 @@ class Device:
         """Stop halfway, and leave wrong KV in the step's rows."""
         self._take_seats(step)
         for s in step.slices:
-            self.write(s.blocks, s.start, [_GARBAGE] * s.max_rows)
+            self.spoil(s.blocks, s.start, s.start + s.max_rows)
         return [Result()] * len(step.slices)
 
     def _take_seats(self, step: Step) -> None:
@@ -83,7 +83,7 @@ class Device:
         for token in seat.tokens[start : start + s.num_tokens - is_deferred]:
             _extend(kv, token, model)
         end, drafts = len(kv), self._draft(new, s.num_drafts if sampling else 0, kv, model)
-        if len(kv) > len(s.blocks) * self._block_size:
+        if len(kv) > len(s.blocks) * self.block_size:
             raise Violation(f"seat {s.seat} has more rows than its blocks hold")
         self.write(s.blocks, start, kv[start:])
         positions = range(start + 1, start + 1 + s.num_prompt_logprobs)
@@ -112,12 +112,19 @@ class Device:
         return drafts
 
     def read(self, blocks: tuple[int, ...], start: int, end: int) -> list[int]:
-        size = self._block_size
+        size = self.block_size
         return [self._memory[blocks[at // size]][at % size] for at in range(start, end)]
 
     def write(self, blocks: tuple[int, ...], start: int, kv: list[int]) -> None:
         for at, value in enumerate(kv, start):
-            self._memory[blocks[at // self._block_size]][at % self._block_size] = value
+            self._memory[blocks[at // self.block_size]][at % self.block_size] = value
+
+    def spoil(self, blocks: tuple[int, ...], start: int, end: int) -> None:
+        self.write(blocks, start, [_GARBAGE] * (end - start))
+
+    def pad(self, blocks: tuple[int, ...], start: int) -> tuple[int, ...]:
+        """Make a whole block table of blocks whose first holds token `start`."""
+        return (len(self._memory),) * (start // self.block_size) + blocks
 
     def store(self, blocks: tuple[int, ...], slots: tuple[int, ...]) -> None:
         for block, slot in zip(blocks, slots, strict=True):
@@ -130,7 +137,7 @@ class Device:
     def scramble(self, blocks: list[int]) -> None:
         """Stale KV is often the right KV by luck, which would hide a use after free."""
         for block in blocks:
-            self._memory[block] = [_GARBAGE] * self._block_size
+            self._memory[block] = [_GARBAGE] * self.block_size
 
 
 def _lacks_mask(seat: _Seat, step_id: int) -> bool:

@@ -1,7 +1,6 @@
 """Connections that behave like TCP: ordered, and either late, silent or broken."""
 
 from collections import deque
-from collections.abc import Sized
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
@@ -34,8 +33,7 @@ class End:
     is_up: bool = False
     is_closed: bool = False
     unsent: list[Message] = field(default_factory=list)  # until the handshake ends
-    incoming: deque[tuple[float, SharedEvent, Action | None]] = field(default_factory=deque)
-    blocked_writers: list[Action] = field(default_factory=list)
+    incoming: deque[tuple[float, SharedEvent]] = field(default_factory=deque)
 
 
 class Network:
@@ -53,37 +51,24 @@ class Network:
         ours.other, theirs.other = theirs, ours
         self._post(theirs, LinkUp(theirs.link, host.hello))
 
-    def send(self, end: End, message: Message, payload: Sized = b"") -> None:
+    def send(self, end: End, message: Message) -> None:
         if end.is_up:
-            self._post(end.other, Received(end.other.link, message, payload))
+            self._post(end.other, Received(end.other.link, message))
         else:
             end.unsent.append(message)
-
-    def send_kv(self, end: End, message: Message, payload: Sized, on_sent: Action) -> None:
-        """The bytes may fit into a buffer, or may have to wait for the reader."""
-
-        def unblock() -> None:
-            if on_sent in end.blocked_writers:
-                end.blocked_writers.remove(on_sent)
-                end.host.run(on_sent)
-
-        end.blocked_writers.append(on_sent)
-        self._post(end.other, Received(end.other.link, message, payload), unblock)
-        if self._world.random.random() < 0.5:
-            self._world.after(0, unblock)
 
     def close(self, end: End, *, notify: bool = True) -> None:
         end.is_closed = True
         if end.host.ends.get(end.link) is end:
             del end.host.ends[end.link]
-        for on_sent in end.blocked_writers:
-            self._world.after(0, lambda action=on_sent: end.host.run(action))  # type: ignore[misc]
-        end.blocked_writers.clear()
         if notify:
             self.reset(end.other)
 
     def reset(self, end: End) -> None:
         self._post(end, LinkDown(end.link, "it closed the connection"))
+
+    def connects(self, a: str, b: str) -> bool:
+        return (a, b) not in self._partitions and (b, a) not in self._partitions
 
     def partition(self, source: str, target: str) -> None:
         self._partitions.append((source, target))
@@ -94,9 +79,9 @@ class Network:
         for end in stalled:
             self._pump(end)
 
-    def _post(self, end: End, event: SharedEvent, on_read: Action | None = None) -> None:
+    def _post(self, end: End, event: SharedEvent) -> None:
         when = self._world.now + self._world.jitter(self.delay_s)
-        end.incoming.append((when, event, on_read))
+        end.incoming.append((when, event))
         self._world.at(when, lambda: self._pump(end))
 
     def _pump(self, end: End) -> None:
@@ -109,9 +94,7 @@ class Network:
 
     def _read(self, end: End) -> None:
         while end.incoming and end.incoming[0][0] <= self._world.now and end.host.is_alive:
-            _, event, on_read = end.incoming.popleft()
-            if on_read:
-                on_read()
+            _, event = end.incoming.popleft()
             if not end.is_closed:
                 self._deliver(end, event)
 

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from baton.core.engine.audit import check_seats
 from baton.core.engine.engine import Engine
 from baton.core.engine.sender import CHUNK_BYTES
+from baton.core.engine.sharing import MAX_WEIGHT, share_of
 from baton.core.protocol.events import (
     AbandonStep,
     AdapterLoaded,
     Close,
+    CloseReader,
     CompileGrammar,
     Copy,
     CopyDone,
@@ -24,13 +26,13 @@ from baton.core.protocol.events import (
     GrammarCompiled,
     Launch,
     LoadAdapter,
+    OpenReader,
+    ReadKV,
     RestoreKV,
     Send,
-    SendKV,
     StepDone,
     StoreKV,
     Tick,
-    WriteKV,
 )
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import Hello, Role
@@ -38,6 +40,7 @@ from baton.core.protocol.step import Step
 from baton.core.router.router import Router
 from baton.sim.device import Device
 from baton.sim.network import End, Network
+from baton.sim.reads import Reader
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerTraits
 from baton.sim.trace import describe
 from baton.sim.world import Action, Violation, World
@@ -136,17 +139,6 @@ class Process:
             self.feed(Tick(), not_before=due)  # Adding the origin back may round down.
 
 
-class Payload:
-    """KV values that claim the size of real bytes."""
-
-    def __init__(self, kv: list[int], bytes_per_token: int) -> None:
-        self.kv = kv
-        self._size = len(kv) * bytes_per_token
-
-    def __len__(self) -> int:
-        return self._size
-
-
 class WorkerProcess(Process):
     """Steps and copies touch memory at the last moment, when a missing hold does most harm."""
 
@@ -158,20 +150,25 @@ class WorkerProcess(Process):
         timeouts: Timeouts,
         world: World,
         network: Network,
+        pools: dict[bytes, "WorkerProcess"],
     ) -> None:
-        self._bytes_per_token = CHUNK_BYTES // spec.chunk_tokens
+        """`pools` has every worker that has booted, by the description of its pool."""
         timeouts = replace(timeouts, step_s=spec.step_timeout_s or timeouts.step_s)
-        self.engine = Engine(role, spec.limits, timeouts, self._bytes_per_token)
+        bytes_per_token, description = CHUNK_BYTES // spec.chunk_tokens, hello.boot_id.encode()
+        self.engine = Engine(role, spec.limits, timeouts, bytes_per_token, None, description)
+        pools[description] = self
         super().__init__(self.engine, hello, world, network)
         self.spec = spec
         self.device = Device(spec.limits, spec.acceptance_rate, spec.weights)
         self.in_flight: list[Launch | Copy] = []
         self.is_stuck = False
-        self.num_chunks_to_lose = 0
+        self.reader = Reader(self, world, network, self.feed, spec.copy_s, spec.can_cancel_reads)
         self.on_poison: Action = lambda: None
+        self._pools = pools
         self._step_jobs: deque[Launch | Action] = deque()  # the first is running
         self._abandoned: set[int] = set()
         self._copies_end_at = 0.0
+        self._core_share = 1.0  # of the step that runs
         if problem := check_seats(spec.limits, self.device.seat_buffers):
             raise Violation(f"{self.name} cannot start: {problem}")
 
@@ -190,7 +187,13 @@ class WorkerProcess(Process):
                     and running.step.id == effect.id
                 ):
                     self._end_step_after(_LAYER_S, running)
-            case SendKV() | WriteKV() | StoreKV() | RestoreKV():
+            case OpenReader():
+                self.reader.sources[effect.link] = self._pools[effect.description]
+            case ReadKV():
+                self.reader.begin(effect)
+            case CloseReader():
+                self.reader.close(effect.link)
+            case StoreKV() | RestoreKV():
                 self.in_flight.append(effect)
                 start = max(self._copies_end_at, world.now)
                 self._copies_end_at = start + world.jitter(self.spec.copy_s)
@@ -213,12 +216,21 @@ class WorkerProcess(Process):
     def _begin_step(self) -> None:
         while self._step_jobs:
             if isinstance(job := self._step_jobs[0], Launch):
-                num_rows = sum(s.max_rows for s in job.step.slices)
-                duration_s = self._world.jitter(self.spec.step_s) + num_rows * self.spec.row_s
+                duration_s = self._time_step(job.step)
                 self._end_step_after(0 if job.step.id in self._abandoned else duration_s, job)
                 return
             job()
             self._step_jobs.popleft()
+
+    def _time_step(self, step: Step) -> float:
+        """With shared cores, the traits give a prompt's time when the others claim all they may."""
+        spec, random = self.spec, self._world.random
+        num_rows = sum(s.max_rows for s in step.slices)
+        duration_s = self._world.jitter(spec.step_s) + num_rows * spec.row_s
+        if spec.limits.num_sharing == 1:
+            return duration_s
+        self._core_share = share_of(spec.limits, step.core_weight, random.choice([0, MAX_WEIGHT]))
+        return duration_s * share_of(spec.limits, 1, MAX_WEIGHT) / self._core_share
 
     def _end_step_after(self, seconds: float, launch: Launch) -> None:
         began_at = self._world.now
@@ -236,7 +248,7 @@ class WorkerProcess(Process):
             self.kill()
             return
         else:  # A step that spans a freeze is measured as long, as it is on a real clock.
-            done = StepDone(self.device.run(step), self._world.now - began_at)
+            done = StepDone(self.device.run(step), self._world.now - began_at, self._core_share)
         self.in_flight.remove(launch)
         self._step_jobs.popleft()
         self._begin_step()
@@ -256,30 +268,6 @@ class WorkerProcess(Process):
 
     def _end_copy(self, effect: Copy) -> None:
         self.in_flight.remove(effect)
-        match effect:
-            case WriteKV():
-                assert isinstance(effect.payload, Payload)
-                self.device.write(effect.blocks, effect.chunk.start, effect.payload.kv)
-                self.feed(CopyDone(effect.id))
-            case StoreKV():
-                self.device.store(effect.blocks, effect.slots)
-                self.feed(CopyDone(effect.id))
-            case RestoreKV():
-                self.device.restore(effect.blocks, effect.slots)
-                self.feed(CopyDone(effect.id))
-            case SendKV():
-                self._send_kv(effect)
-
-    def _send_kv(self, effect: SendKV) -> None:
-        kv = self.device.read(effect.blocks, effect.chunk.start, effect.chunk.end)
-        end = self.ends.get(effect.link)
-        if self.num_chunks_to_lose:
-            self.num_chunks_to_lose -= 1
-            kv, end = self._world.random.choice([(kv, None), (kv[1:], end)])
-        if end is None:
-            self.feed(CopyDone(effect.id))
-        else:
-            payload = Payload(kv, self._bytes_per_token)
-            self._network.send_kv(
-                end, effect.chunk, payload, lambda: self.feed(CopyDone(effect.id))
-            )
+        copy = self.device.store if isinstance(effect, StoreKV) else self.device.restore
+        copy(effect.blocks, effect.slots)
+        self.feed(CopyDone(effect.id))

@@ -24,6 +24,7 @@ FAULTS = (
     "terminate",
     "poison",
     "strand",
+    "tear",
 )
 OPERATIONS = ("leave", "abort", "pause", "flush", "remove", "switch")
 BROKEN_ADAPTER = Adapter("broken", "", "9")
@@ -39,10 +40,11 @@ class WorkerTraits:
     name: str
     role: Role
     limits: Limits
-    chunk_tokens: int = 4  # in one frame of a handoff
+    chunk_tokens: int = 4  # in one offer of a handoff
     step_s: float = 0.02
     row_s: float = 0.0  # on top of that, for each row
     copy_s: float = 0.002
+    can_cancel_reads: bool = True
     acceptance_rate: float = 0.7  # of drafts
     step_timeout_s: float | None = None  # in place of the scenario's
     prepare_s: float = 0.01  # to compile a grammar or to load an adapter
@@ -135,6 +137,7 @@ def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> 
         target_step_s=rng.choice([None, None, 0.01, 0.1]),
         num_host_blocks=rng.choice([0, 0, 8, 200, 200]) // block_size,
         max_loras=rng.randint(1, 2),
+        num_sharing=rng.choice([1, 1, 2, 4]),
     )
     return WorkerTraits(
         name,
@@ -144,6 +147,7 @@ def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> 
         step_s=rng.choice([0.005, 0.02, 0.05]),
         row_s=rng.choice([0, 0, 0.0005, 0.0005, 0.002, 0.002, _SLOW_ROW_S]),
         copy_s=rng.choice([0.001, 0.01, 0.05]),
+        can_cancel_reads=rng.random() < 0.3,
         acceptance_rate=rng.choice([0.2, 0.7, 1.0]),
         prepare_s=rng.choice([0.001, 0.05, 1.5]),
         weights=rng.randrange(num_weights),

@@ -96,9 +96,7 @@ class Simulation:
 
     def _leftovers(self) -> list[str]:
         processes = self.cluster.processes
-        return [
-            f"{p.name} still has {what}" for p in processes for what in find_leftovers(p.machine)
-        ]
+        return [f"{p.name} still has {what}" for p in processes for what in find_leftovers(p)]
 
     def _wait(self, what: str, condition: Callable[[], bool]) -> None:
         if not self._poll(condition):

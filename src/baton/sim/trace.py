@@ -2,17 +2,17 @@
 
 from baton.core.protocol.events import (
     Deliver,
+    ExpectReads,
     Launch,
     LinkUp,
     Log,
     OpenStream,
+    ReadKV,
     Received,
     Send,
-    SendKV,
     StepDone,
     StreamEnded,
     Tick,
-    WriteKV,
 )
 from baton.core.protocol.messages import Fetch, Finished, Heartbeat, Output, Submit
 from baton.core.protocol.step import Slice, Token
@@ -21,7 +21,7 @@ from baton.core.protocol.step import Slice, Token
 def describe(item: object) -> str | None:
     """None for ticks and heartbeats, which would bury the rest."""
     match item:
-        case Tick() | Received(message=Heartbeat()) | Send(message=Heartbeat()):
+        case Tick() | ExpectReads() | Received(message=Heartbeat()) | Send(message=Heartbeat()):
             return None
         case Received():
             return f"from {item.link}: {describe(item.message)}"
@@ -47,9 +47,8 @@ def describe(item: object) -> str | None:
             return f"launch step {step.id}: {'; '.join(map(_describe_slice, step.slices))}"
         case StepDone():
             return f"step done: {[_ids(result.tokens) for result in item.results]}"
-        case SendKV(id, blocks, chunk) | WriteKV(id, blocks, chunk):
-            verb = "send" if isinstance(item, SendKV) else "write"
-            return f"copy {id}: {verb} {chunk.start}..{chunk.end} of {chunk.id} in {list(blocks)}"
+        case ReadKV(id, link, offer, blocks):
+            return f"copy {id}: read {offer.start}..{offer.end} from {link} into {list(blocks)}"
     return repr(item)
 
 

@@ -2,10 +2,10 @@
 
 from itertools import count
 
-from baton.core.engine.sender import CHUNK_BYTES
-from baton.core.protocol.events import Drain, Operate, RemoveWorker, Stranded
+from baton.core.protocol.events import Drain, LinkDown, Operate, RemoveWorker, Tick
 from baton.core.protocol.messages import Abort, Command, Continue, Flush, Pause, PauseMode, SetRole
 from baton.sim.cluster import Cluster
+from baton.sim.network import End
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.scenario import POISON, make_generation
 from baton.sim.world import Action, Violation
@@ -75,24 +75,33 @@ class Troubles:
         self._mend(recover_unless_hit)
 
     def lose(self) -> None:
-        """A prefill worker drops or truncates chunks, and believes that it sent them."""
-        worker = self._worker()
-        worker.num_chunks_to_lose = self._random.randint(1, 3)
-        self._mend(lambda: setattr(worker, "num_chunks_to_lose", 0))
+        """Reads of KV fail halfway, though their link stays up."""
+        reader = self._decode_worker().reader
+        reader.num_to_fail = self._random.randint(1, 3)
+        self._mend(lambda: setattr(reader, "num_to_fail", 0))
 
     def strand(self) -> None:
-        """Reads of KV neither end nor fail. The transport gives up their links, and says so."""
-        worker = self._worker()
-        for name, end in list(worker.ends.items()):
-            if name in self._cluster.workers:
-                self._cluster.network.reset(end)
+        """Reads of KV neither end nor fail, though their link stays up. Some land much later."""
+        reader = self._decode_worker().reader
+        reader.hangs = True
 
-        def add(count: int) -> None:
-            count += worker.engine.stranded.num_transfers
-            worker.feed(Stranded(count, count * CHUNK_BYTES))
+        def mend() -> None:
+            reader.hangs = False
+            if self._random.random() < 0.6:
+                reader.release()
 
-        worker.run(lambda: add(1))
-        self._mend(lambda: worker.run(lambda: add(-1)))
+        self._mend(mend, 4 * self._cluster.scenario.timeouts.peer_s)
+
+    def tear(self) -> None:
+        """As a read begins, its source loses the link and reuses its blocks, unknown to decode."""
+        worker = self._decode_worker()
+
+        def before_read(link: str) -> None:
+            if end := worker.ends.get(link):
+                end.other.host.run(lambda: self._reuse_blocks(end.other))
+
+        worker.reader.before_read = before_read
+        self._mend(lambda: setattr(worker.reader, "before_read", lambda link: None))
 
     def terminate(self) -> None:
         worker = self._worker()
@@ -156,8 +165,22 @@ class Troubles:
 
         gateway.run(send)
 
+    def _reuse_blocks(self, end: End) -> None:
+        source = end.host
+        assert isinstance(source, WorkerProcess)
+        if not end.is_closed:
+            self._cluster.network.close(end, notify=False)
+            source.feed(LinkDown(end.link, "it closed the connection"))
+            source.engine.cache.flush()
+            source.feed(Tick())
+
     def _worker(self) -> WorkerProcess:
         return self._random.choice(list(self._cluster.workers.values()))
+
+    def _decode_worker(self) -> WorkerProcess:
+        return self._random.choice(
+            [w for w in self._cluster.workers.values() if w.engine.role == "decode"]
+        )
 
     def _spare_worker(self) -> str | None:
         return self._random.choice(list(self._cluster.workers)[1:] or [""]) or None

@@ -1,6 +1,7 @@
 """Length-prefixed, checksummed frames on a TCP connection."""
 
 import asyncio
+import os
 import struct
 from collections.abc import Callable
 from typing import cast
@@ -10,31 +11,37 @@ import xxhash
 MAGIC = b"\xbaTON"
 """No HTTP request begins with this byte, so peers and clients can share a port."""
 
+PAGES_MAGIC = b"\xbb"
+"""The first byte on a connection for pages of KV, which uses that port too."""
+
 MAX_FRAME_BYTES = 256 << 20
 _MAX_HANDSHAKE_BYTES = 64 << 10
-_HEADER = struct.Struct("<4sIIQ")  # magic, body length, payload length, checksum
+# The header and the checksum never change, so that any two versions can name their mismatch.
+_HEADER = struct.Struct("<4sI4xQ")  # magic, length, checksum
 
-Bytes = bytes | bytearray | memoryview
-OnFrame = Callable[[memoryview, memoryview], None]
+OnFrame = Callable[[memoryview], None]
 
 
 class LinkError(Exception):
     """The connection is of no more use. The message completes "No link to PEER: ..."."""
 
 
-def encode_header(body: Bytes, payload: Bytes) -> bytes:
-    return _HEADER.pack(MAGIC, len(body), len(payload), _checksum(body, payload))
+def describe_error(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return "it closed the connection" if isinstance(error, EOFError) else str(error)
 
 
-def _checksum(body: Bytes, payload: Bytes) -> int:
-    return xxhash.xxh3_64_intdigest(payload, seed=xxhash.xxh3_64_intdigest(body))
+def encode_frame(body: bytes) -> bytes:
+    return _HEADER.pack(MAGIC, len(body), _checksum(body)) + body
+
+
+def _checksum(body: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(b"", seed=xxhash.xxh3_64_intdigest(body))
 
 
 class Frames(asyncio.BufferedProtocol):
-    """A frame is a header, a payload of raw bytes (first, so that it is aligned) and a body.
-
-    Until `start`, frames are small and are taken one at a time, with `read`.
-    """
+    """Until `start`, frames are small and are taken one at a time, with `read`."""
 
     def __init__(self) -> None:
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -44,13 +51,7 @@ class Frames(asyncio.BufferedProtocol):
         self._on_frame: OnFrame | None = None
         self._on_writable: Callable[[], None] = lambda: None
         self._handshake: asyncio.Queue[memoryview | None] = asyncio.Queue()
-        self._writable = asyncio.Event()
-        self._writable.set()
-
-    @property
-    def is_writable(self) -> bool:
-        """False while the socket's buffers are full. Writers must then wait."""
-        return self._writable.is_set()
+        self.is_writable = True  # False while the socket's buffers are full
 
     async def read(self) -> memoryview:
         if self._handshake.empty() and not self.closed.done():
@@ -64,22 +65,14 @@ class Frames(asyncio.BufferedProtocol):
         if not self.closed.done():
             self._transport.resume_reading()
 
-    def write(self, body: Bytes, payload: Bytes = b"") -> None:
-        if self._transport.is_closing():
-            return
-        header = encode_header(body, payload)
-        self._transport.writelines([header, payload, body] if payload else [header + body])
-
-    async def drain(self) -> None:
-        """Wait until what was written has mostly left, or the connection has closed."""
-        while not self._writable.is_set():  # Another waiter may have written first.
-            await self._writable.wait()
+    def write(self, body: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(encode_frame(body))
 
     def close(self, problem: str) -> None:
         if not self.closed.done():
             self.closed.set_result(problem)
             self._handshake.put_nowait(None)
-            self._writable.set()
             # A graceful close would wait for ever on a peer that has stopped reading.
             self._transport.abort()
 
@@ -90,12 +83,11 @@ class Frames(asyncio.BufferedProtocol):
         self.close("it closed the connection")
 
     def pause_writing(self) -> None:
-        if not self.closed.done():
-            self._writable.clear()
+        self.is_writable = False
 
     def resume_writing(self) -> None:
-        asyncio.get_running_loop().call_soon(self._on_writable)  # Messages go out before more KV.
-        self._writable.set()
+        self.is_writable = True
+        asyncio.get_running_loop().call_soon(self._on_writable)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer[self._num_filled :]
@@ -104,16 +96,14 @@ class Frames(asyncio.BufferedProtocol):
         self._num_filled += nbytes
         if self._num_filled < len(self._buffer) or self.closed.done():
             return
-        filled, self._buffer, self._num_filled = self._buffer, self._header, 0
-        magic, body_size, payload_size, checksum = _HEADER.unpack(self._header)
-        if filled is self._header:
-            self._expect(magic, body_size + payload_size)
-            return
-        payload, body = filled[:payload_size], filled[payload_size:]
-        if _checksum(body, payload) != checksum:
+        body, self._buffer, self._num_filled = self._buffer, self._header, 0
+        magic, size, checksum = _HEADER.unpack(self._header)
+        if body is self._header:
+            self._expect(magic, size)
+        elif _checksum(body) != checksum:
             self.close("it sent a corrupt frame")
         elif self._on_frame:
-            self._on_frame(body, payload)
+            self._on_frame(body)
         else:
             self._transport.pause_reading()
             self._handshake.put_nowait(body)

@@ -2,18 +2,16 @@
 
 import asyncio
 import logging
-import os
 import socket
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
 from baton.core.protocol.events import LinkDown, LinkUp, Received
-from baton.core.protocol.messages import Chunk, Hello, Message, Submit
-from baton.transport.frames import Frames, LinkError
+from baton.core.protocol.messages import Hello, Message, Submit
+from baton.transport.frames import Frames, LinkError, describe_error
 from baton.transport.handshake import shake_hands
 from baton.transport.repeats import Repeat, Repeats
 
@@ -23,12 +21,11 @@ OnEvent = Callable[[LinkUp | LinkDown | Received], None]
 
 _FRAME_BYTES = 256 << 10  # Frames of messages stay about this small, so each decodes quickly.
 _encoder = msgspec.msgpack.Encoder()
+_decoder = msgspec.msgpack.Decoder(list[Message | Repeat])
 
 
 class TcpLink:
     """Reports `LinkUp`, then messages, then `LinkDown`, and nothing at all once closed."""
-
-    _decoder: msgspec.msgpack.Decoder[list[Any]] = msgspec.msgpack.Decoder(list[Message | Repeat])
 
     def __init__(self, name: str, hello: Hello, secret: str, on_event: OnEvent) -> None:
         self._name = name
@@ -64,13 +61,6 @@ class TcpLink:
                 size += len(data)
             self._frames.write(_encoder.encode([msgspec.Raw(data) for data in encoded]))
 
-    async def send_kv(self, chunk: Chunk, payload: memoryview) -> None:
-        """Buffer only one chunk at a time, so that heartbeats do not queue behind much KV."""
-        if self._frames:
-            await self._frames.drain()
-            self._write(chunk, payload)
-            await self._frames.drain()
-
     def close(self) -> None:
         self._on_event = lambda event: None
         self._task.cancel()
@@ -88,7 +78,7 @@ class TcpLink:
             frames.start(self._deliver, self.flush)
             problem = await asyncio.shield(frames.closed)
         except (LinkError, OSError) as error:
-            problem = _describe(error)
+            problem = describe_error(error) or "it did not finish its greeting"
         finally:
             if frames:
                 frames.close("closed")
@@ -104,30 +94,16 @@ class TcpLink:
         url = urlsplit(self._name)
         return (await loop.create_connection(Frames, url.hostname or "", url.port or 80))[1]
 
-    def _deliver(self, body: memoryview, payload: memoryview) -> None:
+    def _deliver(self, body: memoryview) -> None:
+        assert self._frames is not None
         try:
-            messages = self._decoder.decode(body)
+            messages = _decoder.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            self._fail(f"it sent a malformed message ({error})")
+            self._frames.close(f"it sent a malformed message ({error})")
             return
         for message in messages:
-            is_short = isinstance(message, Repeat)
-            self._receive(self._received.restore(message) if is_short else message, payload)
-
-    def _receive(self, message: Message, payload: memoryview) -> None:
-        self._on_event(Received(self._name, message, payload))
-
-    def _write(self, message: object, payload: memoryview | bytes = b"") -> None:
-        assert self._frames is not None
-        self._frames.write(_encoder.encode([message]), payload)
-
-    def _fail(self, problem: str) -> None:
-        assert self._frames is not None
-        self._frames.close(problem)
-
-
-NewLink = Callable[[str, Hello, str, OnEvent], TcpLink]
-"""The constructor of `TcpLink`, or of a subclass that moves KV in another way."""
+            whole = self._received.restore(message) if isinstance(message, Repeat) else message
+            self._on_event(Received(self._name, whole))
 
 
 class MemoryLink:
@@ -159,9 +135,3 @@ class MemoryLink:
     def _deliver(self, event: LinkUp | LinkDown | Received) -> None:
         if self._on_event:
             self._on_event(event)
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return os.strerror(error.errno).lower()
-    return str(error) or "it did not finish its greeting"

@@ -1,4 +1,4 @@
-"""Binds ports, and splits a worker's one port between HTTP clients and peers."""
+"""Binds ports, and splits a worker's one port between HTTP clients, links and readers of KV."""
 
 import asyncio
 import errno
@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
 from baton.errors import SetupError
-from baton.transport.frames import MAGIC
+from baton.transport.frames import MAGIC, PAGES_MAGIC
 from baton.transport.stall_guard import StallGuard
 
 BACKLOG = 4096
@@ -82,7 +82,12 @@ def format_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def split_port(sock: socket.socket, on_http: Handler, on_peer: Handler) -> None:
+async def split_port(
+    sock: socket.socket,
+    on_http: Handler,
+    on_peer: Handler,
+    on_reader: Callable[[socket.socket], None] = socket.socket.close,
+) -> None:
     """Accept for ever, and sort each connection by its first byte.
 
     `on_peer` returns when its connection ends, and it limits the time for a greeting.
@@ -94,7 +99,9 @@ async def split_port(sock: socket.socket, on_http: Handler, on_peer: Handler) ->
         try:
             first = await _peek(connection, silent)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if first and first != MAGIC[:1]:
+            if first == PAGES_MAGIC:
+                on_reader(connection)
+            elif first and first != MAGIC[:1]:
                 await on_http(connection)
             elif first and not peer_slots.locked():
                 async with peer_slots:

@@ -81,6 +81,8 @@ class Admission:
         elif request.may_hand_off:
             length = len(request.tokens) - self._limits.min_remote_tokens
             request.handoff_block = self._cache.hash_of_prefix(request, length)
+        else:
+            request.handoff_block = None
 
     @property
     def _has_load_slot(self) -> bool:

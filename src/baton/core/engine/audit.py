@@ -102,7 +102,9 @@ def _holds(engine: "Engine", requests: list[Request]) -> Iterator[str]:
 
 def _blocks(engine: "Engine") -> Iterator[str]:
     pool = engine.cache.pool
-    if Counter(b for a in pool.allocations.values() for b in a.blocks) != Counter(pool.held):
+    tables = [a.blocks for a in pool.allocations.values()]
+    tables += [read.blocks for read in engine.reads.stranded]
+    if Counter(block for table in tables for block in table) != Counter(pool.held):
         yield "the counts of held blocks differ from the allocations"
     if sorted([*pool.free, *pool.cached, *pool.held]) != list(range(pool.num_touched)):
         yield "a block is lost, or is more than one of free, cached and held"
@@ -147,14 +149,15 @@ def _preparations(engine: "Engine", requests: list[Request]) -> Iterator[str]:
 def _waits(engine: "Engine", requests: list[Request]) -> Iterator[str]:
     """Each wait has a deadline and someone to end it, and no deadline outlives its request."""
     deadlines = engine.context.deadlines
-    writing = {c.request for c in engine.in_flight.copies_of(CopyKind.WRITE) if c.is_current}
+    copies = engine.in_flight.copies.values()
+    restoring = {c.request for c in copies if c.kind is CopyKind.RESTORE and c.is_current}
     for request in requests:
         if deadlines.when(("request", request)) is None:
             yield f"{_name(request)} has no deadline"
         if request.link not in engine.links.by_name:
             yield f"{_name(request)} has outlived its owner's link"
         if request.phase is Phase.RECEIVING and not (
-            engine.receiver.handoff_of(request) or request in writing
+            engine.receiver.handoff_of(request) or request in restoring
         ):
             yield f"{_name(request)} waits for nothing"
     for handoff in engine.receiver.handoffs.values():
@@ -162,6 +165,15 @@ def _waits(engine: "Engine", requests: list[Request]) -> Iterator[str]:
             yield f"{_name(handoff.request)} still has a handoff"
         if deadlines.when(("kv", handoff.request)) is None:
             yield f"the handoff of {_name(handoff.request)} has no deadline"
+    for copy in copies:
+        if copy.kind is CopyKind.OFFER and copy.request.phase is Phase.FINISHED:
+            yield f"{_name(copy.request)} still has blocks on offer"
+        if copy.kind is CopyKind.READ and copy.is_current and copy.request.phase != Phase.RECEIVING:
+            yield f"{_name(copy.request)} uses blocks that a read may overwrite"
+    for read in engine.reads.by_id.values():
+        deadline = ("read", read.peer) if read.state == "running" else ("cancel", read.id)
+        if read.state != "stranded" and deadlines.when(deadline) is None:
+            yield f"a {read.state} read from {read.peer} has no deadline"
     for kind, owner in deadlines.pending():
         if isinstance(owner, Request) and owner.phase is Phase.FINISHED:
             yield f"{_name(owner)} still has a {kind} deadline"

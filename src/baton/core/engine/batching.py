@@ -17,14 +17,15 @@ import math
 from dataclasses import dataclass
 from operator import attrgetter
 
-from baton.core.engine.costs import FIRST_ROWS, StepCosts, Terms, terms_of
+from baton.core.engine.costs import FIRST_ROWS, StepCosts, Terms, expect_result, terms_of
 from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.request import Request, RequestTable
+from baton.core.engine.sharing import MAX_STRETCH, MAX_WEIGHT, share_of, weigh_streams
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import EngineEffect
+from baton.core.protocol.events import EngineEffect, StepDone
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.state import Phase
-from baton.core.protocol.step import Result, Slice, Step
+from baton.core.protocol.step import Slice, Step
 
 _TIMEOUT_SHARE = 1 / 3  # The rest of the step timeout is for a machine that suddenly slows down.
 _AIM = 0.9  # Steps vary, so aiming at the whole target would have half of them miss it.
@@ -70,9 +71,12 @@ class Batcher:
         self._limits = limits
         self._cache = cache
         self._costs = costs
-        self._longest_step_s = _TIMEOUT_SHARE * timeouts.step_s
+        # Costs are in seconds on all cores, and other workers may leave a step only some of those.
+        least_share = share_of(limits, 1, others_weight=MAX_WEIGHT)
+        self._longest_step_s = min(_TIMEOUT_SHARE, least_share / 2) * timeouts.step_s
         self._holders = table.holders
         self._running = table.in_phase[Phase.RUNNING]
+        self._receiving = table.in_phase[Phase.RECEIVING]
 
     def plan(self) -> dict[Request, Slice]:
         """The slices of the next step, with blocks for their rows. Empty if nothing can advance."""
@@ -100,8 +104,21 @@ class Batcher:
             request.scheduled_at = self._context.now
         return {r: _slice(r, 1 + extras.get(r, 0), drafts.get(r, 0)) for r in requests}
 
-    def observe(self, step: Step, results: list[Result], duration_s: float) -> None:
-        self._costs.observe(terms_of(step.slices, results), duration_s)
+    def weigh(self, slices: dict[Request, Slice]) -> float:
+        """The claim of a planned step to shared cores. See `sharing.py`."""
+        limits, predict = self._limits, self._costs.predict
+        if limits.num_sharing == 1 or not (num_streams := sum(r.is_streaming for r in slices)):
+            return 1.0
+        if limits.target_step_s:
+            streams_per_prompt, gap_s = 0.0, _AIM * limits.target_step_s
+        else:
+            streams_per_prompt = num_streams / len(self._receiving) if self._receiving else math.inf
+            gap_s = MAX_STRETCH * predict(Terms(1, 1, 1, 1))
+        step_s = predict(terms_of(slices.values(), map(expect_result, slices.values())))
+        return weigh_streams(limits, streams_per_prompt, step_s, min(gap_s, self._longest_step_s))
+
+    def observe(self, step: Step, done: StepDone) -> None:
+        self._costs.observe(terms_of(step.slices, done.results), done.duration_s, done.core_share)
 
     def slack(self) -> float:
         """The share of a step at the target pace that the running requests leave to prompts."""
@@ -148,6 +165,8 @@ class Batcher:
         base_s = self._costs.predict(base)
         if target_s is None:
             return max(_DEFAULT_STRETCH * base_s, _DEFAULT_STEP_S) - base_s
+        if self._receiving:  # Prefill is busy, and keeps a part of any cores that are shared.
+            target_s *= share_of(self._limits, MAX_WEIGHT, others_weight=1)
         return max(
             _AIM * target_s - base_s, base_s * _LEAST_PROMPT_SHARE / (1 - _LEAST_PROMPT_SHARE)
         )

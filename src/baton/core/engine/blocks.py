@@ -31,7 +31,7 @@ class BlockPool:
         self.num_touched = 0  # Blocks from this one on are free and have never been used.
         self.free: list[int] = []
         self.cached: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
-        self.held: dict[int, int] = {}  # by how many allocations
+        self.held: dict[int, int] = {}  # by how many allocations and stranded reads
         self.block_of: dict[bytes, int] = {}
         self.hash_of: dict[int, bytes] = {}
 
@@ -99,6 +99,22 @@ class BlockPool:
         if not allocation.holds:
             self._release(allocation)
 
+    def pin(self, blocks: tuple[int, ...]) -> None:
+        """Keep these held blocks out of use, even after their allocation is released."""
+        for block in blocks:
+            self.held[block] += 1
+
+    def unpin(self, blocks: tuple[int, ...]) -> None:
+        for block in reversed(blocks):  # The last block is evicted first.
+            self.held[block] -= 1
+            if self.held[block]:
+                continue
+            del self.held[block]
+            if block in self.hash_of:
+                self.cached[block] = None
+            else:
+                self.free.append(block)
+
     def flush(self) -> int:
         """Forget every written block that no request holds. Returns how many."""
         kept = {b for a in self.allocations.values() if OWNER in a.holds for b in a.blocks}
@@ -126,12 +142,4 @@ class BlockPool:
         self.free_seats.append(allocation.seat)
         if allocation.adapter_slot is not None:
             self.adapters.give_back(allocation.adapter_slot)
-        for block in reversed(allocation.blocks):  # The last block is evicted first.
-            self.held[block] -= 1
-            if self.held[block]:
-                continue
-            del self.held[block]
-            if block in self.hash_of:
-                self.cached[block] = None
-            else:
-                self.free.append(block)
+        self.unpin(allocation.blocks)

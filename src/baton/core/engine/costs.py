@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.core.protocol.step import Result, Slice
+from baton.core.protocol.step import Result, Slice, Token
 
 FIRST_ROWS = 16
 """A step may have this many rows before anything is known of their cost."""
@@ -46,16 +46,22 @@ def terms_of(slices: Iterable[Slice], results: Iterable[Result]) -> Terms:
     return Terms(rows, pairs, context, logit_rows, draft_rounds)
 
 
+def expect_result(s: Slice) -> Result:
+    """What a slice usually gives, for the terms of a step that has yet to run."""
+    return Result((Token(0),) * s.samples, s.num_drafts)
+
+
 class StepCosts:
     """A fit of durations to terms, by least squares on relative errors, with no negative rate.
 
     The fit remembers about a thousand steps, so that rare shapes count. One factor on top of it
-    follows the last few, for a machine whose speed changes with what else it runs.
+    follows the last few, for a machine whose speed changes with what else it runs. Where workers
+    share cores, the seconds are those that a step takes with all of them.
     """
 
     def __init__(self) -> None:
         self.most_rows = 0  # in a step so far; far beyond that, the fit is a guess
-        self.recent: deque[tuple[Terms, float]] = deque(maxlen=_NUM_RECENT)  # with their seconds
+        self.recent: deque[tuple[Terms, float, float]] = deque(maxlen=_NUM_RECENT)  # as observed
         self._products = np.zeros((len(Terms._fields), len(Terms._fields)))
         self._sums = np.zeros(len(Terms._fields))
         self._drift = 1.0
@@ -78,13 +84,15 @@ class StepCosts:
         """
         if not self.recent:
             return Terms(FIRST_ROWS, math.inf, math.inf)
-        last, duration_s = self.recent[-1]
-        factor = seconds / duration_s
+        last, duration_s, core_share = self.recent[-1]
+        factor = seconds / (duration_s * core_share)
         return Terms(factor * last.rows, factor * last.pairs, factor * last.context)
 
-    def observe(self, terms: Terms, duration_s: float) -> None:
+    def observe(self, terms: Terms, duration_s: float, core_share: float = 1.0) -> None:
         if not terms.rows or duration_s <= 0:
             return
+        self.recent.append((terms, duration_s, core_share))
+        duration_s *= core_share
         # A fit takes time, so the drift is tracked only while the batcher asks for predictions.
         if self._rates and (predicted_s := self.predict(terms)):
             error = min(max(duration_s / predicted_s, 0.5), 2.0)
@@ -92,7 +100,6 @@ class StepCosts:
         relative = np.array(terms) / duration_s
         self._products = _MEMORY * self._products + relative * relative[:, None]
         self._sums = _MEMORY * self._sums + relative
-        self.recent.append((terms, duration_s))
         self.most_rows = max(self.most_rows, int(terms.rows))
         self._rates = None
 

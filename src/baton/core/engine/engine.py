@@ -1,6 +1,5 @@
 """A worker's state machine. There is one engine; its role only says whether it takes fetches."""
 
-from collections.abc import Sized
 from typing import assert_never
 
 from baton.core.engine.audit import audit
@@ -10,6 +9,7 @@ from baton.core.engine.costs import StepCosts
 from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.preparation import Preparation
+from baton.core.engine.reads import Reads
 from baton.core.engine.receiver import Receiver
 from baton.core.engine.report import report
 from baton.core.engine.request import Request, RequestTable
@@ -27,10 +27,11 @@ from baton.core.protocol.events import (
     GrammarCompiled,
     LinkDown,
     LinkUp,
+    OpenReader,
+    ReadDone,
     Received,
     SharedEffect,
     StepDone,
-    Stranded,
     Tick,
 )
 from baton.core.protocol.limits import Limits, Timeouts
@@ -39,7 +40,7 @@ from baton.core.protocol.messages import (
     Abort,
     Call,
     Cancel,
-    Chunk,
+    Confirmed,
     Continue,
     Fetch,
     Finished,
@@ -47,16 +48,19 @@ from baton.core.protocol.messages import (
     Heartbeat,
     Inspect,
     Message,
+    Offer,
     Outcome,
     Pause,
+    PoolInfo,
     Reason,
     Reply,
     Role,
     SetRole,
     Status,
     Submit,
+    Taken,
 )
-from baton.core.protocol.state import Counters
+from baton.core.protocol.state import Counters, Phase
 
 _OWNER_LEFT = Outcome(Reason.CANCELLED)
 
@@ -69,12 +73,13 @@ class Engine:
         timeouts: Timeouts,
         kv_bytes_per_token: int,
         costs: StepCosts | None = None,
+        pool_description: bytes = b"",
     ) -> None:
         self.role = role
         self.limits = limits
         self.timeouts = timeouts
         self.is_paused = False
-        self.stranded = Stranded(0, 0)
+        self.kv_bytes_per_token = kv_bytes_per_token
         self.context = context = Context[EngineEffect]()
         self.counters = counters = Counters()
         self.costs = costs or StepCosts()
@@ -83,15 +88,17 @@ class Engine:
         self.in_flight = in_flight = InFlight(context, timeouts, pool)
         self.cache = cache = KVCache(context, limits, pool, in_flight, counters)
         self.links = Links(self.context, timeouts, self._heartbeat, self._receive, self._link_lost)
-        self.sender = Sender(context, table, in_flight, kv_bytes_per_token)
+        self.sender = Sender(context, limits, table, in_flight, kv_bytes_per_token)
+        self.reads = reads = Reads(context, limits, timeouts, pool, in_flight, self.links)
         self.receiver = receiver = Receiver(
-            context, limits, timeouts, table, in_flight, self.links, counters, kv_bytes_per_token
+            context, limits, timeouts, table, cache, reads, self.links, counters, self._requeue
         )
         self.preparation = preparation = Preparation(context, limits, table, pool.adapters)
         batcher = Batcher(context, limits, timeouts, table, cache, self.costs)
         self.scheduler = Scheduler(
             context, limits, table, cache, in_flight, batcher, receiver, preparation, counters
         )
+        self._pool_info = PoolInfo(pool_description)
         self._draining = False
         self._newest_ids: dict[str, int] = {}  # by link
 
@@ -106,16 +113,16 @@ class Engine:
             case Received() | LinkUp() | LinkDown():
                 self.links.handle(event)
             case StepDone():
-                self.scheduler.end_step(event.results, event.duration_s)
+                self.scheduler.end_step(event)
             case CopyDone():
                 self._end_copy(event.id)
+            case ReadDone():
+                self.receiver.end_read(event.id, event.problem)
             case GrammarCompiled():
                 self.preparation.end_compile(event.grammar)
             case AdapterLoaded():
                 for request in self.preparation.end_load(event.slot, has_failed=event.has_failed):
                     self.scheduler.finish(request, outcomes.ADAPTER_FAILED)
-            case Stranded():
-                self._note_stranded(event)
             case Tick():
                 self.context.deadlines.expire(now)
             case Drain():
@@ -125,7 +132,9 @@ class Engine:
         if not self.is_paused:
             self.scheduler.advance()
         self.preparation.start_compiles()  # It looks at the queue, so it comes after admission.
-        self.sender.send_computed()
+        self.sender.offer_computed()
+        waiting = self.table.in_phase[Phase.WAITING]
+        self.reads.watch_starvation(waiting[0] if waiting and not self.is_paused else None)
         if not self.table:
             if not was_idle:
                 self.links.beat()  # Gateways would otherwise route by a load that is gone.
@@ -136,7 +145,7 @@ class Engine:
     def audit(self) -> list[str]:
         return audit(self)
 
-    def _receive(self, link: str, message: Message, payload: Sized) -> None:
+    def _receive(self, link: str, message: Message) -> None:
         match message:
             case Submit():
                 self._submit(link, message)
@@ -144,8 +153,16 @@ class Engine:
                 self._fetch(link, message)
             case Cancel() if request := self.table.find(link, message.id):
                 self.scheduler.finish(request, _OWNER_LEFT)
-            case Chunk() if handoff := self.receiver.find(link, message.id):
-                self.receiver.receive(handoff, message, payload)
+            case Taken() if request := self.table.find(link, message.id):
+                self.sender.confirm(request, message.end)
+                if message.end == len(request.tokens):
+                    self.scheduler.finish(request, Outcome(Reason.STOP))
+            case PoolInfo():
+                self.context.emit(OpenReader(link, message.description))
+            case Offer() if handoff := self.receiver.find(link, message.id):
+                self.receiver.read(handoff, message)
+            case Confirmed() if handoff := self.receiver.find(link, message.id):
+                self.receiver.commit(handoff, message.end)
             case Finished() if handoff := self.receiver.find(link, message.id):
                 if message.outcome.reason is Reason.ABORT:
                     self.scheduler.finish(handoff.request, message.outcome)
@@ -158,21 +175,12 @@ class Engine:
 
     def _end_copy(self, id: int) -> None:
         copy = self.in_flight.end_copy(id)
-        request = copy.request
-        if copy.kind is CopyKind.WRITE and copy.is_current:
-            self.cache.commit(request, copy.end)
-            self.receiver.settle(request)
-        elif copy.kind is CopyKind.SEND:  # A send holds its blocks, so it survives a preemption.
-            request.num_sent = copy.end
-            if copy.end == len(request.tokens):
-                self.scheduler.finish(request, Outcome(Reason.STOP))
+        if copy.kind is CopyKind.RESTORE and copy.is_current:
+            self.cache.commit(copy.request, copy.end)
+            self.receiver.settle(copy.request)
 
-    def _note_stranded(self, stranded: Stranded) -> None:
-        """Stranded transfers keep their memory until the process exits, so few are tolerated."""
-        self.stranded = stranded
-        if stranded.num_transfers > (limit := self.limits.max_inflight_loads):
-            problem = f"{stranded.num_transfers} KV transfers neither end nor can be cancelled"
-            self.context.emit(Exit(f"{problem}; --max-inflight-loads allows {limit}."))
+    def _requeue(self, request: Request) -> None:
+        self.scheduler.requeue(request)
 
     # Arrivals
 
@@ -223,8 +231,10 @@ class Engine:
             adapter=fetch.adapter,
             room=fetch.room,
             is_long=fetch.is_long,
-            num_sent=fetch.start,
+            num_offered=fetch.start,
         )
+        if link not in self._newest_ids:
+            self.context.send(link, self._pool_info)
         self._newest_ids[link] = fetch.id
         queue_s = self.timeouts.queue_s
         refusal = self._refuse_fetches() or self._refuse(len(fetch.tokens), 0, queue_s)
@@ -289,7 +299,8 @@ class Engine:
         self._newest_ids.pop(link.name, None)
         for request in self.table.on_link(link.name):
             self.scheduler.finish(request, _OWNER_LEFT)
-        self.receiver.lose_peer(link.name, link.problem or "")
+        if link.wanted_until is not None:  # We dialed it, so it is a prefill worker.
+            self.receiver.lose_peer(link.name, link.problem or "")
 
     # Operators
 

@@ -15,9 +15,13 @@ from baton.core.protocol.step import NewSeat, Result, Slice, Step
 
 
 class CopyKind(Enum):
-    WRITE = auto()  # into the blocks, from a handoff or from the host tier
-    SEND = auto()  # from the blocks to a decode worker
+    OFFER = auto()  # A decode worker may be reading the blocks.
+    READ = auto()  # from a prefill worker into the blocks
     STORE = auto()  # from the blocks to the host tier
+    RESTORE = auto()  # from the host tier into the blocks
+
+
+_LOCAL_COPIES = (CopyKind.STORE, CopyKind.RESTORE)  # The others have their handoff's deadlines.
 
 
 class Work(Struct, frozen=True):
@@ -52,10 +56,10 @@ class InFlight:
         """How long the oldest step in flight has been running."""
         return self._context.awake_s - self._step_began_s if self.steps else 0.0
 
-    def copies_of(self, kind: CopyKind) -> list[CopyWork]:
-        return [copy for copy in self.copies.values() if copy.kind is kind]
+    def copies_of(self, kind: CopyKind, request: Request) -> dict[int, CopyWork]:
+        return {id: c for id, c in self.copies.items() if c.request is request and c.kind is kind}
 
-    def launch_step(self, slices: dict[Request, Slice]) -> None:
+    def launch_step(self, slices: dict[Request, Slice], core_weight: float) -> None:
         """The slices' rows count as scheduled from now on."""
         id = self._context.mint_id()
         released = tuple([seat for seat, held in self._occupants.items() if not held.holds])
@@ -69,7 +73,13 @@ class InFlight:
             if s.seat not in self._occupants:
                 self._occupants[s.seat] = allocation
                 admitted.append(_introduce(request, allocation))
-        step = Step(id=id, released=released, admitted=(*admitted,), slices=(*slices.values(),))
+        step = Step(
+            id=id,
+            released=released,
+            admitted=(*admitted,),
+            slices=(*slices.values(),),
+            core_weight=core_weight,
+        )
         self.steps.append((step, parts))
         self._context.emit(Launch(step))
         if len(self.steps) == 1:
@@ -107,20 +117,29 @@ class InFlight:
         id = self._context.mint_id()
         allocation = _hold(request, f"copy {id}")
         self.copies[id] = CopyWork(request, allocation, kind, end)
-        if kind is CopyKind.WRITE:
+        if kind in (CopyKind.READ, CopyKind.RESTORE):
             request.num_scheduled = end
-        if len(self.copies) == 1:
+        if kind in _LOCAL_COPIES and self._count_local_copies() == 1:
             self._watch("copy", 1)
         return id, allocation.blocks
 
     def end_copy(self, id: int) -> CopyWork:
         copy = self.copies.pop(id)
         self._pool.drop_hold(copy.allocation, f"copy {id}")
-        self._watch("copy", len(self.copies))
+        if copy.kind in _LOCAL_COPIES:
+            self._watch("copy", self._count_local_copies())
         return copy
 
+    def withdraw_offers(self, request: Request) -> None:
+        """The reader need not be waited for. What it reads from now on is never confirmed."""
+        for id in self.copies_of(CopyKind.OFFER, request):
+            self.end_copy(id)
+
+    def _count_local_copies(self) -> int:
+        return sum(copy.kind in _LOCAL_COPIES for copy in self.copies.values())
+
     def _watch(self, kind: str, num_in_flight: int) -> None:
-        """Restart the watchdog for steps or for copies. It times only the oldest of them.
+        """Restart the watchdog for steps or for local copies. It times only the oldest of them.
 
         Work that is overdue may still write to its blocks, so they cannot be given to another
         request. The worker exits instead.
@@ -130,8 +149,6 @@ class InFlight:
         if not num_in_flight:
             return
         timeout_s = self._timeouts.step_s
-        if kind == "copy":
-            timeout_s += self._timeouts.peer_s  # A silent receiver loses its link first.
         stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).", is_stuck=True)
         context.watch(timeout_s, (kind, None), lambda: context.emit(stuck))
 

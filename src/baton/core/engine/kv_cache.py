@@ -71,7 +71,7 @@ class KVCache:
         request.allocation, first = allocation, len(prefix.blocks)
         request.num_scheduled = request.num_computed = first * self._block_size
         if slots := tuple(prefix.host_slots):
-            id, blocks = self._in_flight.begin_copy(CopyKind.WRITE, request, prefix.length)
+            id, blocks = self._in_flight.begin_copy(CopyKind.RESTORE, request, prefix.length)
             self._context.emit(RestoreKV(id, blocks[first : first + len(slots)], slots))
             self._counters.blocks_restored += len(slots)
         return None

@@ -1,33 +1,37 @@
-"""The decode end of a handoff: asks for the KV that a request lacks, and keeps what arrives.
+"""The decode end of a handoff: asks for the KV that a request lacks, and reads it from the peer.
 
 A request gets its blocks before it asks, so a prefill worker never waits for memory here. The
-receiver sends a `Fetch` for the tokens from `num_scheduled` to the last but one. Each `Chunk` that
-comes must begin where the one before it ended. It is written to the blocks as a copy in flight, and
-the request is READY once its handoff is closed and all its copies have ended.
+receiver sends a `Fetch` for the tokens from `num_scheduled` to the last but one. The prefill worker
+offers them in chunks, and the receiver reads each chunk from that worker's pool into its own.
 
-Only the receiver declares a handoff complete. When one fails, the chunks that came are kept, and
-the rest comes from the next prefill worker or is computed here.
+A read that ended well may still be wrong: the sender may have given up the fetch and reused the
+blocks meanwhile. So after a read the receiver sends `Taken`, and the KV counts only when the sender
+answers `Confirmed`. For example, a prompt has 100 tokens, of which 32 are cached here:
 
-For example, a prompt has 100 tokens, of which 32 are cached here:
+    Fetch(start=32) goes to prefill-0           scheduled 32, computed 32
+    Offer(32..64) comes, and a read begins      scheduled 64, computed 32
+    Offer(64..99) comes, and a read begins      scheduled 99, computed 32
+    the first read ends; Taken(64) goes out     scheduled 99, computed 32
+    Confirmed(64) comes                         scheduled 99, computed 64
+    the second read ends; Taken(99) goes out    scheduled 99, computed 64
+    prefill-0 dies                              scheduled 64, computed 64
 
-    Fetch(start=32) goes to prefill-0      scheduled 32, computed 32
-    Chunk(32..64) comes                    scheduled 64, computed 32
-    its copy ends                          scheduled 64, computed 64
-    prefill-0 dies                         Fetch(start=64) goes to prefill-1
-    Chunk(64..99) comes, its copy ends     scheduled 99, computed 99, READY
-    a step computes the last token, and samples the first of the output
+When a handoff fails, the confirmed KV is kept, and the rest comes from the next prefill worker or
+is computed here. If a read is still in flight then, the request cannot stay in blocks that the read
+may overwrite. It is admitted again, and finds its confirmed blocks in the prefix cache.
 """
 
-from collections.abc import Sized
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from baton.core.engine.in_flight import CopyKind, InFlight
+from baton.core.engine.kv_cache import KVCache
+from baton.core.engine.reads import Reads
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import EngineEffect, WriteKV
+from baton.core.protocol.events import EngineEffect
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.links import Links
-from baton.core.protocol.messages import Cancel, Chunk, Fetch, Fetching, Heartbeat
+from baton.core.protocol.messages import Cancel, Fetch, Fetching, Heartbeat, Offer, Taken
 from baton.core.protocol.state import Counters, HandoffEnd, Phase
 
 _REDIAL_FOR_S = 600.0
@@ -39,7 +43,12 @@ class Handoff:
     request: Request
     peer: str
     untried: tuple[str, ...]
-    has_begun: bool = False  # some KV has come
+    start: int  # the first token that was asked for
+    num_taken: int  # The tokens before this one have been read, and the peer has been told.
+
+    @property
+    def has_begun(self) -> bool:
+        return self.request.num_scheduled > self.start
 
 
 class Receiver:
@@ -49,20 +58,22 @@ class Receiver:
         limits: Limits,
         timeouts: Timeouts,
         table: RequestTable,
-        in_flight: InFlight,
+        cache: KVCache,
+        reads: Reads,
         links: Links,
         counters: Counters,
-        kv_bytes_per_token: int,
+        requeue: Callable[[Request], None],
     ) -> None:
         self.handoffs: dict[int, Handoff] = {}
-        self.kv_bytes_per_token = kv_bytes_per_token
         self._context = context
         self._limits = limits
         self._timeouts = timeouts
         self._table = table
-        self._in_flight = in_flight
+        self._cache = cache
+        self._reads = reads
         self._links = links
         self._counters = counters
+        self._requeue = requeue
 
     def choose_peer(self, request: Request, start: int, peers: tuple[str, ...]) -> str | None:
         """Whom to ask for the tokens from `start` on; None if it is better to compute them."""
@@ -72,14 +83,14 @@ class Receiver:
         return next(usable, None)
 
     def open(self, request: Request, peer: str, peers: tuple[str, ...]) -> None:
-        untried = peers[peers.index(peer) + 1 :]
-        handoff = Handoff(self._context.mint_id(), request, peer, untried)
+        untried, start = peers[peers.index(peer) + 1 :], request.num_scheduled
+        handoff = Handoff(self._context.mint_id(), request, peer, untried, start, start)
         self.handoffs[handoff.id] = handoff
         fetch = Fetch(
             id=handoff.id,
             labels=request.labels,
             tokens=request.tokens[: _end(request)],
-            start=request.num_scheduled,
+            start=start,
             is_long=request.is_long,
             priority=request.priority,
             salt=request.salt,
@@ -96,27 +107,41 @@ class Receiver:
         handoff = self.handoffs.get(id)
         return handoff if handoff and handoff.peer == peer else None
 
-    def receive(self, handoff: Handoff, chunk: Chunk, payload: Sized) -> None:
+    def read(self, handoff: Handoff, offer: Offer) -> None:
         request = handoff.request
-        if not (
-            request.num_scheduled == chunk.start < chunk.end <= _end(request)
-            and len(payload) == (chunk.end - chunk.start) * self.kv_bytes_per_token
-        ):
-            self.fail(handoff, f"it sent {len(payload)} bytes for {chunk}, which was not due")
+        if not request.num_scheduled == offer.start < offer.end <= _end(request):
+            self.fail(handoff, f"it offered tokens {offer.start} to {offer.end} out of turn")
             return
         # A token counts as cached only if the prefill worker did not have to compute it either.
-        request.cap_cached(chunk.num_cached)
-        handoff.has_begun = True
-        id, blocks = self._in_flight.begin_copy(CopyKind.WRITE, request, chunk.end)
-        self._context.emit(WriteKV(id, blocks, chunk, payload))
-        if chunk.end == _end(request):
+        request.cap_cached(offer.num_cached)
+        self._reads.begin(request, handoff.peer, offer)
+        self._await_kv(handoff)
+
+    def end_read(self, id: int, problem: str | None) -> None:
+        if handoff := self.handoffs.get(self._reads.end(id).offer.id):
+            if problem:
+                self.fail(handoff, problem)
+            else:
+                self.settle(handoff.request)
+
+    def commit(self, handoff: Handoff, end: int) -> None:
+        """The peer has confirmed the tokens up to `end`."""
+        request = handoff.request
+        if not max(handoff.start, request.num_computed) < end <= handoff.num_taken:
+            self.fail(handoff, f"it confirmed {end} tokens out of turn")
+            return
+        self._cache.commit(request, end)
+        if end == _end(request):
             self._close(handoff, HandoffEnd.COMPLETED)
+            self.settle(request)
         else:
             self._await_kv(handoff)
 
     def settle(self, request: Request) -> None:
-        """A request is ready once nothing more will come, and all that came is written."""
-        if request.num_computed == request.num_scheduled and not self.handoff_of(request):
+        """Go on, after a read or a restore of the request has ended, or its handoff has closed."""
+        if handoff := self.handoff_of(request):
+            self._report_taken(handoff)
+        elif request.num_computed == request.num_scheduled:
             self._table.move(request, Phase.READY)
 
     def check_known(self, peer: str, beat: Heartbeat) -> None:
@@ -126,11 +151,12 @@ class Receiver:
                 self.fail(handoff, "it no longer knows the handoff")
 
     def lose_peer(self, peer: str, problem: str) -> None:
+        self._reads.cancel_from(peer)
         for handoff in self._handoffs_with(peer):
             self.fail(handoff, problem)
 
     def fail(self, handoff: Handoff, problem: str) -> None:
-        """Keep what has arrived, and ask the next worker for the rest or compute it here."""
+        """Keep what is confirmed, and ask the next worker for the rest or compute it here."""
         request = handoff.request
         self._close(handoff, HandoffEnd.FAILED)
         peer = self.choose_peer(request, request.num_scheduled, handoff.untried)
@@ -138,7 +164,10 @@ class Receiver:
             f"The handoff of {request.labels.response_id} from {handoff.peer} failed: "
             f"{problem.rstrip('.')}. {peer or 'This worker'} will compute the rest."
         )
-        if peer:
+        if self._reads.of_handoff(handoff.id):
+            request.peers, request.may_hand_off = handoff.untried, bool(peer)
+            self._requeue(request)
+        elif peer:
             self.open(request, peer, handoff.untried)
         else:
             self.settle(request)
@@ -174,18 +203,28 @@ class Receiver:
     def _handoffs_with(self, peer: str) -> list[Handoff]:
         return [handoff for handoff in self.handoffs.values() if handoff.peer == peer]
 
+    def _report_taken(self, handoff: Handoff) -> None:
+        """KV is committed in order, so a read waits for earlier ones and for the host tier."""
+        request, running = handoff.request, self._reads.of_handoff(handoff.id)
+        end = running[0].offer.start if running else request.num_scheduled
+        if end > handoff.num_taken and request.num_computed >= handoff.start:
+            handoff.num_taken = end
+            self._context.send(handoff.peer, Taken(handoff.id, end))
+
     def _await_kv(self, handoff: Handoff) -> None:
         timeout_s = self._timeouts.queue_s
         problem = f"no KV came for {timeout_s:g} s"
         self._context.after(timeout_s, ("kv", handoff.request), lambda: self.fail(handoff, problem))
 
     def _close(self, handoff: Handoff, result: HandoffEnd) -> None:
+        request = handoff.request
         del self.handoffs[handoff.id]
-        self._context.send(handoff.request.link, Fetching(handoff.request.id, is_open=False))
-        self._context.deadlines.clear(("kv", handoff.request))
+        self._context.send(request.link, Fetching(request.id, is_open=False))
+        self._context.deadlines.clear(("kv", request))
         self._counters.handoffs[result] += 1
         if result is not HandoffEnd.COMPLETED:
-            handoff.request.cap_cached(handoff.request.num_scheduled)
+            request.num_scheduled = max(handoff.start, request.num_computed)
+            request.cap_cached(request.num_scheduled)
             self._context.send(handoff.peer, Cancel(handoff.id))
 
 

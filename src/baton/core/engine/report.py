@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 def report(engine: "Engine", inspect: Inspect) -> WorkerState:
     table, pool, counters = engine.table, engine.cache.pool, engine.counters
     response_id = inspect.timelines_of
+    stranded = {block for read in engine.reads.stranded for block in read.blocks}
     return WorkerState(
         limits=engine.limits,
         timeouts=engine.timeouts,
-        kv_bytes_per_token=engine.receiver.kv_bytes_per_token,
+        kv_bytes_per_token=engine.kv_bytes_per_token,
         counters=replace(counters, handoffs=counters.handoffs.copy()),
         num_requests={phase: len(view) for phase, view in table.in_phase.items()},
         num_loads=len(table.loads),
@@ -38,8 +39,8 @@ def report(engine: "Engine", inspect: Inspect) -> WorkerState:
         num_held_blocks=len(pool.held),
         num_host_blocks=len(engine.cache.host.slot_of),
         num_held_adapter_slots=sum(map(bool, pool.adapters.num_users)),
-        num_stranded_transfers=engine.stranded.num_transfers,
-        num_stranded_bytes=engine.stranded.num_bytes,
+        num_stranded_transfers=engine.reads.num_stranded_handoffs,
+        num_stranded_bytes=len(stranded) * engine.limits.block_size * engine.kv_bytes_per_token,
         peers={
             link.name: link.problem or link.state
             for link in engine.links.by_name.values()
@@ -127,6 +128,6 @@ def _spans(entries: list[tuple[Phase, float]]) -> list[PhaseSpan]:
 
 def _recent_steps(engine: "Engine") -> list[StepRecord]:
     return [
-        StepRecord(int(t.rows), int(t.pairs), int(t.context), int(t.logit_rows), duration_s)
-        for t, duration_s in engine.costs.recent
+        StepRecord(int(t.rows), int(t.pairs), int(t.context), int(t.logit_rows), *timing)
+        for t, *timing in engine.costs.recent
     ]

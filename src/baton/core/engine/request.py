@@ -82,7 +82,7 @@ class Request:
     num_scheduled: int = 0
     num_computed: int = 0
     num_cached: int = sys.maxsize  # tokens that no worker had to compute, once admitted
-    num_sent: int = 0
+    num_offered: int = 0  # of a fetch's tokens, including those that its owner already had
     scheduled_at: float = -math.inf  # when it last got a row in a step
     has_started: bool = False
     prompt_logprobs: list[Token] | None = None  # those so far; None if none are owed

@@ -21,6 +21,8 @@ memory until they return, and their results for it are dropped. A step that no r
 more is abandoned, so that it returns early.
 """
 
+import math
+
 from baton.core.engine.admission import Admission
 from baton.core.engine.batching import Batcher
 from baton.core.engine.in_flight import InFlight
@@ -29,13 +31,14 @@ from baton.core.engine.preparation import Preparation
 from baton.core.engine.receiver import Receiver
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import EngineEffect
+from baton.core.protocol.events import EngineEffect, StepDone
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Finished, Outcome, Output, PromptLogprobs, Reason
 from baton.core.protocol.outcomes import FAILURES
 from baton.core.protocol.state import Counters, HandoffEnd, Phase
 from baton.core.protocol.step import Result, Slice, Token
 
+_WEIGHT_TOLERANCE = 0.05
 _HANDOFF_ENDS = {
     Reason.STOP: HandoffEnd.COMPLETED,
     Reason.CANCELLED: HandoffEnd.CANCELLED,
@@ -74,23 +77,23 @@ class Scheduler:
         while len(self._in_flight.steps) < self._limits.steps_in_flight:
             preempted = self._grow_running()
             if slices := self._batcher.plan():
-                self._in_flight.launch_step(slices)
+                self._in_flight.launch_step(slices, self._batcher.weigh(slices))
             elif not preempted:
                 return
             self._admit()
 
-    def end_step(self, results: list[Result], duration_s: float) -> None:
-        step, parts = self._in_flight.end_step(results)
+    def end_step(self, done: StepDone) -> None:
+        step, parts = self._in_flight.end_step(done.results)
         self._counters.steps += 1
-        self._batcher.observe(step, results, duration_s)
-        for s, work, result in zip(step.slices, parts, results, strict=True):
+        self._batcher.observe(step, done)
+        for s, work, result in zip(step.slices, parts, done.results, strict=True):
             if work.is_current:
                 self._take_result(work.request, s, result)
 
     def finish(self, request: Request, outcome: Outcome, tokens: tuple[Token, ...] = ()) -> None:
         """Every request ends here. Its memory returns once no step or copy holds it."""
         if request.phase is Phase.FINISHED:
-            return  # An abort can cross the copy that ends a fetch.
+            return  # One event can give a request two reasons to end.
         # After any other ending the memory is wanted at once, and an offload would hold it.
         self._vacate(request, offload=outcome.reason in (Reason.STOP, Reason.LENGTH))
         self._table.move(request, Phase.FINISHED)
@@ -99,18 +102,19 @@ class Scheduler:
         self._context.deadlines.clear(("request", request))
         self._context.send(request.link, Finished(request.id, outcome, tokens))
         if request.is_fetch:
+            self._in_flight.withdraw_offers(request)
             self._counters.handoffs[_HANDOFF_ENDS.get(outcome.reason, HandoffEnd.FAILED)] += 1
 
     def preempt(self, request: Request) -> None:
         """Take a request's memory, and put it back at its old place in the queue."""
-        self._requeue(request)
+        self.requeue(request)
         self._counters.preemptions += 1
 
     def count_repeats(self, most: int) -> int:
         """How often the running step could be repeated before there is anything to decide.
 
         That is so while every step in flight gives each running request one token, none of them
-        reaches its length limit, and the blocks last.
+        reaches its length limit, the blocks last, and their claim to shared cores stays the same.
         """
         running, steps, limits = self._running, self._in_flight.steps, self._limits
         count = min((r.max_length - 1 - r.num_scheduled for r in running), default=0)
@@ -119,6 +123,9 @@ class Scheduler:
         for step, parts in steps:
             requests = [work.request if work.is_current else None for work in parts]
             if requests != running or not all(s.samples and s.max_rows == 1 for s in step.slices):
+                return 0
+            weight = self._batcher.weigh(dict(zip(running, step.slices, strict=True)))
+            if not math.isclose(step.core_weight, weight, rel_tol=_WEIGHT_TOLERANCE):
                 return 0
         count = min(count, most)
         while count and not self._cache.can_extend({r: r.num_scheduled + count for r in running}):
@@ -134,7 +141,7 @@ class Scheduler:
             self._cache.extend(request, request.num_scheduled + num_repeats)
         self._in_flight.repeat_step(num_repeats)
 
-    def _requeue(self, request: Request) -> None:
+    def requeue(self, request: Request) -> None:
         self._vacate(request, offload=True)
         self._table.move(request, Phase.WAITING)
         if request.prompt_logprobs is not None:
@@ -222,4 +229,4 @@ class Scheduler:
         else:
             self._context.send(request.link, Output(request.id, tokens))
             if self._outgrew_short_context(request):
-                self._requeue(request)
+                self.requeue(request)

@@ -1,20 +1,18 @@
 """What a shell tells the core (events), and what the core has it do (effects).
 
-A shell carries out effects in order. Steps end in the order of their launch. Writes, stores and
-restores of KV run in one order of their own.
+A shell carries out effects in order. Steps end in the order of their launch. Stores and
+restores of KV run in one order of their own. Reads of KV from a peer may end in any order.
 After `LinkDown` or `Close`, nothing more arrives from that connection, and sends to it are dropped.
 """
-
-from collections.abc import Sized
 
 from msgspec import Struct
 
 from baton.core.protocol.messages import (
-    Chunk,
     Command,
     Generation,
     Hello,
     Message,
+    Offer,
     Outcome,
     Reply,
     Role,
@@ -46,7 +44,6 @@ class LinkDown(_Record, frozen=True):
 class Received(_Record, frozen=True):
     link: str
     message: Message
-    payload: Sized = b""
 
 
 class Drain(_Record, frozen=True):
@@ -61,12 +58,20 @@ class Drain(_Record, frozen=True):
 class StepDone(_Record, frozen=True):
     results: list[Result]  # one for each slice
     duration_s: float  # without its wait behind earlier steps; 0 if it was abandoned
+    core_share: float = 1.0  # how much of the shared cores it had, on average
 
 
 class CopyDone(_Record, frozen=True):
-    """A copy no longer touches its blocks."""
+    """A store or a restore no longer touches its blocks."""
 
     id: int
+
+
+class ReadDone(_Record, frozen=True, tag=True):
+    """A read no longer touches its blocks. After a problem, they may hold anything."""
+
+    id: int
+    problem: str | None = None
 
 
 class GrammarCompiled(_Record, frozen=True):
@@ -78,13 +83,6 @@ class GrammarCompiled(_Record, frozen=True):
 class AdapterLoaded(_Record, frozen=True):
     slot: int
     has_failed: bool = False
-
-
-class Stranded(_Record, frozen=True):
-    """The transfers that nobody waits for, that cannot be cancelled, and what they still hold."""
-
-    num_transfers: int
-    num_bytes: int
 
 
 # Events for the router.
@@ -181,20 +179,31 @@ class LoadAdapter(_Record, frozen=True):
     adapter: Adapter
 
 
-class SendKV(_Record, frozen=True):
-    """Done once the bytes have left, or the link is down."""
+class ExpectReads(_Record, frozen=True, tag=True):
+    """A peer is about to read from our pool. Some transports have to poll for that."""
 
-    id: int
-    blocks: tuple[int, ...]
-    chunk: Chunk
+
+class OpenReader(_Record, frozen=True, tag=True):
     link: str
+    description: bytes  # of the peer's pool
 
 
-class WriteKV(_Record, frozen=True):
+class ReadKV(_Record, frozen=True, tag=True):
+    """Read what a peer has offered into `blocks`, of which the first holds the offer's `start`.
+
+    The read may overwrite the rest of the last block, but nothing before `start`.
+    """
+
     id: int
+    link: str
+    offer: Offer
     blocks: tuple[int, ...]
-    chunk: Chunk
-    payload: Sized
+
+
+class CloseReader(_Record, frozen=True, tag=True):
+    """Cancel the reads from this peer, if the transport can. Each still reports its end."""
+
+    link: str
 
 
 class StoreKV(_Record, frozen=True):
@@ -266,12 +275,13 @@ class WorkerRemoved(_Record, frozen=True):
     url: str
 
 
-Copy = SendKV | WriteKV | StoreKV | RestoreKV
+Copy = StoreKV | RestoreKV
+Transfer = ExpectReads | OpenReader | ReadKV | CloseReader
 SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
-EngineEvent = SharedEvent | StepDone | CopyDone | GrammarCompiled | AdapterLoaded | Stranded
+EngineEvent = SharedEvent | StepDone | CopyDone | ReadDone | GrammarCompiled | AdapterLoaded
 RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
 SharedEffect = Dial | Send | Close | Log | Exit
-EngineEffect = Launch | AbandonStep | Copy | CompileGrammar | DropGrammar | LoadAdapter
+EngineEffect = Launch | AbandonStep | Copy | Transfer | CompileGrammar | DropGrammar | LoadAdapter
 RouterEffect = (
     DeliverPromptLogprobs | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved
 )

@@ -23,6 +23,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     target_step_s: float | None = None
     num_host_blocks: int = 0
     max_loras: int = 1
+    num_sharing: int = 1  # the workers that lend each other cores, this one included
     short_context: int | None = None  # See `Request.is_long`.
 
     @property
@@ -53,6 +54,10 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    def block_range(self, start: int, end: int) -> slice:
+        """The part of a block table that holds these tokens."""
+        return slice(start // self.block_size, self.blocks_for(end))
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):

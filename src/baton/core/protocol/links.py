@@ -7,7 +7,7 @@ The end that dialed then redials with back-off, and the other end forgets the li
 """
 
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Never, assert_never
 
@@ -50,7 +50,7 @@ class Links:
         context: Context[Never],
         timeouts: Timeouts,
         heartbeat_for: Callable[[str], Heartbeat],
-        on_message: Callable[[str, Message, Sized], None],
+        on_message: Callable[[str, Message], None],
         on_lost: Callable[[Link], None],
         on_up: Callable[[Link], None] = lambda link: None,
     ) -> None:
@@ -66,7 +66,7 @@ class Links:
         match event:
             case Received():
                 if self._hear(event):
-                    self._on_message(event.link, event.message, event.payload)
+                    self._on_message(event.link, event.message)
             case LinkUp():
                 self._connected(event)
             case LinkDown():

@@ -125,6 +125,13 @@ class Fetch(_Message, frozen=True, kw_only=True):
     age_s: float
 
 
+class Taken(_Message, frozen=True):
+    """The owner of a fetch has read all that was offered, up to token `end`."""
+
+    id: int
+    end: int
+
+
 class Cancel(_Message, frozen=True):
     id: int
 
@@ -156,13 +163,27 @@ class Output(_Message, frozen=True):
     tokens: tuple[Token, ...]
 
 
-class Chunk(_Message, frozen=True):
-    """Heads the KV bytes of the tokens from `start` to `end`."""
+class PoolInfo(_Message, frozen=True):
+    """How to read the sender's KV pool. It is sent once on a link, before the first offer."""
+
+    description: bytes  # Only the transport reads it.
+
+
+class Offer(_Message, frozen=True):
+    """The KV of the tokens from `start` to `end` may be read from these blocks of the sender."""
 
     id: int
     start: int
     end: int
+    blocks: tuple[int, ...]  # The first one holds token `start`.
     num_cached: int
+
+
+class Confirmed(_Message, frozen=True):
+    """The answer to `Taken`: the sender held the blocks until then, so what was read is right."""
+
+    id: int
+    end: int
 
 
 class Finished(_Message, frozen=True):
@@ -244,12 +265,15 @@ class Heartbeat(_Message, frozen=True, kw_only=True):
 Message = (
     Submit
     | Fetch
+    | Taken
     | Cancel
     | Fetching
     | Started
     | PromptLogprobs
     | Output
-    | Chunk
+    | PoolInfo
+    | Offer
+    | Confirmed
     | Finished
     | Call
     | Reply

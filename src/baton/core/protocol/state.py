@@ -117,6 +117,7 @@ class StepRecord(Struct, frozen=True):
     context: int
     logit_rows: int
     duration_s: float
+    core_share: float = 1.0
 
 
 class WorkerState(Struct, frozen=True, kw_only=True):

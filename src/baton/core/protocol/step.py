@@ -80,6 +80,7 @@ class Step(Struct, frozen=True, kw_only=True):
     released: tuple[int, ...] = ()
     admitted: tuple[NewSeat, ...] = ()
     slices: tuple[Slice, ...] = ()
+    core_weight: float = 1.0  # its claim to cores that other workers want too
 
 
 class Token(Struct, frozen=True, array_like=True):

@@ -4,7 +4,6 @@
 takes an event and the time, and returns the effects that its shell must carry out.
 """
 
-from collections.abc import Sized
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -162,7 +161,7 @@ class Router:
             violations.append("the streams' attempts are not those of the workers that are up")
         return violations
 
-    def _receive(self, link: str, message: Message, payload: Sized) -> None:
+    def _receive(self, link: str, message: Message) -> None:
         worker = self.workers[link]
         match message:
             case Output() | Fetching() | Started() | PromptLogprobs() | Finished():

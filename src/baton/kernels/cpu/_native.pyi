@@ -25,6 +25,9 @@ def instruction_sets() -> tuple[str, ...]:
 def new_context(instruction_set: str, num_threads: int, /) -> Context:
     """The threads, the caller's among them. The others end when the context is collected."""
 
+def share_cores(context: Context, fd: int, num_workers: int, own: int, /) -> None: ...
+def claim_cores(context: Context, weight: float, /) -> None: ...
+def withheld_seconds(context: Context, /) -> float: ...
 def new_plan(
     memory: NDArray[np.uint8],
     dtype: int,

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.cache_spec import CacheGroup
+from baton.host import SharedCores
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.memory import Result, as_array, is_reused, reserve
 from baton.kernels.cpu.packed import Allocate, Placement, Private
@@ -61,6 +62,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
 
     device = torch.device("cpu")
     dtype = torch.float32
+    can_map_weights = True
 
     def __init__(self, num_threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _native.instruction_sets()[0]
@@ -71,6 +73,21 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         self._embedded, self._normalized, self._added = Result(), Result(), Result()
         self._projected, self._gated, self._activated = Result(), Result(), Result()
         self._attended, self._mixed, self._logits = Result(), Result(), Result()
+
+    @classmethod
+    def sharing(cls, cores: SharedCores) -> "CpuKernels":
+        """Kernels with a thread for each of the cores, which use as many as they are granted."""
+        kernels = cls(cores.num_cores)
+        kernels.num_sharing = cores.num_workers
+        _native.share_cores(kernels._context, cores.board_fd, cores.num_workers, cores.place)
+        return kernels
+
+    def claim_cores(self, weight: float) -> None:
+        if self.num_sharing > 1:
+            _native.claim_cores(self._context, weight)
+
+    def withheld_seconds(self) -> float:
+        return _native.withheld_seconds(self._context) if self.num_sharing > 1 else 0.0
 
     @contextmanager
     def placing(self, placement: Placement) -> Iterator[None]:

@@ -1,13 +1,16 @@
 """A rank after the first. It runs its shard of each batch, and decides nothing."""
 
+import threading
 from multiprocessing.connection import Connection
 from typing import assert_never
 
 import torch
 
+from baton.core.protocol.events import ReadDone, Transfer
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
 from baton.model.weights import Weights
+from baton.runner.endpoints import open_endpoint
 from baton.runner.gpu_memory import explain_out_of_memory
 from baton.runner.load import find_device, load_shard
 from baton.runner.preflight import shard_of
@@ -19,6 +22,7 @@ from baton.runner.ranks.messages import (
     Connect,
     CopyKV,
     Done,
+    OpenPool,
     PutAdapter,
     RankArgs,
     RankCall,
@@ -26,13 +30,16 @@ from baton.runner.ranks.messages import (
 )
 from baton.runner.stage import Stage
 from baton.settings import Settings
+from baton.transport.kv.doors import OwnDoor
+from baton.transport.kv.endpoint import Endpoint
 
 
 class Follower:
     _stage: Stage
+    _endpoint: Endpoint
 
-    def __init__(self, args: RankArgs, host: str, clock: BusyClock) -> None:
-        settings = Settings(**args.settings)
+    def __init__(self, args: RankArgs, host: str, clock: BusyClock, transfers: Connection) -> None:
+        self._settings = settings = Settings(**args.settings)
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         shard = shard_of(settings, args.rank)
         spec = read_config(checkpoint)
@@ -42,6 +49,7 @@ class Follower:
             self._decoder = load_shard(settings, spec, weights, self._device, shard)
         self.digests = weights.digests
         self._leader, self._host, self._clock = args.host, host, clock
+        self._transfers, self._reporting = transfers, threading.Lock()
 
     @torch.no_grad()
     def run_steps(self, connection: Connection) -> None:
@@ -64,11 +72,26 @@ class Follower:
                 reply = self._answer(call)
             messages.send(connection, reply)
 
+    def run_transfers(self) -> None:
+        while True:
+            effect = messages.receive(self._transfers)
+            assert isinstance(effect, Transfer)
+            self._endpoint.perform(effect)
+
+    def _report(self, done: ReadDone) -> None:
+        with self._reporting:
+            messages.send(self._transfers, done)
+
     def _answer(self, call: RankCall) -> Done:
         match call:
             case Allocate():
                 with explain_out_of_memory(self._device):
                     self._stage = Stage(self._decoder, call.limits, call.kv_dtype, call.num_blocks)
+            case OpenPool():
+                door = OwnDoor(call.worker_host, self._host)
+                pool, index = self._stage.pool, self._decoder.shard.tensor_index
+                self._endpoint = open_endpoint(self._settings, pool, index, door, self._report)
+                return Done(pool=self._endpoint.pool)
             case PutAdapter():
                 self._stage.put_adapter(call.slot, call.files)
             case CopyKV():

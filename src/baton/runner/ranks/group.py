@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
+from multiprocessing.connection import Connection
 
 import torch
 
@@ -15,9 +16,10 @@ from baton.runner.ranks.blame import BusyClock, name_stuck_rank
 from baton.runner.ranks.collectives import TIMEOUT, Collectives, RankLost, dist
 from baton.runner.ranks.hosts import RankHost
 from baton.runner.ranks.joining import Channels, RankListener
-from baton.runner.ranks.messages import Connect, Done, RankArgs, RankCall, RunBatch
+from baton.runner.ranks.messages import Connect, Done, OpenPool, RankArgs, RankCall, RunBatch
 from baton.runner.ranks.monitor import RankMonitor
 from baton.settings import Settings
+from baton.transport.kv.endpoint import RankPool
 
 
 class Group:
@@ -44,6 +46,10 @@ class Group:
         """The digests of the tensors that the followers have read."""
         return self._monitor.digests
 
+    @property
+    def transfer_channels(self) -> list[Connection]:
+        return [channels.transfers for channels in self._channels]
+
     def start(self, settings: Settings) -> None:
         """Start the followers' processes, and wait until they have joined."""
         self.shard, self._timeout_s = shard_of(settings), settings.step_timeout
@@ -66,6 +72,10 @@ class Group:
         store = dist.TCPStore(host, port, None, True, TIMEOUT, master_listen_fd=listener.detach())
         self.tell_all(Connect(port))
         self.peers = Collectives(self.shard, store, host, device, self._step_clock)
+
+    def open_pools(self, worker_host: str) -> list[RankPool]:
+        """Let other workers read the followers' pools, and return how they can."""
+        return [done.pool for done in self.call_all(OpenPool(worker_host)) if done.pool]
 
     def tell_all(self, message: Connect | RunBatch) -> None:
         """Send a message that gets no reply. Only the step thread may call this."""

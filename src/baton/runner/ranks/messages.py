@@ -7,12 +7,14 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from baton.core.protocol.events import ReadDone, Transfer
 from baton.core.protocol.limits import Limits
 from baton.kernels.interface import Batch
 from baton.model.adapters import AdapterFiles
 from baton.runner.stage import Variant
+from baton.transport.kv.endpoint import RankPool
 
-Purpose = Literal["steps", "calls"]
+Purpose = Literal["steps", "calls", "transfers"]
 
 
 class RankArgs(Struct, frozen=True):
@@ -30,7 +32,7 @@ class _Message(Struct, frozen=True, tag=True):
     pass
 
 
-# The first message on each of a rank's two connections.
+# The first message on each of a rank's connections.
 
 
 class Joining(_Message, frozen=True):
@@ -87,6 +89,12 @@ class Allocate(_Message, frozen=True):
     num_blocks: int
 
 
+class OpenPool(_Message, frozen=True):
+    """Let other workers read the pool."""
+
+    worker_host: str  # the address to which the worker's own port is bound
+
+
 class PutAdapter(_Message, frozen=True):
     slot: int
     files: AdapterFiles
@@ -103,10 +111,12 @@ class CopyKV(_Message, frozen=True):
 
 class Done(_Message, frozen=True):
     kv: bytes = b""
+    pool: RankPool | None = None
 
 
-RankCall = Allocate | PutAdapter | CopyKV
-RankMessage = Joining | Connect | RunBatch | RankHeartbeat | Loaded | Failed | RankCall | Done
+RankCall = Allocate | OpenPool | PutAdapter | CopyKV
+_Report = RankHeartbeat | Loaded | Failed
+RankMessage = Joining | Connect | RunBatch | _Report | RankCall | Done | Transfer | ReadDone
 _DECODER = msgspec.msgpack.Decoder(RankMessage)
 
 

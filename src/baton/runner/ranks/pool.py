@@ -16,7 +16,7 @@ _Bytes = NDArray[np.uint8]
 
 
 class ShardedPool:
-    """Rank 0 gathers each read from all ranks, and splits each write among them."""
+    """The host tier is on rank 0, which gathers each read and splits each write."""
 
     def __init__(self, own: KVPool, group: Group, model: ModelSpec, kv_dtype: str) -> None:
         self.spec: CacheSpec = model.cache(kv_dtype)

@@ -2,11 +2,13 @@
 
 #include "context.h"
 
+#include <errno.h>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
 
-enum { MAX_THREADS = 1024, MAX_INSTRUCTION_SETS = 3 };
+enum { MAX_THREADS = 1024, MAX_WEIGHT = 64, MAX_INSTRUCTION_SETS = 3 };
 
 static const char CONTEXT[] = "baton.Context";
 
@@ -72,4 +74,36 @@ PyObject *new_context(PyObject *module, PyObject *args) {
         Py_CLEAR(capsule);
     }
     return capsule;
+}
+
+PyObject *share_cores(PyObject *module, PyObject *args) {
+    Context *context;
+    int fd, num_workers, own;
+    if (!PyArg_ParseTuple(args, "O&iii", to_context, &context, &fd, &num_workers, &own))
+        return NULL;
+    if (own < 0 || own >= num_workers)
+        return PyErr_Format(PyExc_ValueError, "There is no worker %d among %d.", own, num_workers);
+    int error;
+    WITHOUT_GIL(context, error = pool_share(context->pool, fd, num_workers, own) ? 0 : errno);
+    errno = error;
+    return error ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+PyObject *claim_cores(PyObject *module, PyObject *args) {
+    Context *context;
+    double weight;
+    if (!PyArg_ParseTuple(args, "O&d", to_context, &context, &weight)) return NULL;
+    if (!(weight >= 1.0 / MAX_WEIGHT && weight <= MAX_WEIGHT))
+        return PyErr_Format(PyExc_ValueError, "A weight must be 1/%d to %d.", MAX_WEIGHT,
+                            MAX_WEIGHT);
+    WITHOUT_GIL(context, pool_begin_step(context->pool, (int)(weight * POOL_UNIT_WEIGHT + 0.5)));
+    Py_RETURN_NONE;
+}
+
+PyObject *withheld_seconds(PyObject *module, PyObject *args) {
+    Context *context;
+    if (!PyArg_ParseTuple(args, "O&", to_context, &context)) return NULL;
+    double seconds;
+    WITHOUT_GIL(context, seconds = pool_withheld_s(context->pool));
+    return PyFloat_FromDouble(seconds);
 }

@@ -21,6 +21,9 @@ typedef struct {
 
 PyObject *instruction_sets(PyObject *module, PyObject *args);
 PyObject *new_context(PyObject *module, PyObject *args);
+PyObject *share_cores(PyObject *module, PyObject *args);
+PyObject *claim_cores(PyObject *module, PyObject *args);
+PyObject *withheld_seconds(PyObject *module, PyObject *args);
 
 // A converter for PyArg_ParseTuple's "O&".
 int to_context(PyObject *object, void *context);

@@ -245,6 +245,9 @@ static PyObject *sample(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"new_context", new_context, METH_VARARGS, NULL},
+    {"share_cores", share_cores, METH_VARARGS, NULL},
+    {"claim_cores", claim_cores, METH_VARARGS, NULL},
+    {"withheld_seconds", withheld_seconds, METH_VARARGS, NULL},
     {"new_plan", new_plan, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"adopt", adopt, METH_VARARGS, NULL},

@@ -1,6 +1,9 @@
 // A job is dealt out in equal shares, so that each thread streams through its own stretch of
 // memory. A thread that runs out of work steals from the back of another's share. So the
 // caller waits for items in progress, and never for a thread that is asleep or has no core.
+//
+// A pool that shares its cores with other processes has a thread for every core, and uses as many
+// as the board grants. The caller asks again between items, so a core changes hands in mid-job.
 
 #include "pool.h"
 
@@ -14,10 +17,13 @@
 #include <string.h>
 #include <time.h>
 
+#include "board.h"
+
 enum {
     LINE = 128,  // Keeps counters apart even where cache lines are fetched in pairs.
     PREFETCH_BYTES = 256 << 10,  // for each thread; it must fit into the second-level cache
     PREFETCH_STEP = 512,         // of each stream, between two looks for a job
+    CLAIM_EVERY_NS = 50 * 1000,
     SPIN_NS = 10 * 1000,
     SLEEP_AFTER_NS = 200 * 1000,  // Longer than Python takes between two kernels of a step.
 };
@@ -39,16 +45,21 @@ typedef struct {
 struct Pool {
     Counter jobs_posted;
     Counter items_done;  // Over all jobs.
+    Counter raises;      // of num_active
     Task task;
     const void *job;
     Thread *threads;  // threads[0] is the calling thread.
     int num_threads;
+    _Atomic int num_active;  // The threads from this one on sleep.
     _Atomic bool closing;
     _Alignas(LINE) const char *_Atomic next_start;  // These three are the forecast.
     _Atomic int64_t next_stream_bytes, next_num_streams;
     _Alignas(LINE) pthread_mutex_t caller;
     void *scratch;
     size_t scratch_bytes;
+    Board board;
+    int weight;
+    int64_t claimed_ns, withheld_ns;  // `withheld_ns` is summed over the threads.
 };
 
 static int64_t now_ns(void) {
@@ -84,6 +95,14 @@ static void counter_add(Counter *counter, uint64_t amount) {
     pthread_cond_broadcast(&counter->raised);
 }
 
+static void counter_sleep(Counter *counter, uint64_t target) {
+    pthread_mutex_lock(&counter->mutex);
+    counter->num_sleepers++;
+    while (counter->value < target) pthread_cond_wait(&counter->raised, &counter->mutex);
+    counter->num_sleepers--;
+    pthread_mutex_unlock(&counter->mutex);
+}
+
 // Spins, then offers its core to whoever wants it, then sleeps.
 static void counter_await(Counter *counter, uint64_t target) {
     if (counter->value >= target) return;
@@ -94,11 +113,29 @@ static void counter_await(Counter *counter, uint64_t target) {
             sched_yield();
         if (counter->value >= target) return;
     }
-    pthread_mutex_lock(&counter->mutex);
-    counter->num_sleepers++;
-    while (counter->value < target) pthread_cond_wait(&counter->raised, &counter->mutex);
-    counter->num_sleepers--;
-    pthread_mutex_unlock(&counter->mutex);
+    counter_sleep(counter, target);
+}
+
+// For the caller: renews the pool's claim, and sleeps for as long as it is granted no core.
+static void await_cores(Pool *pool) {
+    if (!pool->board.claims) return;
+    for (;;) {
+        int64_t now = now_ns(), elapsed = now - pool->claimed_ns;
+        int num_active = pool->num_active;
+        if (num_active && elapsed < CLAIM_EVERY_NS) return;
+        pool->withheld_ns += elapsed * (pool->num_threads - num_active);
+        pool->claimed_ns = now;
+        Grant grant = board_claim(&pool->board, pool->num_threads, pool->weight, now);
+        if (grant.num_cores != num_active) pool->num_active = grant.num_cores;
+        if (grant.num_cores > num_active && grant.num_cores > 1) counter_add(&pool->raises, 1);
+        if (grant.num_cores) return;
+        nanosleep(&(struct timespec){0, grant.wait_ns}, NULL);
+    }
+}
+
+static bool may_work(Pool *pool, int thread) {
+    if (thread == 0) await_cores(pool);
+    return thread < pool->num_active;
 }
 
 // Returns an item of the share, or -1 if it is empty.
@@ -119,7 +156,7 @@ static void work(Pool *pool, int thread) {
         Thread *owner = &pool->threads[(thread + i) % pool->num_threads];
         // The job is read after the claim, which keeps it alive: a late thread may have been woken
         // for an earlier one.
-        for (int64_t item; (item = claim(owner, i == 0)) >= 0; num_done++)
+        for (int64_t item; may_work(pool, thread) && (item = claim(owner, i == 0)) >= 0; num_done++)
             pool->task(pool->job, item, thread);
     }
     if (num_done) counter_add(&pool->items_done, num_done);
@@ -130,7 +167,9 @@ static void work(Pool *pool, int thread) {
 static void prefetch_until_job(Pool *pool, int thread, uint64_t num_seen, uintptr_t *from,
                                int64_t *offset) {
     int64_t stream_bytes = pool->next_stream_bytes, num_streams = pool->next_num_streams;
-    int64_t share_bytes = stream_bytes / pool->num_threads;
+    int num_active = pool->num_active;
+    if (thread >= num_active) return;
+    int64_t share_bytes = stream_bytes / num_active;
     uintptr_t start = (uintptr_t)pool->next_start + thread * share_bytes;
     if (start != *from) *from = start, *offset = 0;
     for (; *offset < share_bytes; *offset += PREFETCH_STEP) {
@@ -144,28 +183,34 @@ static void prefetch_until_job(Pool *pool, int thread, uint64_t num_seen, uintpt
 static void *serve(void *argument) {
     Thread *self = argument;
     Pool *pool = self->pool;
+    int thread = (int)(self - pool->threads);
     uintptr_t from = 0;
     int64_t offset = 0;
     for (uint64_t num_seen = 0;;) {
-        prefetch_until_job(pool, (int)(self - pool->threads), num_seen, &from, &offset);
-        counter_await(&pool->jobs_posted, num_seen + 1);
+        uint64_t num_raises = pool->raises.value;
+        if (thread < pool->num_active || pool->closing) {
+            prefetch_until_job(pool, thread, num_seen, &from, &offset);
+            counter_await(&pool->jobs_posted, num_seen + 1);
+        } else {
+            counter_sleep(&pool->raises, num_raises + 1);
+        }
         num_seen = pool->jobs_posted.value;
         if (pool->closing) return NULL;
-        work(pool, (int)(self - pool->threads));
+        work(pool, thread);
     }
 }
 
 void pool_run(Pool *pool, Task task, const void *job, int64_t num_items) {
     if (num_items <= 1 || pool->num_threads == 1) {
-        for (int64_t item = 0; item < num_items; item++) task(job, item, 0);
+        for (int64_t item = 0; item < num_items && may_work(pool, 0); item++) task(job, item, 0);
         return;
     }
+    await_cores(pool);
     uint64_t target = pool->items_done.value + num_items;
     pool->task = task;
     pool->job = job;
-    for (int i = 0; i < pool->num_threads; i++) {
-        uint64_t first = num_items * i / pool->num_threads;
-        uint64_t end = num_items * (i + 1) / pool->num_threads;
+    for (int i = 0, num_active = pool->num_active; i < num_active; i++) {
+        uint64_t first = num_items * i / num_active, end = num_items * (i + 1) / num_active;
         atomic_store_explicit(&pool->threads[i].share, first << 32 | end, memory_order_release);
     }
     counter_add(&pool->jobs_posted, 1);
@@ -178,6 +223,20 @@ void pool_forecast(Pool *pool, Forecast forecast) {
     atomic_store_explicit(&pool->next_stream_bytes, forecast.stream_bytes, memory_order_relaxed);
     atomic_store_explicit(&pool->next_num_streams, forecast.num_streams, memory_order_relaxed);
 }
+
+bool pool_share(Pool *pool, int fd, int num_workers, int own) {
+    board_close(&pool->board);
+    pool_begin_step(pool, POOL_UNIT_WEIGHT);
+    return board_open(&pool->board, fd, num_workers, own);
+}
+
+void pool_begin_step(Pool *pool, int weight) {
+    pool->weight = weight;
+    pool->claimed_ns = now_ns() - CLAIM_EVERY_NS;
+    pool->withheld_ns = 0;
+}
+
+double pool_withheld_s(const Pool *pool) { return 1e-9 * pool->withheld_ns / pool->num_threads; }
 
 static void *allocate(size_t num_bytes) {
     void *memory;
@@ -209,7 +268,8 @@ Pool *pool_new(int num_threads) {
     }
     memset(pool, 0, num_bytes);
     pool->threads = (Thread *)(pool + 1);
-    pool->num_threads = num_threads;
+    pool->num_active = pool->num_threads = num_threads;
+    counter_init(&pool->raises);
     counter_init(&pool->jobs_posted);
     counter_init(&pool->items_done);
     pthread_mutex_init(&pool->caller, NULL);
@@ -225,7 +285,10 @@ Pool *pool_new(int num_threads) {
 void pool_free(Pool *pool) {
     pool->closing = true;
     counter_add(&pool->jobs_posted, 1);
+    counter_add(&pool->raises, 1);
     for (int i = 1; i < pool->num_threads; i++) pthread_join(pool->threads[i].id, NULL);
+    board_close(&pool->board);
+    counter_destroy(&pool->raises);
     counter_destroy(&pool->jobs_posted);
     counter_destroy(&pool->items_done);
     pthread_mutex_destroy(&pool->caller);

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -18,6 +19,18 @@ int pool_size(const Pool *pool);
 // A pool serves one caller at a time: hold its lock around the functions that follow.
 void pool_lock(Pool *pool);
 void pool_unlock(Pool *pool);
+
+enum { POOL_UNIT_WEIGHT = 256 };
+
+// From now on, divide the pool's cores with the other workers that have the file `fd`. Returns
+// false and sets errno on failure.
+bool pool_share(Pool *pool, int fd, int num_workers, int own);
+
+// Sets the weight of the pool's claim to shared cores, and sets `pool_withheld_s` back to 0.
+void pool_begin_step(Pool *pool, int weight);
+
+// The time lost to other workers, in seconds of all the pool's cores.
+double pool_withheld_s(const Pool *pool);
 
 // Does items 0 to num_items - 1, fewer than 2^32. A thread mostly gets consecutive ones, in order.
 void pool_run(Pool *pool, Task task, const void *job, int64_t num_items);

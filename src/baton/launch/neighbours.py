@@ -1,0 +1,39 @@
+"""Finds the workers of `baton serve` that lend each other cores, or map the same weights."""
+
+import os
+
+from baton.host import Neighbours, SharedCores, count_cores
+from baton.settings import Settings
+
+
+def find_neighbours(workers: list[Settings]) -> list[Neighbours]:
+    """Each worker must have its device already."""
+    cores = _plan_cores(workers)
+    folders = [w.weight_cache_dir for w in workers if _maps_weights(w)]
+    return [
+        Neighbours(cores.get(i), folders.count(w.weight_cache_dir) if _maps_weights(w) else 1)
+        for i, w in enumerate(workers)
+    ]
+
+
+def _plan_cores(workers: list[Settings]) -> dict[int, SharedCores]:
+    members = [i for i, w in enumerate(workers) if _is_whole_on_cpu(w) and w.threads is None]
+    if len(members) < 2:
+        return {}
+    # The other workers on this machine, ours or not, keep their shares.
+    num_shares = max(workers[index].workers_per_device for index in members)
+    num_cores = max(1, count_cores() * len(members) // num_shares)
+    board_fd = os.memfd_create("baton-cores")
+    return {
+        index: SharedCores(num_cores, len(members), place, board_fd)
+        for place, index in enumerate(members)
+    }
+
+
+def _maps_weights(worker: Settings) -> bool:
+    return _is_whole_on_cpu(worker) and worker.weight_cache_size > 0
+
+
+def _is_whole_on_cpu(worker: Settings) -> bool:
+    """The ranks of a sharded worker wait for each other, so each needs its cores all the time."""
+    return worker.device == "cpu" and worker.kernels in ("auto", "cpu") and worker.num_ranks == 1

@@ -1,0 +1,121 @@
+"""One rank's end of all handoffs."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import assert_never
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from baton.core.protocol.events import (
+    CloseReader,
+    ExpectReads,
+    OpenReader,
+    ReadDone,
+    ReadKV,
+    Transfer,
+)
+from baton.kernels.copies import CopyStream
+from baton.transport.frames import LinkError
+from baton.transport.kv.interface import Source, Transport
+from baton.transport.kv.pages import OwnRegion, Region
+from baton.transport.kv.pieces import Piece, match_pools
+
+log = logging.getLogger(__name__)
+
+_READS_AT_ONCE = 2  # from each peer, so that one read's request does not leave the wire idle
+
+
+class RankPool(Struct, frozen=True):
+    """A worker's `PoolInfo` is a list of these."""
+
+    regions: list[Region]
+    access: bytes
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Each peer has its own threads, so a frozen one holds up no other."""
+
+    sources: list[Source]  # by rank
+    pieces: list[Piece]
+    threads: ThreadPoolExecutor
+
+
+class Endpoint:
+    def __init__(
+        self,
+        regions: list[OwnRegion],
+        stream: CopyStream,
+        transport: Transport,
+        on_done: Callable[[ReadDone], None],
+    ) -> None:
+        """`on_done` is called from any thread, `perform`'s included."""
+        self.pool = RankPool([own.region for own in regions], transport.access)
+        self._transport = transport
+        self._regions = regions
+        self._stream = stream
+        self._on_done = on_done
+        self._readers: dict[str, _Reader] = {}  # by link
+
+    def perform(self, effect: Transfer) -> None:
+        """This never blocks."""
+        match effect:
+            case ExpectReads():
+                self._transport.expect_reads()
+            case OpenReader():
+                self._readers[effect.link] = self._open(effect)
+            case ReadKV():
+                reader = self._readers[effect.link]
+                reading = reader.threads.submit(self._read, reader, effect)
+                reading.add_done_callback(partial(self._report, effect.id))
+            case CloseReader():
+                self._close(effect.link)
+            case _:
+                assert_never(effect)
+
+    def close(self) -> None:
+        self._on_done = lambda done: None
+        for link in list(self._readers):
+            self._close(link)
+        self._transport.close()
+
+    def _open(self, effect: OpenReader) -> _Reader:
+        ranks = msgspec.msgpack.decode(effect.description, type=list[RankPool])
+        return _Reader(
+            [self._transport.connect(effect.link, rank.access) for rank in ranks],
+            match_pools(self._regions, [rank.regions for rank in ranks]),
+            ThreadPoolExecutor(_READS_AT_ONCE, "read"),
+        )
+
+    def _close(self, link: str) -> None:
+        if reader := self._readers.pop(link, None):
+            reader.threads.shutdown(wait=False, cancel_futures=True)
+            for source in reader.sources:
+                source.close()
+
+    def _read(self, reader: _Reader, read: ReadKV) -> None:
+        for piece in reader.pieces:
+            source, format = reader.sources[piece.rank], piece.source.format
+            theirs = piece.source.locate(piece.layers, read.offer.blocks)
+            copy_to = partial(source.read, piece.index, piece.source, theirs)
+            # A page that begins before the offer has confirmed KV in it, which must not be touched.
+            twin = piece.twin if read.offer.start % format.block_size == 0 else None
+            if twin and (twin.region.gpu is None or self._transport.reaches_gpus):
+                copy_to(twin.pages, twin.region.locate(piece.layers, read.blocks))
+            else:
+                pages = self._stream.new_buffer(len(theirs), format.num_bytes)
+                copy_to(pages, np.arange(len(theirs)))
+                piece.convert(
+                    pages.view(len(piece.layers), -1, format.num_bytes), read, self._stream
+                )
+
+    def _report(self, id: int, reading: Future[None]) -> None:
+        error = LinkError("it was cancelled") if reading.cancelled() else reading.exception()
+        if error and not isinstance(error, LinkError):
+            log.error("Internal error in a read of KV", exc_info=error)
+        self._on_done(ReadDone(id, f"a read of its KV failed ({error})" if error else None))

@@ -1,0 +1,207 @@
+"""Pages move between any two pools, and only for callers that hold the secret."""
+
+import queue
+import socket
+import threading
+from contextlib import ExitStack
+from itertools import product
+
+import msgspec
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from baton.cache_spec import CacheGroup, CacheSpec, Plane, key_value_planes
+from baton.core.protocol.events import CloseReader, ExpectReads, OpenReader, ReadKV
+from baton.core.protocol.messages import Offer
+from baton.kernels.cpu import CpuKernels
+from baton.kernels.reference import ReferenceKernels
+from baton.runner.endpoints import open_endpoint
+from baton.runner.pool import KVPool
+from baton.settings import Settings
+from baton.transport.kv import tcp
+from baton.transport.kv.doors import OwnDoor
+
+REFERENCE, CPU = ReferenceKernels(torch.device("cpu"), torch.float32), CpuKernels(1)
+HEADS = key_value_planes(6, 8, "float16")
+OTHERS = Plane("latent", (10,), "bfloat16", is_sharded=False), Plane("scale", (6, 1), "float32")
+PLAIN = CacheSpec((CacheGroup(HEADS, None, (0, 2, 3)), CacheGroup(HEADS, 5, (1, 4, 5))))
+MIXED = CacheSpec((CacheGroup(HEADS, None, (0, 2, 3)), CacheGroup(OTHERS, None, (1, 4, 5))))
+URL, NUM_TOKENS = "http://127.0.0.1:1", 40
+
+
+class Worker:
+    """Each rank's pool and endpoint. Its blocks are in a random order."""
+
+    def __init__(self, stack, spec, kernels=CPU, block_size=4, shards=1, stages=1, **settings):
+        self.block_size, self.done, self.ranks = block_size, queue.Queue(), []
+        self.blocks = tuple(np.random.default_rng(block_size).permutation(20).tolist())
+        settings = Settings(model="m", **{"cluster_secret": "secret"} | settings)
+        for stage, shard in product(range(stages), range(shards)):
+            own = spec.narrow(range(stage * 6 // stages, (stage + 1) * 6 // stages), shards)
+            pool = KVPool(own, [kernels.new_cache(group, 20, block_size) for group in own.groups])
+            for plane in pool.planes:
+                plane.zero_()
+            door = OwnDoor("127.0.0.1", "127.0.0.1")
+            endpoint = open_endpoint(settings, pool, shard, door, self.done.put)
+            stack.callback(endpoint.close)
+            self.ranks.append((pool, shard, endpoint))
+
+    def contents(self):
+        """Each plane, and for each token the values that name its layer, position and head."""
+        for pool, shard, _ in self.ranks:
+            for (group, plane), tensor in zip(pool.spec.planes, pool.planes, strict=True):
+                heads = torch.arange(plane.shape[0]) + shard * plane.shape[0] * plane.is_sharded
+                layers, tokens = torch.tensor(group.layers), torch.arange(NUM_TOKENS)
+                values = (41 * layers[:, None, None] + 7 * tokens[:, None] + 3 * heads) % 251
+                values = 1 + (values + len(plane.name))[(..., *[None] * (len(plane.shape) - 1))]
+                slots = (
+                    torch.tensor(self.blocks)[tokens // self.block_size],
+                    tokens % self.block_size,
+                )
+                yield tensor, slots, values.to(tensor.dtype).expand(-1, -1, *plane.shape)
+
+    def fill(self):
+        for tensor, slots, values in self.contents():
+            tensor[:, slots[0], slots[1]] = values
+        return self
+
+    def holding(self, start, end):
+        return self.blocks[start // self.block_size : -(-end // self.block_size)]
+
+    def perform(self, effect):
+        for _, _, endpoint in self.ranks:
+            endpoint.perform(effect)
+
+    def open(self, source):
+        source.perform(ExpectReads())
+        self.perform(OpenReader(URL, msgspec.msgpack.encode([e.pool for _, _, e in source.ranks])))
+        return self
+
+    def begin(self, source, start, end, blocks=None):
+        offer = Offer(1, start, end, blocks or source.holding(start, end), 0)
+        self.perform(ReadKV(1, URL, offer, self.holding(start, end)))
+
+    def read(self, *arguments):
+        self.begin(*arguments)
+        return {self.done.get(timeout=30).problem for _ in self.ranks}
+
+
+@pytest.fixture
+def new():
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: Worker(stack, *arguments, **options)
+
+
+@pytest.mark.parametrize("kv_transport", ["tcp", "nixl"])
+@pytest.mark.parametrize(
+    ("spec", "theirs", "ours"),
+    [
+        (PLAIN, {}, {}),
+        (PLAIN, {"block_size": 5}, {"block_size": 3}),
+        (PLAIN, {"kernels": REFERENCE}, {}),
+        (PLAIN, {}, {"kernels": REFERENCE, "shards": 2}),
+        (PLAIN, {"shards": 2, "stages": 3}, {"shards": 2, "stages": 2}),
+        (PLAIN, {"shards": 3}, {"shards": 2, "stages": 2, "block_size": 7}),
+        (MIXED, {"kernels": REFERENCE, "shards": 2}, {"kernels": REFERENCE, "shards": 2}),
+        (MIXED, {"kernels": REFERENCE, "shards": 3}, {"kernels": REFERENCE, "stages": 2}),
+    ],
+)
+def test_a_range_arrives_on_every_rank_and_touches_nothing_before_it(
+    new, kv_transport, spec, theirs, ours
+):
+    source = new(spec, kv_transport=kv_transport, **theirs).fill()
+    target = new(spec, kv_transport=kv_transport, **ours).open(source)
+    for start, end in [(6, 12), (12, 32), (32, 39)]:
+        assert target.read(source, start, end) == {None}
+    for tensor, slots, values in target.contents():
+        assert torch.equal(tensor[:, slots[0], slots[1]][:, 6:39], values[:, 6:39])
+        assert tensor.count_nonzero() in (values[:, 6:39].numel(), values[:, 6:].numel())
+
+
+def test_pages_survive_sends_and_receives_that_move_only_some_bytes(new, monkeypatch):
+    monkeypatch.setattr(tcp, "_BATCH_BYTES", 2000)
+    move_all = tcp._move_all
+    monkeypatch.setattr(
+        tcp, "_move_all", lambda move, views: move_all(lambda v: move([v[0][:500]]), views)
+    )
+    source = new(PLAIN).fill()
+    target = new(PLAIN).open(source)
+    assert target.read(source, 0, 40) == {None}
+    assert all(torch.equal(t[:, s[0], s[1]], values) for t, s, values in target.contents())
+
+
+def test_a_flipped_bit_fails_the_read_and_the_next_read_works(new):
+    def flip(sock, views):
+        num_bytes = receive(sock, views)
+        views[0][0] ^= 1
+        return num_bytes
+
+    source, receive = new(PLAIN).fill(), tcp._receive_into
+    target = new(PLAIN).open(source)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tcp, "_receive_into", flip)
+        assert target.read(source, 0, 8) == {"a read of its KV failed (its checksum is wrong)"}
+    assert target.read(source, 0, 8) == {None}
+
+
+def test_a_reader_without_the_secret_gets_no_page(new):
+    source = new(PLAIN).fill()
+    target = new(PLAIN, cluster_secret="guess").open(source)
+    (problem,) = target.read(source, 0, 8)
+    assert "digest sent was rejected" in problem
+    assert not any(tensor.any() for tensor, _, _ in target.contents())
+
+
+def test_an_offer_of_a_block_beyond_the_pool_fails_its_read(new):
+    source = new(PLAIN).fill()
+    (problem,) = new(PLAIN).open(source).read(source, 0, 8, (3, 20))
+    assert "has no block 20" in problem
+
+
+def test_closing_a_reader_ends_its_reads_from_a_source_that_says_nothing(new, monkeypatch):
+    asked, released = threading.Semaphore(0), threading.Event()
+
+    def stall(*arguments):
+        asked.release()
+        released.wait()
+        raise ConnectionError
+
+    monkeypatch.setattr(tcp.TcpTransport, "_send_pages", stall)
+    source = new(PLAIN)
+    target = new(PLAIN).open(source)
+    for start in range(0, 20, 4):
+        target.begin(source, start, start + 4)
+    assert asked.acquire(timeout=30) and asked.acquire(timeout=30)
+    target.perform(CloseReader(URL))
+    assert all(target.done.get(timeout=30).problem for _ in range(5))
+    released.set()
+
+
+def port_of(worker):
+    return msgspec.msgpack.decode(worker.ranks[0][2].pool.access)["port"]
+
+
+def test_a_caller_that_says_nothing_is_cut_off(new):
+    source = new(PLAIN, peer_timeout=0.1)
+    with socket.create_connection(("127.0.0.1", port_of(source)), timeout=30) as silent:
+        assert silent.recv(1) == b""
+
+
+def test_connections_are_reused_until_idle_and_all_closed_with_their_reader(new, monkeypatch):
+    def ports():
+        connections = psutil.Process().net_connections()
+        return {c.laddr.port for c in connections if c.raddr and c.raddr.port == port_of(source)}
+
+    source = new(PLAIN).fill()
+    target = new(PLAIN).open(source)
+    target.read(source, 0, 8)
+    first = ports()
+    target.read(source, 8, 16)
+    assert len(first) == 1 and ports() == first
+    monkeypatch.setattr(tcp, "_IDLE_S", 0)
+    assert target.read(source, 16, 24) == {None}
+    assert len(ports()) == 1 and ports() != first
+    target.perform(CloseReader(URL))
+    assert not ports()
