@@ -2,8 +2,8 @@
 
     python -m benchmarks.handoff_rate [--model MODEL] [--runs 3] [FLAG ...]
 
-The flags go to `baton serve`, such as `--kv-transport nixl`. The KV is 256 MiB, in as few prompts as
-the model's context allows. Run it on a quiet machine.
+The flags go to `baton serve`, such as `--kv-transport nixl`. The KV is 256 MiB, in as few prompts
+as the model's context allows. Run it on a quiet machine.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def time_bare_socket() -> float:
 
 
 async def time_handoffs(gateway: Client, decode: Client, prompts: list[list[int]]) -> float:
-    """The seconds that decode spends on these prompts between its fetch and the last confirmation."""
+    """The seconds that decode spends on these prompts, from its fetch to the last confirmation."""
     await decode.post("/flush_cache")
     total_s = 0.0
     for prompt in prompts:

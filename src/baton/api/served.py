@@ -30,12 +30,14 @@ from baton.settings import Settings
 
 
 class ServedModel:
-    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer | None = None
+    ) -> None:
         config = read_config(checkpoint)
         self.name = settings.served_model_name or settings.model
         self.adapters = Adapters(self.name, config, settings.lora_modules or {})
         self.created = int(time.time())
-        self.tokenizer = Tokenizer(checkpoint, config.vocab_size)
+        self.tokenizer = tokenizer or Tokenizer(checkpoint, config.vocab_size)
         self.template = ChatTemplate(self.tokenizer, settings)
         self.fingerprint = {
             "tokenizer": self.tokenizer.digest,

@@ -8,17 +8,22 @@ import sys
 import time
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 from msgspec import Struct
 
 from baton.core.protocol.messages import Role
+from baton.errors import SetupError
 from baton.host import Neighbours
 from baton.launch.console import start_logging
+from baton.launch.light_imports import import_transformers_without_torch
 from baton.launch.process import run_process
 from baton.settings import Settings
 from baton.system import die_with_parent, name_process
+
+if TYPE_CHECKING:
+    from baton.model.tokenizer import Tokenizer
 
 _PRELOADED = ("baton.server.worker", "baton.launch.local_ranks", "baton.runner.shared_weights")
 _MAX_REQUEST_BYTES = 1 << 20
@@ -40,7 +45,10 @@ class Report(Struct, frozen=True):
 
 
 def main() -> None:
-    """Each request on stdin brings a worker's socket, its pipe for reports, and any core board."""
+    """The first request on stdin only names the model.
+
+    Each later one brings a worker's socket, its pipe for reports, and any board of shared cores.
+    """
     die_with_parent()
     name_process("fork-server")
     gateway_pid, channel = os.getppid(), socket.socket(fileno=os.dup(0))
@@ -48,24 +56,42 @@ def main() -> None:
     if select.select([channel], [], [], 0)[0]:
         return  # The gateway had died already, and its end of the channel is closed.
     gc.disable()
+    import_transformers_without_torch()
     for name in _PRELOADED if "--preload" in sys.argv else ():
         with suppress(ImportError):  # A worker that needs the module will report it.
             import_module(name)
-    gc.freeze()  # A worker's collections would otherwise copy every page of these objects.
     with suppress(ConnectionError):
         _serve_forks(channel, gateway_pid)
 
 
 def _serve_forks(channel: socket.socket, gateway_pid: int) -> None:
+    if not (first_request := channel.recv(_MAX_REQUEST_BYTES)):
+        return
+    tokenizer = _load_tokenizer(msgspec.json.decode(first_request, type=WorkerArgs))
+    gc.freeze()  # A worker's collections would otherwise copy every page of these objects.
     channel.send(b"ready")
     while (received := socket.recv_fds(channel, _MAX_REQUEST_BYTES, 3))[0]:
         request, fds, _, _ = received
         if (pid := _fork_orphan(gateway_pid)) == 0:
             channel.close()
-            _run_worker(msgspec.json.decode(request, type=WorkerArgs), *fds)
+            _run_worker(msgspec.json.decode(request, type=WorkerArgs), tokenizer, *fds)
         for fd in fds:
             os.close(fd)
         channel.send(str(pid).encode())
+
+
+def _load_tokenizer(args: WorkerArgs) -> "Tokenizer | None":
+    """All workers have the same one, and it takes a second to build. None if that fails."""
+    from baton.model.checkpoint import Checkpoint
+    from baton.model.config import read_config
+    from baton.model.tokenizer import Tokenizer
+
+    tokenizer = None
+    with suppress(SetupError, ValueError):  # Each worker will meet the error itself.
+        checkpoint = Checkpoint.find(args.settings["model"])
+        tokenizer = Tokenizer(checkpoint, read_config(checkpoint).vocab_size)
+        tokenizer.grammar_vocabulary()
+    return tokenizer
 
 
 def _fork_orphan(adopter_pid: int) -> int:
@@ -90,7 +116,13 @@ def _fork_orphan(adopter_pid: int) -> int:
     return 0
 
 
-def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int, board_fd: int = -1) -> NoReturn:
+def _run_worker(
+    args: WorkerArgs,
+    tokenizer: "Tokenizer | None",
+    socket_fd: int,
+    report_fd: int,
+    board_fd: int = -1,
+) -> NoReturn:
     os.setsid()
     name_process(args.id)
     start_logging(args.id)
@@ -116,6 +148,7 @@ def _run_worker(args: WorkerArgs, socket_fd: int, report_fd: int, board_fd: int 
             lambda part: report(Report(progress=part)),
             LocalRanks(),
             args.neighbours._replace(cores=cores and cores._replace(board_fd=board_fd)),
+            tokenizer,
         ) as drivers:
             await run_until_stopped(drivers, settings)
 

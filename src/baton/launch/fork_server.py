@@ -1,7 +1,7 @@
-"""Starts local workers by forking a process that has already imported torch and Baton.
+"""Starts local workers by forking a process that has torch, Baton and the tokenizer loaded.
 
-Those imports take seconds and hundreds of megabytes. Forked workers share both, and a restart pays
-for neither. The fork server forks twice and the gateway adopts the orphan, so a worker is the
+Those take seconds and hundreds of megabytes. Forked workers share both, and a restart pays for
+neither. The fork server forks twice and the gateway adopts the orphan, so a worker is the
 gateway's own child: it does not depend on the fork server, which is replaced if it dies or hangs.
 """
 
@@ -65,7 +65,9 @@ class ForkServer:
     async def _ask(self, request: bytes, fds: list[int]) -> bytes:
         loop = asyncio.get_running_loop()
         try:
-            self._is_ready = self._is_ready or bool(await loop.sock_recv(self._channel, 32))
+            if not self._is_ready:
+                self._channel.send(request)
+                self._is_ready = bool(await loop.sock_recv(self._channel, 32))
             with adopting_orphans():  # This must be brief, or it would adopt a dead worker's ranks.
                 socket.send_fds(self._channel, [request], fds)
                 return await loop.sock_recv(self._channel, 32)

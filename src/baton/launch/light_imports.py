@@ -1,13 +1,14 @@
-"""Keeps torch out of a gateway, which needs transformers only for tokenizers and configs."""
+"""Keeps torch from transformers, which Baton needs only for tokenizers and configs."""
 
 import sys
 from importlib import import_module
 
 
 def import_transformers_without_torch() -> None:
-    """transformers imports torch if it finds it at its own import, which doubles the start time.
+    """transformers imports torch if it finds it at its own import, and then much of its own that
+    only models use. That takes seconds, and a gateway needs no torch at all.
 
-    torch can still be imported afterwards, as it is when an adapter is checked.
+    torch can still be imported afterwards.
     """
     if "torch" in sys.modules:
         return

@@ -8,7 +8,7 @@ import signal
 import socket
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
@@ -19,11 +19,13 @@ from baton.launch.fork_server import ForkServer
 from baton.launch.light_imports import import_transformers_without_torch
 from baton.launch.local import place_here
 from baton.launch.supervisor import Supervisor, WorkerSpec
-from baton.model.checkpoint import Checkpoint
 from baton.settings import Settings
 from baton.settings.sources import Configuration
 from baton.system import absolute_path
 from baton.transport.listener import bind, listen, url_of
+
+if TYPE_CHECKING:  # The fork server is started before any slow import.
+    from baton.model.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,8 @@ async def _serve(
     configuration: Configuration, sock: socket.socket, forks: ForkServer | None
 ) -> None:
     """Without a fork server, the workers run on Ray."""
+    from baton.model.checkpoint import Checkpoint
+
     settings = configuration.shared
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     log.info(f"Loading {settings.model}.")
@@ -70,7 +74,7 @@ async def _serve(
         fleet.stop()
 
 
-def _check_model(checkpoint: Checkpoint, specs: list[WorkerSpec]) -> None:
+def _check_model(checkpoint: "Checkpoint", specs: list[WorkerSpec]) -> None:
     """Refuse a model before its weights are downloaded and before any worker starts."""
     import_transformers_without_torch()
     from baton.runner.preflight import check_draft, check_model
@@ -81,7 +85,7 @@ def _check_model(checkpoint: Checkpoint, specs: list[WorkerSpec]) -> None:
             check_draft(settings, checkpoint)
 
 
-def _share(settings: Settings, checkpoint: Checkpoint, *, on_ray: bool) -> dict[str, Any]:
+def _share(settings: Settings, checkpoint: "Checkpoint", *, on_ray: bool) -> dict[str, Any]:
     is_on_hub, adapters = not _find_folder(settings.model), settings.lora_modules or {}
     return {  # Another node has another working directory, and a download cache of its own.
         "model": settings.model if on_ray and is_on_hub else str(checkpoint.folder.absolute()),
@@ -120,7 +124,7 @@ async def _place_on_ray(specs: list[WorkerSpec], timeout_s: float) -> Sequence[S
 
 
 async def _run_gateway(
-    settings: Settings, checkpoint: Checkpoint, sock: socket.socket, fleet: Fleet
+    settings: Settings, checkpoint: "Checkpoint", sock: socket.socket, fleet: Fleet
 ) -> None:
     await asyncio.sleep(0)  # The first worker is asked for before the slow imports below.
     from baton.api.served import ServedModel

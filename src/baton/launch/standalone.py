@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 async def run_worker(settings: Settings, role: Role, prefill_urls: list[str]) -> None:
     sock = bind(settings.host, settings.port)  # A taken port fails before the slow imports.
+    import_transformers_without_torch()
     from baton.launch.local_ranks import LocalRanks
     from baton.server.front_end import run_until_stopped
     from baton.server.worker import open_worker

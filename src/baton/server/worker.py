@@ -16,6 +16,7 @@ from baton.core.router.policy import LocalPolicy
 from baton.errors import SetupError
 from baton.host import ALONE, Neighbours
 from baton.model.checkpoint import Checkpoint
+from baton.model.tokenizer import Tokenizer
 from baton.runner.load import load_runner
 from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
@@ -41,6 +42,7 @@ async def open_worker(
     on_progress: Callable[[float], None],
     rank_host: RankHost,
     neighbours: Neighbours = ALONE,
+    tokenizer: Tokenizer | None = None,
 ) -> AsyncIterator[list[EngineDriver | RouterDriver]]:
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
@@ -53,7 +55,7 @@ async def open_worker(
     loop, url = asyncio.get_running_loop(), url_of(sock)
     step_thread = ThreadPoolExecutor(1, "step")
     checkpoint = Checkpoint.find(settings.model, settings.revision)
-    model = ServedModel(settings, checkpoint)
+    model = ServedModel(settings, checkpoint, tokenizer)
     async with AsyncExitStack() as stack:
         group = Group(id, rank_host) if settings.num_ranks > 1 else None
         if group:

@@ -18,7 +18,9 @@ from baton.core.protocol.messages import Heartbeat, Hello, Message
 
 _BEATS_PER_TIMEOUT = 4
 _FIRST_REDIAL_S = 0.05
+_REDIAL_GROWTH = 1.3  # A peer that comes back is noticed at most this much later.
 _LAST_REDIAL_S = 1.0
+_STARTING_REDIAL_S = 0.1
 
 
 @dataclass(eq=False, slots=True)
@@ -102,7 +104,8 @@ class Links:
             del self.by_name[link.name]
         else:
             self._context.after(link.redial_s, ("redial", link), lambda: self._redial(link))
-            link.redial_s = min(2 * link.redial_s, _LAST_REDIAL_S)
+            longest_s = _STARTING_REDIAL_S if link.is_starting else _LAST_REDIAL_S
+            link.redial_s = min(_REDIAL_GROWTH * link.redial_s, longest_s)
         self._on_lost(link)
 
     def _connected(self, event: LinkUp) -> None:
