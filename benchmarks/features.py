@@ -1,4 +1,4 @@
-"""What a handoff costs, what offload and speculation gain, and how much memory a worker takes.
+"""What a handoff costs, what offload and speculation gain, and how much memory a server takes.
 
     python -m benchmarks.features [handoff] [offload] [memory] [ngram] [draft] [--questions FILE]
 
@@ -9,7 +9,6 @@ quiet machine. FILE has a JSON object with a "question" on each line, as GSM8K d
 import argparse
 import asyncio
 import json
-import re
 import time
 from pathlib import Path
 from statistics import median
@@ -21,6 +20,7 @@ from tests.commands import serve
 from tests.tiny import REAL_MODEL
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ALONE = ("--num-prefill", 0)
 NUM_RUNS, NUM_QUESTIONS, POOL_BYTES = 3, 8, 256_000_000
 
@@ -35,8 +35,8 @@ async def timed(client: Client, path: str, body: dict) -> tuple[float, dict]:
 
 async def handoff(_: Tasks) -> None:
     async with (
-        serve(REAL_MODEL, *ALONE, "--threads", 1) as (_, local),
-        serve(REAL_MODEL, "--threads", 1) as (_, split),
+        serve(REAL_MODEL, *ALONE) as (_, local),
+        serve(REAL_MODEL) as (_, split),
     ):
         seconds: dict[Client, list[float]] = {local: [], split: []}
         for seed in range(10):
@@ -64,26 +64,25 @@ async def offload(tasks: Tasks) -> None:
     print(f"first token: {computed:.3f} s computed, {restored:.3f} s restored, {gain:.1f}x")
 
 
-def _weight_bytes() -> int:
-    folder = Path(snapshot_download(REAL_MODEL, allow_patterns="*.safetensors"))
+def _weight_bytes(model: str) -> int:
+    folder = Path(snapshot_download(model, allow_patterns="*.safetensors"))
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
-def _peak_bytes(pid: int) -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024
-
-
 async def memory(_: Tasks) -> None:
-    weights = _weight_bytes()
-    async with serve(REAL_MODEL, "--kv-cache-memory", POOL_BYTES) as (_, client):
-        # These come to more tokens than the pool has, so that all of its pages are touched.
-        await asyncio.gather(*(client.generate(token_prompt(512, n), 16) for n in range(24)))
-        for id, worker in (await client.workers()).items():
-            peak = _peak_bytes(worker["pid"])
-            print(
-                f"{id}: {peak / 1e6:.0f} MB at its peak = {weights / 1e6:.0f} weights + "
-                f"{POOL_BYTES / 1e6:.0f} pool + {(peak - weights - POOL_BYTES) / 1e6:.0f}"
-            )
+    """Proportional set sizes count each page once, however many processes map it."""
+    weights = _weight_bytes(LARGEST_MODEL)
+    async with serve(LARGEST_MODEL, "--kv-cache-memory", POOL_BYTES) as (command, client):
+        # These come to more tokens than a pool has, so that all of its pages are touched.
+        for seed in range(3):
+            await client.generate(token_prompt(512, seed), 16)
+        processes = [command.process, *command.process.children(recursive=True)]
+        total = sum(process.memory_full_info().pss for process in processes)
+    rest = total - weights - 2 * POOL_BYTES
+    print(
+        f"{len(processes)} processes: {total / 1e6:.0f} MB = {weights / 1e6:.0f} weights + "
+        f"2 x {POOL_BYTES / 1e6:.0f} pool + {rest / 1e6:.0f}"
+    )
 
 
 async def speculate(model: str, flags: tuple, tasks: Tasks) -> None:

@@ -34,7 +34,7 @@ def list_cases(trace: Path) -> list[tuple[str, Split, BenchOptions]]:
 
 def start(split: Split) -> Command:
     counts = ("--num-prefill", split.num_prefill, "--num-decode", split.num_decode)
-    return Command("serve", REAL_MODEL, "--threads", 1, *counts)
+    return Command("serve", REAL_MODEL, *counts)
 
 
 async def run_really(url: str, workload: Workload) -> Summary:

@@ -27,7 +27,7 @@ POLL_SLACK_S = 0.05  # We learn what a process knows by asking it.
 IDLE_S = 10
 BOUNDS = {
     "start to healthy, s": 15,
-    "idle, % of a core": 2,
+    "idle, % of a core": 1,
     "abort answered, s": 0.1,
     "steps from abort to free memory": 2,  # those in flight: one runs, and one is launched ahead
     "SIGKILL noticed, s": 1,

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
@@ -41,6 +42,14 @@ def adopting_orphans() -> Iterator[None]:
 
 def _prctl(option: int, value: int | bytes) -> bool:
     return sys.platform == "linux" and not ctypes.CDLL(None).prctl(option, value)
+
+
+def create_memory_file(name: str) -> int:
+    """The descriptor of an empty file in memory. Some builds of Python lack `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "Cannot create a file in memory")
+    return fd
 
 
 def absolute_path(path: str) -> str:

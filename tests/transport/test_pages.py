@@ -20,6 +20,7 @@ from baton.kernels.reference import ReferenceKernels
 from baton.runner.endpoints import open_endpoint
 from baton.runner.pool import KVPool
 from baton.settings import Settings
+from baton.transport.frames import PAGES_MAGIC
 from baton.transport.kv import tcp
 from baton.transport.kv.doors import OwnDoor
 
@@ -205,3 +206,70 @@ def test_connections_are_reused_until_idle_and_all_closed_with_their_reader(new,
     assert len(ports()) == 1 and ports() != first
     target.perform(CloseReader(URL))
     assert not ports()
+
+
+def test_callers_that_stall_cannot_lock_a_reader_out(new, monkeypatch):
+    monkeypatch.setattr(tcp, "_MAX_STRANGERS", 3)
+    source = new(PLAIN, peer_timeout=300).fill()
+    with ExitStack() as stack:
+        stalled = []
+        for _ in range(3):
+            sock = socket.create_connection(("127.0.0.1", port_of(source)), timeout=30)
+            stalled.append(stack.enter_context(sock))
+            sock.sendall(PAGES_MAGIC)
+            assert sock.recv(1)  # Its thread has begun the handshake.
+        assert new(PLAIN).open(source).read(source, 0, 8) == {None}
+        stalled[0].makefile("rb").read()  # It returns since the oldest caller was cut off.
+
+
+def test_readers_are_admitted_again_after_a_thread_could_not_start(new):
+    source = new(PLAIN).fill()
+    target = new(PLAIN).open(source)
+
+    def start(thread, start=threading.Thread.start):
+        if thread.name == "pages":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start)
+        assert None not in target.read(source, 0, 8)
+    assert target.read(source, 0, 8) == {None}
+
+
+@pytest.mark.parametrize("kv_transport", ["tcp", "nixl"])
+def test_an_offer_with_too_few_blocks_fails_its_read_and_the_next_read_works(new, kv_transport):
+    source = new(PLAIN, kv_transport=kv_transport).fill()
+    target = new(PLAIN, kv_transport=kv_transport).open(source)
+    (problem,) = target.read(source, 0, 12, (3, 4))
+    assert "2 blocks" in problem
+    assert target.read(source, 0, 12) == {None}
+
+
+def test_a_pool_that_lacks_a_shard_or_is_not_described_is_never_read(new):
+    source, target = new(PLAIN, shards=2).fill(), new(PLAIN)
+    for description in (msgspec.msgpack.encode([source.ranks[0][2].pool]), b"\xc1"):
+        target.perform(OpenReader(URL, description))
+        assert target.read(source, 0, 8) == {"its KV pool cannot be read"}
+
+
+def test_a_failed_nixl_read_lasts_until_nixl_lets_go_of_it(new, monkeypatch):
+    source = new(PLAIN, kv_transport="nixl").fill()
+    target = new(PLAIN, kv_transport="nixl").open(source)
+    agent = target.ranks[0][2]._transport._agent
+    release, refusals, is_active = agent.release_xfer_handle, threading.Semaphore(0), True
+
+    def release_unless_active(handle):
+        if is_active:
+            refusals.release()
+            raise RuntimeError("NIXL_ERR_REPOST_ACTIVE")
+        release(handle)
+
+    monkeypatch.setattr(agent, "transfer", lambda handle: "ERR")
+    monkeypatch.setattr(agent, "check_xfer_state", lambda handle: "ERR")
+    monkeypatch.setattr(agent, "release_xfer_handle", release_unless_active)
+    target.begin(source, 0, 8)
+    assert all(refusals.acquire(timeout=30) for _ in range(3))
+    assert target.done.empty()
+    is_active = False
+    assert "NIXL says ERR" in target.done.get(timeout=30).problem

@@ -1,9 +1,8 @@
 """Finds the workers of `baton serve` that lend each other cores, or map the same weights."""
 
-import os
-
 from baton.host import Neighbours, SharedCores, count_cores
 from baton.settings import Settings
+from baton.system import create_memory_file
 
 
 def find_neighbours(workers: list[Settings]) -> list[Neighbours]:
@@ -23,7 +22,7 @@ def _plan_cores(workers: list[Settings]) -> dict[int, SharedCores]:
     # The other workers on this machine, ours or not, keep their shares.
     num_shares = max(workers[index].workers_per_device for index in members)
     num_cores = max(1, count_cores() * len(members) // num_shares)
-    board_fd = os.memfd_create("baton-cores")
+    board_fd = create_memory_file("baton-cores")
     return {
         index: SharedCores(num_cores, len(members), place, board_fd)
         for place, index in enumerate(members)

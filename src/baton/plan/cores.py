@@ -5,7 +5,7 @@ from collections.abc import Callable
 _TOLERANCE = 0.05  # The total weight may drift this much before the other workers are told.
 
 
-class SharedCores:
+class SimulatedCores:
     """The cores of one machine, which has a measured worker's share for each planned worker.
 
     A profile's costs are for a step on all the cores of the measured machine. A step on fewer is

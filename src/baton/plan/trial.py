@@ -18,7 +18,7 @@ from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Hello, Reason, Role
 from baton.core.router.policy import ClusterPolicy
 from baton.core.router.router import Router
-from baton.plan.cores import SharedCores
+from baton.plan.cores import SimulatedCores
 from baton.plan.profile import Capacity, Profile
 from baton.plan.worker import TimedToken, TimedWorker
 from baton.sim.network import Network
@@ -109,7 +109,7 @@ class Trial:
         self._gateway.observers.append(self._receive)
         self._mean_length = fmean(shape_of(r).length for r in question.lane.requests)
         num_measured = profile.workers_sharing_cores
-        self._cores = SharedCores(sum(split), num_measured) if num_measured > 1 else None
+        self._cores = SimulatedCores(sum(split), num_measured) if num_measured > 1 else None
         self._num_sharing = sum(split) if self._cores else 1
         self.workers = [
             *(self._add(f"prefill-{i}", "prefill") for i in range(split.num_prefill)),

@@ -20,7 +20,7 @@ from baton.core.protocol.events import (
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.messages import Hello, Role
 from baton.core.protocol.step import Result, Step, Token
-from baton.plan.cores import SharedCores
+from baton.plan.cores import SimulatedCores
 from baton.plan.profile import Costs
 from baton.sim.network import Network
 from baton.sim.process import Process
@@ -74,7 +74,7 @@ class TimedWorker(Process):
         timeouts: Timeouts,
         costs: Costs,
         send_s: float,  # for the KV of one token
-        cores: SharedCores | None,
+        cores: SimulatedCores | None,
         world: World,
         network: Network,
     ) -> None:

@@ -108,7 +108,10 @@ class Settings(BaseModel):
         "Compute", "auto", "auto is float16 on a CPU and the weights' dtype on a GPU."
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = _setting(
-        "Compute", None, "CPU threads for each worker, or each rank; by default, its share."
+        "Compute",
+        None,
+        "A fixed number of CPU threads for each worker or rank. Without it, the workers of "
+        "`baton serve` lend each other idle cores.",
     )
     weight_cache_dir: str | None = _setting(
         "Compute",

@@ -68,7 +68,12 @@ class Endpoint:
             case ExpectReads():
                 self._transport.expect_reads()
             case OpenReader():
-                self._readers[effect.link] = self._open(effect)
+                try:
+                    self._readers[effect.link] = self._open(effect)
+                except (msgspec.DecodeError, LinkError) as error:
+                    log.warning(f"The KV pool of {effect.link} cannot be read: {error}")
+            case ReadKV() if effect.link not in self._readers:
+                self._on_done(ReadDone(effect.id, "its KV pool cannot be read"))
             case ReadKV():
                 reader = self._readers[effect.link]
                 reading = reader.threads.submit(self._read, reader, effect)
@@ -86,11 +91,9 @@ class Endpoint:
 
     def _open(self, effect: OpenReader) -> _Reader:
         ranks = msgspec.msgpack.decode(effect.description, type=list[RankPool])
-        return _Reader(
-            [self._transport.connect(effect.link, rank.access) for rank in ranks],
-            match_pools(self._regions, [rank.regions for rank in ranks]),
-            ThreadPoolExecutor(_READS_AT_ONCE, "read"),
-        )
+        pieces = match_pools(self._regions, [rank.regions for rank in ranks])
+        sources = [self._transport.connect(effect.link, rank.access) for rank in ranks]
+        return _Reader(sources, pieces, ThreadPoolExecutor(_READS_AT_ONCE, "read"))
 
     def _close(self, link: str) -> None:
         if reader := self._readers.pop(link, None):
@@ -101,6 +104,9 @@ class Endpoint:
     def _read(self, reader: _Reader, read: ReadKV) -> None:
         for piece in reader.pieces:
             source, format = reader.sources[piece.rank], piece.source.format
+            first, last = (n // format.block_size for n in (read.offer.start, read.offer.end - 1))
+            if len(read.offer.blocks) != last - first + 1:
+                raise LinkError(f"its offer has {len(read.offer.blocks)} blocks for those tokens")
             theirs = piece.source.locate(piece.layers, read.offer.blocks)
             copy_to = partial(source.read, piece.index, piece.source, theirs)
             # A page that begins before the offer has confirmed KV in it, which must not be touched.

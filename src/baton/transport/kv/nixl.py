@@ -108,7 +108,6 @@ class NixlTransport:
         ours: Indices,
     ) -> None:
         agent, cleanup = self._agent, contextlib.ExitStack()
-        starts, lengths = find_runs(theirs, ours)
 
         def describe(address: int, indices: Indices, gpu: int | None) -> Any:
             size = region.format.num_bytes
@@ -119,6 +118,7 @@ class NixlTransport:
         self._hold(access)
         cleanup.callback(self._release, access)
         try:
+            starts, lengths = find_runs(theirs, ours)
             if access not in self._names:
                 self._names[access] = agent.add_remote_agent(access)
             if pages.data_ptr() not in self._pool:
@@ -133,7 +133,6 @@ class NixlTransport:
             self._names.pop(access, None)  # NIXL forgets an agent whose connection has broken.
             _end(done, cleanup, str(error))
         else:
-            cleanup.callback(agent.release_xfer_handle, handle)
             self._reads[done] = handle, cleanup
             self._check(done, agent.transfer)
 
@@ -143,9 +142,14 @@ class NixlTransport:
             state = find_state(handle)
         except Exception as error:
             state = str(error)
-        if state != "PROC":
-            del self._reads[done]
-            _end(done, cleanup, None if state == "DONE" else state)
+        if state == "PROC":
+            return
+        try:
+            self._agent.release_xfer_handle(handle)
+        except Exception:
+            return  # In spite of its error, a part of the read is active and may still write.
+        del self._reads[done]
+        _end(done, cleanup, None if state == "DONE" else state)
 
     def _hold(self, access: bytes) -> None:
         """A remote agent stays known for as long as a source or a read holds it."""
@@ -164,13 +168,17 @@ class _Source:
     def __init__(self, transport: NixlTransport, access: bytes) -> None:
         self._transport = transport
         self._access = access
+        self._is_closed = False
 
     def read(
         self, index: int, region: Region, theirs: Indices, pages: Tensor, ours: Indices
     ) -> None:
+        if self._is_closed:  # Once it has begun, a read cannot be cancelled.
+            raise LinkError("it was cancelled")
         self._transport.read(self._access, region, theirs, pages, ours)
 
     def close(self) -> None:
+        self._is_closed = True
         self._transport.disconnect(self._access)
 
 

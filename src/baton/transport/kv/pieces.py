@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton.core.protocol.events import ReadKV
 from baton.kernels.copies import CopyStream
+from baton.transport.frames import LinkError
 from baton.transport.kv.pages import OwnRegion, PlaneFormat, Region
 
 
@@ -26,6 +27,12 @@ class Piece:
         """Our region with the same page format, if there is one."""
         target = self.planes[0][1]
         return target if target.region.format == self.source.format else None
+
+    @property
+    def num_heads(self) -> int:
+        """The heads that it fills, counted over all its layers and planes."""
+        ranges = (range(own.shape[1])[_shared_heads(own, theirs)] for theirs, _, own in self.planes)
+        return len(self.layers) * sum(map(len, ranges))
 
     def convert(self, pages: Tensor, read: ReadKV, stream: CopyStream) -> None:
         """Copy the offered tokens from the peer's pages, [layer, block, byte], into our pool."""
@@ -64,6 +71,9 @@ def match_pools(ours: list[OwnRegion], ranks: list[list[Region]]) -> list[Piece]
             if planes:
                 layers = tuple(n for n in source.layers if n in planes[0][1].region.layers)
                 pieces.append(Piece(rank, index, source, layers, planes))
+    needed = sum(len(t.region.layers) * p.shape[1] for t in ours for p in t.region.format.planes)
+    if sum(piece.num_heads for piece in pieces) != needed:
+        raise LinkError("it does not hold each layer and head of this rank exactly once")
     return pieces
 
 

@@ -65,7 +65,7 @@ class TcpTransport:
         self._secret = secret.encode()
         self._key = hmac.digest(self._secret, nonce, "sha256")
         self._timeout_s = timeout_s
-        self._strangers = threading.Semaphore(_MAX_STRANGERS)
+        self._strangers = _Sockets(_MAX_STRANGERS)
         self._sockets = _Sockets()
         self.access = msgspec.msgpack.encode(_Access(nonce, *door.open(self._admit)))
 
@@ -81,21 +81,22 @@ class TcpTransport:
         self._sockets.shut_down()
 
     def _admit(self, sock: socket.socket) -> None:
-        if self._strangers.acquire(blocking=False):
+        try:
             threading.Thread(target=self._serve, args=[sock], name="pages", daemon=True).start()
-        else:
+        except RuntimeError:  # The process may start no more threads. The reader's read fails.
             sock.close()
 
     def _serve(self, sock: socket.socket) -> None:
-        with contextlib.suppress(*_BROKEN), sock, contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(self._sockets.using(sock))
-                connection = stack.enter_context(wrap(sock))
+        with (
+            contextlib.suppress(*_BROKEN, msgspec.DecodeError),
+            sock,
+            self._sockets.using(sock),
+            wrap(sock) as connection,
+        ):
+            with self._strangers.using(sock):
                 limit_waits(sock, self._timeout_s)
                 sock.recv(len(PAGES_MAGIC))
                 authenticate(connection, self._key, dialed=False)
-            finally:
-                self._strangers.release()
             limit_waits(sock, _IDLE_S)
             while True:
                 request = msgspec.msgpack.decode(connection.recv_bytes(), type=_Request)
@@ -103,6 +104,8 @@ class TcpTransport:
 
     def _send_pages(self, sock: socket.socket, request: _Request) -> bytes:
         pages, indices = self._pages[request.region], np.frombuffer(request.indices, np.int64)
+        if not 0 <= indices.min() <= indices.max() < len(pages):
+            raise ConnectionAbortedError  # On a GPU, a wrong index would end the process.
         if pages.device.type != "cpu":
             with self._stream.copying():
                 chosen = pages[self._stream.upload(torch.tensor(indices))]
@@ -172,8 +175,10 @@ class _Source:
 class _Sockets:
     """The sockets on which threads may be blocked, so that another thread can release them."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int | None = None) -> None:
+        """Beyond `capacity`, each new socket cuts off the oldest, so none can lock others out."""
         self.is_shut_down = False
+        self._capacity = capacity
         self._in_use: list[socket.socket] = []
         self._lock = threading.Lock()
 
@@ -183,6 +188,8 @@ class _Sockets:
             if self.is_shut_down:
                 raise ConnectionAbortedError("it was cancelled")
             self._in_use.append(sock)
+            if self._capacity and len(self._in_use) > self._capacity:
+                _cut_off(self._in_use[-self._capacity - 1])
         try:
             yield
         finally:
@@ -193,8 +200,12 @@ class _Sockets:
         with self._lock:
             self.is_shut_down = True
             for sock in self._in_use:
-                with contextlib.suppress(OSError):
-                    sock.shutdown(socket.SHUT_RDWR)
+                _cut_off(sock)
+
+
+def _cut_off(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 def _receive_pages(
@@ -217,7 +228,7 @@ def _cut_batches(pages: Tensor, indices: Indices) -> Iterator[list[memoryview]]:
     """Views of these pages, in batches for one system call each. Adjacent pages share a view."""
     memory, page_bytes = pages.numpy().data.cast("B"), pages.shape[1]
     batch_size = min(max(1, _BATCH_BYTES // page_bytes), _MAX_BUFFERS)
-    # With a gap after each batch in the second array, no run spans two batches.
+    # A view ends where either array skips a number. The second skips one after each batch.
     places = np.arange(len(indices))
     starts, lengths = find_runs(indices, places + places // batch_size)
     spans = zip(indices[starts].tolist(), (indices[starts] + lengths).tolist(), strict=True)

@@ -1,8 +1,9 @@
 // A claim is a weight and the time at which it lapses. Nobody locks or clears anything, so a worker
 // that is idle, frozen or dead loses its cores in the same way: it stops renewing its claim.
 //
-// The live claims divide a line of num_cores units by their weights. A comb with one tooth for each
-// unit slides along that line once in every period, and a worker has as many cores as there are
+// A share is rarely a whole number of cores, so workers take turns with the cores at the edges of
+// their shares. The live claims divide a line of num_cores units by their weights. A comb with one
+// tooth for each unit moves by one unit in every period, and a worker has as many cores as there are
 // teeth in its stretch. All workers read the same clock, so the counts always add up to num_cores.
 // For example, weights of 3 and 1 on two cores give 1 + 1 cores for half a period, and then 2 + 0.
 

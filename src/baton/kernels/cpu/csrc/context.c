@@ -8,7 +8,7 @@
 #include <cpuid.h>
 #endif
 
-enum { MAX_THREADS = 1024, MAX_WEIGHT = 64, MAX_INSTRUCTION_SETS = 3 };
+enum { MAX_THREADS = 1024, WEIGHT_RANGE = 64, MAX_INSTRUCTION_SETS = 3 };
 
 static const char CONTEXT[] = "baton.Context";
 
@@ -93,9 +93,9 @@ PyObject *claim_cores(PyObject *module, PyObject *args) {
     Context *context;
     double weight;
     if (!PyArg_ParseTuple(args, "O&d", to_context, &context, &weight)) return NULL;
-    if (!(weight >= 1.0 / MAX_WEIGHT && weight <= MAX_WEIGHT))
-        return PyErr_Format(PyExc_ValueError, "A weight must be 1/%d to %d.", MAX_WEIGHT,
-                            MAX_WEIGHT);
+    if (!(weight >= 1.0 / WEIGHT_RANGE && weight <= WEIGHT_RANGE))
+        return PyErr_Format(PyExc_ValueError, "A weight must be 1/%d to %d.", WEIGHT_RANGE,
+                            WEIGHT_RANGE);
     WITHOUT_GIL(context, pool_begin_step(context->pool, (int)(weight * POOL_UNIT_WEIGHT + 0.5)));
     Py_RETURN_NONE;
 }
