@@ -10,7 +10,7 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from baton.transport.frames import MAGIC, encode_header
+from baton.transport.frames import MAGIC, encode_frame
 from benchmarks import reported_case
 from tests.client import Client, completion, eventually, token_prompt
 from tests.commands import serve
@@ -125,7 +125,7 @@ async def test_garbage_on_the_peer_ports_disturbs_no_request(server, undisturbed
     for worker in before.values():
         for _ in range(25):
             junk = rng.randbytes(rng.choice([1, 30, 5000]))
-            frame = encode_header(junk, b"") + junk
+            frame = encode_frame(junk)
             address = urlsplit(worker["url"])
             _, writer = await asyncio.open_connection(address.hostname, address.port)
             writer.write(rng.choice([b"", MAGIC + junk, frame, frame[:-1], frame[:9]]))

@@ -25,8 +25,9 @@ def forks():
 
 
 @pytest.fixture
-def supervisor(forks):
-    supervisor = LocalSupervisor(WorkerSpec("decode-0", "decode", Settings(model="m"), 0), forks)
+def supervisor(forks, tiny_model):
+    spec = WorkerSpec("decode-0", "decode", Settings(model=str(tiny_model)), 0)
+    supervisor = LocalSupervisor(spec, forks)
     with supervisor._sock:
         yield supervisor
 

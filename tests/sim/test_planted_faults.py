@@ -488,7 +488,10 @@ def test_freeing_the_blocks_under_an_endless_read_is_caught_at_the_device(plant,
 
 def test_waiting_for_an_endless_read_shows_as_a_hang(plant, without_audit):
     plant(Reads, "_watch")(lambda *arguments: None)
-    assert_caught("hangs")
+    script = over_nixl()
+    script["decode-0"].reader.hangs = True
+    with pytest.raises(Violation, match="hangs"):
+        script.finish(script.send(prompt(30)))
 
 
 def test_waiting_for_the_blocks_of_an_endless_read_shows_as_a_hang(plant):

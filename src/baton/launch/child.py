@@ -53,7 +53,9 @@ def main() -> None:
     name_process("fork-server")
     gateway_pid, channel = os.getppid(), socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if select.select([channel], [], [], 0)[0]:
+    hangups = select.poll()
+    hangups.register(channel, select.POLLHUP)  # A request may be waiting, which is no hang-up.
+    if hangups.poll(0):
         return  # The gateway had died already, and its end of the channel is closed.
     gc.disable()
     import_transformers_without_torch()

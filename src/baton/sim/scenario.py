@@ -122,10 +122,12 @@ def draw_scenario(seed: int) -> Scenario:
 
 def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> WorkerTraits:
     block_size = rng.choice([1, 2, 3, 4, 8])
+    row_s = rng.choice([0, 0, 0.0005, 0.0005, 0.002, 0.002, _SLOW_ROW_S, _SLOW_ROW_S])
     limits = Limits(
         max_model_len=rng.choice([32, 48, 1000]),
         max_num_seqs=rng.randint(1, 5),
-        max_num_batched_tokens=rng.choice([2, 5, 8, 16, 64]),
+        # A slow worker has to find the size of its steps by itself.
+        max_num_batched_tokens=64 if row_s == _SLOW_ROW_S else rng.choice([2, 5, 8, 16, 64]),
         block_size=block_size,
         num_blocks=-(-rng.choice([24, 32, 40, 64, 160]) // block_size),
         max_inflight_loads=rng.randint(1, 3),
@@ -145,7 +147,7 @@ def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> 
         limits,
         chunk_tokens=rng.choice([1, 4, 16, 100]),
         step_s=rng.choice([0.005, 0.02, 0.05]),
-        row_s=rng.choice([0, 0, 0.0005, 0.0005, 0.002, 0.002, _SLOW_ROW_S]),
+        row_s=row_s,
         copy_s=rng.choice([0.001, 0.01, 0.05]),
         can_cancel_reads=rng.random() < 0.3,
         acceptance_rate=rng.choice([0.2, 0.7, 1.0]),
