@@ -63,6 +63,7 @@ async def compare(arguments: argparse.Namespace) -> None:
             llama = stack, arguments.llama_server, arguments.gguf
             urls["llama.cpp"] = await start_llama(*llama)
             for_interference["llama.cpp"] = await start_llama(*llama, *_SHORT_STEPS)
+        urls |= dict(arguments.also)
         for _, workload in product(range(arguments.runs), arguments.workloads):
             servers = urls | for_interference if workload == "interference" else urls
             for label, url in servers.items():
@@ -77,6 +78,14 @@ def main() -> None:
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
+    parser.add_argument(
+        "--also",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("LABEL", "URL"),
+        help="a server that is already running",
+    )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=BUILT_IN, default=list(BUILT_IN))
     arguments = parser.parse_args()
