@@ -16,14 +16,13 @@ from pathlib import Path
 
 import aiohttp
 
-from baton.bench.workloads import BUILT_IN
+from baton.bench.workloads import ALL, BUILT_IN
 from baton.host import count_cores
 from baton.system import die_with_parent
 from tests.client import Client, eventually
 from tests.commands import BATON, serve
 from tests.tiny import REAL_MODEL
 
-_LAYOUTS = {"Baton": (), "Baton, no split": ("--num-prefill", 0)}
 _SHORT_STEPS = ("-b", "128", "-ub", "128")  # They give llama.cpp its shortest gaps beside prompts.
 
 
@@ -56,13 +55,15 @@ def bench(*arguments: str) -> None:
 async def compare(arguments: argparse.Namespace) -> None:
     async with AsyncExitStack() as stack:
         urls, for_interference = {}, {}
-        for label, flags in _LAYOUTS.items():
+        layouts = {} if arguments.unsplit_only else {"Baton": ()}
+        for label, flags in (layouts | {"Baton, no split": ("--num-prefill", 0)}).items():
             _, client = await stack.enter_async_context(serve(arguments.model, *flags))
             urls[label] = client.url
         if arguments.llama_server:
             llama = stack, arguments.llama_server, arguments.gguf
             urls["llama.cpp"] = await start_llama(*llama)
-            for_interference["llama.cpp"] = await start_llama(*llama, *_SHORT_STEPS)
+            if "interference" in arguments.workloads:
+                for_interference["llama.cpp"] = await start_llama(*llama, *_SHORT_STEPS)
         urls |= dict(arguments.also)
         for _, workload in product(range(arguments.runs), arguments.workloads):
             servers = urls | for_interference if workload == "interference" else urls
@@ -86,8 +87,9 @@ def main() -> None:
         metavar=("LABEL", "URL"),
         help="a server that is already running",
     )
+    parser.add_argument("--unsplit-only", action="store_true", help="leave the default layout out")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", choices=BUILT_IN, default=list(BUILT_IN))
+    parser.add_argument("--workloads", nargs="+", choices=BUILT_IN, default=list(ALL))
     arguments = parser.parse_args()
     if bool(arguments.llama_server) != bool(arguments.gguf):
         parser.error("--llama-server and --gguf go together")

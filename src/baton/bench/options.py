@@ -77,7 +77,12 @@ class BenchOptions:
     ] = 600.0
 
     workload: Annotated[
-        list[str] | None, _prompts("NAME...", "single, batch, long, prefix, interference, or all.")
+        list[str] | None,
+        _prompts(
+            "NAME...",
+            "single, batch, long, prefix, interference, or all of those. For larger models, "
+            "single-brief, batch-brief or long-brief.",
+        ),
     ] = None
     dataset_path: Annotated[
         Path | None,

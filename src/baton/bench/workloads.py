@@ -43,6 +43,9 @@ class Workload:
         return [request for lane in self.lanes for request in lane.requests]
 
 
+ALL = ("single", "batch", "long", "prefix", "interference")
+"""What `--workload all` runs."""
+
 BUILT_IN = {
     "single": [Lane([Request(Shape(128), 128)] * 3, num_clients=1)],
     "batch": [Lane([Request(Shape(128), 128)] * 32, num_clients=16)],
@@ -52,6 +55,10 @@ BUILT_IN = {
         Lane([Request(Shape(32), 384)] * 4, num_clients=4),
         Lane([Request(Shape(1536), 1, at_s=1.5)] * 4, num_clients=1, is_measured=False),
     ],
+    # These are short enough for a model of a billion parameters on a few cores.
+    "single-brief": [Lane([Request(Shape(32), 64)] * 2, num_clients=1)],
+    "batch-brief": [Lane([Request(Shape(64), 64)] * 8, num_clients=8)],
+    "long-brief": [Lane([Request(Shape(1024), 16)] * 2, num_clients=2)],
 }
 
 # The flags that shape each kind of load. One that would do nothing is refused.
@@ -120,7 +127,7 @@ def _built_in(words: list[str]) -> list[Workload]:
     for name in " ".join(words).lower().replace(",", " ").split() or [""]:
         if name != "all" and name not in BUILT_IN:
             raise SetupError(f"No workload is named {name!r}. Choose {', '.join(BUILT_IN)} or all.")
-        names += BUILT_IN if name == "all" else [name]
+        names += ALL if name == "all" else [name]
     return [Workload(name, BUILT_IN[name]) for name in names]
 
 
