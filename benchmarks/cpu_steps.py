@@ -9,6 +9,8 @@ import statistics
 import time
 from dataclasses import dataclass
 
+import torch
+
 from baton.core.protocol.step import Sampling, Step
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
@@ -35,6 +37,7 @@ class Case:
 CASES = {
     "decode-1": Case(1, 192),
     "decode-4": Case(4, 192),
+    "decode-8": Case(8, 192),
     "decode-16": Case(16, 192),
     "decode-16-top-p": Case(16, 192, sampling=Sampling(temperature=1.0, top_p=0.9)),
     "decode-64": Case(64, 192),
@@ -82,6 +85,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="to spend on each case")
+    parser.add_argument("--quantization")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     args = parser.parse_args()
     for name in set(args.cases) - CASES.keys():
         parser.error(f"There is no case {name}.")
@@ -91,13 +96,15 @@ def main() -> None:
         device="cpu",
         kernels="cpu",
         threads=args.threads,
+        quantization=args.quantization,
+        kv_cache_dtype=args.kv_cache_dtype,
         block_size=BLOCK_SIZE,
         num_kv_blocks=1024,
     )
     runner, _ = load_runner(settings, Checkpoint.find(args.model))
     # Pages that were never written all map to one page of zeros, which reads too fast.
     for half in runner.own_pool.planes:
-        half[:] = half[0, 0].clone().normal_()
+        half[:] = torch.randn(half.shape[2:])
     print(f"{args.model} on {runner.decoder.kernels.name}, threads: {args.threads}")
     print(f"{'case':<16}{'median ms':>10}{'best ms':>10}")
     for name, case in cases.items():

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from baton.kernels.weight import Weight
 from benchmarks.gpu_check.ceilings import median_seconds
 from benchmarks.gpu_check.workload import Timings, Workload
 
@@ -29,7 +31,6 @@ class Baseline:
             self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
         self._model.eval().requires_grad_(False)
         self._workload, self._device = workload, device
-        self.num_parameters: int = self._model.num_parameters()
         renamed = "cache" in inspect.signature(self._model.forward).parameters
         self._cache_argument = "cache" if renamed else "past_key_values"
 
@@ -44,6 +45,14 @@ class Baseline:
     def take(self, name: str, *shape: int) -> Tensor:
         tensor: Tensor = self._model.get_parameter(name).data
         return tensor
+
+    def take_weight(
+        self, name: str, *shape: int, is_transposed: bool = False
+    ) -> Callable[[], Weight]:
+        return lambda: Weight.of(self.take(name, *shape))
+
+    def count_bytes(self, dtype: torch.dtype, *, packs_codes: bool) -> dict[str, int]:
+        return {name: p.numel() * dtype.itemsize for name, p in self._model.named_parameters()}
 
     def logprobs(self, tokens: list[int]) -> Tensor:
         """For the token after each of `tokens`."""

@@ -94,4 +94,4 @@ def decode_bytes(spec: ModelSpec, num_cached_tokens: int) -> int:
 
 
 def _layer_parameters(spec: ModelSpec) -> int:
-    return sum(layer.num_parameters for layer in spec.layers)
+    return sum(outputs * inputs for outputs, inputs in spec.adaptable_shapes().values())

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 _Bytes = TypeVar("_Bytes", bound=Any)  # a flat array or tensor of uint8
 
-_ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_ITEM_SIZES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
@@ -99,5 +99,12 @@ class CacheSpec:
 
 
 def key_value_planes(num_kv_heads: int, head_dim: int, dtype: str) -> tuple[Plane, ...]:
-    """What ordinary attention keeps."""
-    return tuple(Plane(name, (num_kv_heads, head_dim), dtype) for name in ("keys", "values"))
+    """What ordinary attention keeps.
+
+    In int8, each head of each token has its own scale. A scale for a whole block would depend on
+    the chunks in which its tokens came.
+    """
+    planes = [Plane(name, (num_kv_heads, head_dim), dtype) for name in ("keys", "values")]
+    if dtype == "int8":
+        planes += [Plane(f"{name} scales", (num_kv_heads,), "float32") for name in ("key", "value")]
+    return tuple(planes)

@@ -52,6 +52,12 @@ def create_memory_file(name: str) -> int:
     return fd
 
 
+def return_free_memory() -> None:
+    """Have glibc give its free heap back to the system. Other C libraries lack the call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def absolute_path(path: str) -> str:
     """For another process, which may have another working directory."""
     return os.path.abspath(os.path.expanduser(path))

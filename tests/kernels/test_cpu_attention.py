@@ -12,7 +12,7 @@ from baton.kernels.interface import Batch, Heads, Norm
 from baton.kernels.reference import ReferenceKernels
 from tests.kernels.caches import new_cache
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 LAYER = 1
 
@@ -62,8 +62,9 @@ def attend_in_steps(kernels, attention, sequences, dtype, block_size, chunks, se
     tables = np.reshape(draw.sample(range(num_blocks), num_blocks), (-1, width))
     shape = (2, num_blocks, block_size, attention.num_kv_heads, attention.head_dim)
     cache = new_cache(kernels, shape, dtype)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
+    floats = [plane for plane in cache.planes.values() if plane.is_floating_point()]
+    for plane in floats:
+        plane.fill_(torch.nan)
     frequencies = 0.7 ** torch.arange(int(turn * attention.head_dim) // 2)
     outputs, done = [[] for _ in sequences], [0] * len(sequences)
     while live := [i for i, sequence in enumerate(sequences) if done[i] < len(sequence)]:
@@ -81,7 +82,7 @@ def attend_in_steps(kernels, attention, sequences, dtype, block_size, chunks, se
         out = kernels.attend(qkv, attention, rotation, plan, LAYER)
         for i, rows in zip(live, out.split(np.diff(batch.row_starts).tolist()), strict=True):
             outputs[i].append(rows.clone())
-    assert cache.keys[0].isnan().all() and cache.values[0].isnan().all(), "wrote the wrong layer"
+    assert all(plane[0].isnan().all() for plane in floats), "wrote the wrong layer"
     keys, values = (
         torch.cat([half[t].flatten(0, 1)[:n] for t, n in zip(tables, done, strict=True)])
         for half in (cache.keys[LAYER], cache.values[LAYER])
@@ -110,9 +111,9 @@ def test_heads_that_rotate_in_part_match_the_reference(kernels, shape):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_16_bit_cache_matches_the_reference(kernels, shape, dtype):
+def test_a_narrow_cache_matches_the_reference(kernels, shape, dtype):
     # With norms, a last-bit difference before rounding could become a 16-bit one after it.
     attention = make_attention(*shape[:-1], has_norms=False)
     arguments = attention, random_sequences(attention, [20, 290]), dtype, 16, [1, 90]
@@ -135,6 +136,15 @@ def test_a_row_has_the_same_bits_whatever_the_batch_chunks_blocks_and_threads(
         together = attend_in_steps(other, attention, sequences, dtype, block_size, chunks, seed)
         for actual, expected in zip(together, alone, strict=True):
             assert torch.equal(actual[:600], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_lone_stream_on_many_threads_has_the_bits_of_one_thread(kernels, shape, dtype):
+    attention = make_attention(*shape)
+    arguments = attention, random_sequences(attention, [800]), dtype, 16, [1, 1, 1, 2, 150]
+    one, many = (CpuKernels(count, kernels.name.removeprefix("cpu-")) for count in (1, 16))
+    assert torch.equal(attend_in_steps(many, *arguments)[0], attend_in_steps(one, *arguments)[0])
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

@@ -14,7 +14,7 @@ REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 
 
 @pytest.fixture(params=instruction_sets())
-def kernels(request):
+def kernels(request, each_layout):
     torch.set_num_threads(1)  # Torch's threads spin: on a busy machine that costs minutes.
     torch.manual_seed(0)
     return CpuKernels(3, request.param)

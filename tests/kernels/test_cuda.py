@@ -22,6 +22,7 @@ from baton.errors import SetupError
 from baton.kernels import cuda
 from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.select import select_kernels
+from baton.kernels.weight import Weight
 from baton.model.decoder import Decoder
 from baton.runner.runner import Runner
 from benchmarks.gpu_check import traffic
@@ -99,7 +100,10 @@ def compile_for(card, dtype, changes):
     kernels = cuda.CudaKernels(CPU, dtype)
     kernels.device_info = card
     spec = replace(TINY, config=TINY.config | {"num_attention_heads": 4} | changes).model_spec()
-    zeros = mock.MagicMock(take=lambda name, *shape: torch.zeros(shape))
+    zeros = mock.MagicMock(
+        take=lambda name, *shape: torch.zeros(shape),
+        take_weight=lambda name, *shape, is_transposed: lambda: Weight.of(torch.zeros(shape)),
+    )
     decoder = Decoder(spec, kernels, zeros, dtype)
     limits = Limits(
         max_model_len=3000,

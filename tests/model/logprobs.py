@@ -14,9 +14,9 @@ TOKENS = token_prompt(80)  # longer than the windows and original contexts of th
 _BLOCK_SIZE = 16
 
 
-def load_decoder(folder):
+def load_decoder(folder, **settings):
     settings = Settings(
-        model=str(folder), device="cpu", threads=1, num_kv_blocks=8, max_model_len=100
+        model=str(folder), device="cpu", threads=1, num_kv_blocks=8, max_model_len=100, **settings
     )
     return load_runner(settings, Checkpoint.find(settings.model))[0].decoder
 
@@ -38,8 +38,8 @@ def plan_pass(decoder):
     return Forward(plans, long_rows=torch.arange(count) if is_long else None)
 
 
-def baton_logprobs(folder):
-    decoder = load_decoder(folder)
+def baton_logprobs(folder, **settings):
+    decoder = load_decoder(folder, **settings)
     return decoder(plan_pass(decoder)).log_softmax(dim=-1)
 
 

@@ -10,7 +10,7 @@ import torch
 from baton.core.protocol.step import Token
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
-from baton.model.spec import TensorNames
+from baton.model.config import read_config
 from baton.model.weights import Weights
 from baton.runner.load import load_runner
 from baton.settings import Settings
@@ -85,9 +85,10 @@ def test_the_fingerprint_covers_the_head_that_is_served(tmp_path):
 
 def test_a_saved_copy_of_a_tied_head_is_not_counted_as_memory(tmp_path):
     def count(model):
-        weights = Weights([model / "model.safetensors"], TensorNames(), lambda fraction: None)
+        checkpoint = Checkpoint.find(str(model))
+        weights = Weights(checkpoint, read_config(checkpoint))
         assert weights.tie_head()
-        return weights.num_parameters
+        return sum(weights.count_bytes(torch.bfloat16, packs_codes=True).values())
 
     copy = write_tied(tmp_path / "copy", embedding=torch.clone, head=torch.clone)
     assert count(copy) == count(write_tied(tmp_path / "plain", embedding=torch.clone))

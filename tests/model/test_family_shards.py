@@ -34,9 +34,8 @@ def dense_projections(folder):
 def load_ranks(folder, tensor_size, num_stages):
     checkpoint = Checkpoint.find(str(folder))
     spec = read_config(checkpoint)
-    open_weights = partial(Weights, checkpoint.weight_files(), spec.names, lambda fraction: None)
     return [
-        Decoder(spec, CpuKernels(1), open_weights(), torch.bfloat16, shard)
+        Decoder(spec, CpuKernels(1), Weights(checkpoint, spec), torch.float32, shard)
         for shard in Shard(0, tensor_size, num_stages).all_ranks
     ]
 

@@ -113,7 +113,7 @@ def test_an_offline_cache_without_a_shard_names_it(repository, monkeypatch):
 
 def quantize_config(repository):
     file = repository / "config.json"
-    options = {"quantization_config": {"quant_method": "mxfp4"}}
+    options = {"quantization_config": {"quant_method": "bitsandbytes"}}
     file.write_text(json.dumps(json.loads(file.read_text()) | options))
 
 

@@ -5,6 +5,7 @@ import sys
 
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
+from tests.gguf_files import write_gguf
 from tests.tiny import FAMILIES, write_checkpoint
 
 GATEWAY = """
@@ -27,5 +28,6 @@ import baton.model.adapters
 
 def test_every_family_has_the_same_spec_in_a_process_without_torch(tmp_path):
     folders = [str(write_checkpoint(tmp_path / family, family)) for family in FAMILIES]
+    folders.append(str(write_gguf(tmp_path, "gemma3_text")[0]))
     lines = subprocess.check_output([sys.executable, "-c", GATEWAY, *folders], text=True)
     assert lines.splitlines() == [str(read_config(Checkpoint.find(folder))) for folder in folders]

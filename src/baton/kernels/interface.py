@@ -16,6 +16,7 @@ from torch import Tensor
 
 from baton.cache_spec import CacheGroup
 from baton.kernels.options import Activation, Routing
+from baton.kernels.weight import Weight
 
 Matrix = TypeVar("Matrix")
 """A weight and its bias, in whatever layout the back end likes."""
@@ -120,6 +121,7 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     device: torch.device
     dtype: torch.dtype  # of activations
     can_map_weights = False  # from the machine's weight cache
+    packs_codes = False  # Otherwise each code of a quantized weight takes a whole byte.
     num_sharing = 1  # the workers that lend each other cores, this one included
 
     def claim_cores(self, weight: float) -> None:
@@ -130,12 +132,22 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
         return 0.0
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Take over a weight of shape [outputs, inputs], in bfloat16, float16 or float32."""
+    def pack(self, weight: Weight | Tensor, bias: Tensor | None = None) -> Matrix:
+        """Copy a weight. A tensor is [outputs, inputs], in bfloat16, float16 or float32."""
 
-    def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack_stacked(self, weights: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        """One matrix with the outputs of all these weights in turn."""
+        return self.pack(Weight.join(weights), bias)
+
+    def pack_gated(
+        self, gate: Weight | Tensor, up: Weight | Tensor, bias: Tensor | None = None
+    ) -> Matrix:
         """One matrix whose outputs are the gate's and then the up's, as is `bias`."""
-        return self.pack(torch.cat([gate, up]), bias)
+        return self.pack_stacked([Weight.of(gate), Weight.of(up)], bias)
+
+    def keep(self, pack: Callable[[], Matrix]) -> Matrix:
+        """A matrix of the checkpoint. If the weight cache has it, `pack` is not called."""
+        return pack()
 
     @abstractmethod
     def pack_experts(self, experts: Sequence[tuple[Matrix, Matrix]]) -> ExpertSet:

@@ -18,13 +18,16 @@ from baton.kernels.interface import (
     SamplingParams,
 )
 from baton.kernels.options import Activation, Routing
+from baton.kernels.weight import Weight
 
 _WORD = 0xFFFFFFFF
+
+_Slots = tuple[Tensor, Tensor]  # blocks, and places in them
 
 
 @dataclass(frozen=True)
 class TorchMatrix:
-    weight: Tensor
+    weight: Weight  # A quantized one is dequantized for each product.
     bias: Tensor | None
 
 
@@ -38,19 +41,18 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
         self.device = device
         self.dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> TorchMatrix:
+    def pack(self, weight: Weight | Tensor, bias: Tensor | None = None) -> TorchMatrix:
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
-        weight = weight.to(
-            self.device, self.dtype, copy=True, memory_format=torch.contiguous_format
-        )
-        return TorchMatrix(weight, bias)
+        if (weight := Weight.of(weight)).is_dense:
+            weight = Weight.of(weight.codes.to(self.dtype).contiguous())
+        return TorchMatrix(weight.to(self.device), bias)
 
     def pack_experts(self, experts: TorchExperts) -> TorchExperts:
         return experts
 
     def embed(self, table: TorchMatrix, tokens: Tensor) -> Tensor:
-        return table.weight.index_select(0, tokens)
+        return table.weight.select_outputs(tokens).dequantize(self.dtype)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return _normalize(x, norm)
@@ -61,7 +63,7 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
     def linear(
         self, x: Tensor, matrix: TorchMatrix, activation: Activation | None = None
     ) -> Tensor:
-        y = functional.linear(x, matrix.weight, matrix.bias)
+        y = functional.linear(x, matrix.weight.dequantize(self.dtype), matrix.bias)
         return y if activation is None else self.activate(y, activation)
 
     def logits(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
@@ -134,18 +136,21 @@ class ReferenceKernels(TorchKernels[ReferencePlan]):
         q, k, v = qkv.unflatten(1, (-1, heads.head_dim)).split(counts, dim=1)
         q = _rotate(_normalize(q, heads.q_norm), rotation)
         k = _rotate(_normalize(k, heads.k_norm), rotation)
-        keys, values = plan.cache.keys[layer], plan.cache.values[layer]
+        planes = {name: plane[layer] for name, plane in plan.cache.planes.items()}
         mixed = torch.empty_like(q)
         for context in plan.contexts:
             rows, seen = context.rows, (context.blocks, context.offsets)
             positions = plan.positions[rows]
             new = (context.blocks[positions], context.offsets[positions])
-            keys[new], values[new] = k[rows].to(keys.dtype), v[rows].to(values.dtype)
+            keys = _write_and_read(planes["keys"], planes.get("key scales"), k[rows], new, seen)
+            values = _write_and_read(
+                planes["values"], planes.get("value scales"), v[rows], new, seen
+            )
             distance = positions[:, None] - torch.arange(len(context.blocks), device=self.device)
             visible = distance >= 0
             if heads.window is not None:
                 visible &= distance < heads.window
-            mixed[rows] = _attend(q[rows], keys[seen], values[seen], visible, heads)
+            mixed[rows] = _attend(q[rows], keys, values, visible, heads)
         return mixed.flatten(1)
 
     def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
@@ -200,6 +205,19 @@ def _rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, dim=-1)
     (a, b), rest = x[..., : rotation.shape[1]].chunk(2, dim=-1), x[..., rotation.shape[1] :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+
+
+def _write_and_read(
+    plane: Tensor, scales: Tensor | None, heads: Tensor, new: _Slots, seen: _Slots
+) -> Tensor:
+    """Writes keys or values to the `new` slots of one layer, and returns those that are `seen`."""
+    if scales is None:
+        plane[new] = heads.to(plane.dtype)
+        return plane[seen]
+    peaks = heads.float().abs().amax(dim=-1, keepdim=True)
+    plane[new] = (heads * (127 / peaks)).nan_to_num(0, 0, 0).round().to(torch.int8)
+    scales[new] = peaks[..., 0] / 127
+    return plane[seen] * scales[seen][..., None]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:

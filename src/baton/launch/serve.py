@@ -86,9 +86,9 @@ def _check_model(checkpoint: "Checkpoint", specs: list[WorkerSpec]) -> None:
 
 
 def _share(settings: Settings, checkpoint: "Checkpoint", *, on_ray: bool) -> dict[str, Any]:
-    is_on_hub, adapters = not _find_folder(settings.model), settings.lora_modules or {}
+    is_on_hub, adapters = not _find_local(settings.model), settings.lora_modules or {}
     return {  # Another node has another working directory, and a download cache of its own.
-        "model": settings.model if on_ray and is_on_hub else str(checkpoint.folder.absolute()),
+        "model": settings.model if on_ray and is_on_hub else str(checkpoint.path),
         "lora_modules": {name: absolute_path(path) for name, path in adapters.items()},
         "chat_template": settings.chat_template and absolute_path(settings.chat_template),
         "served_model_name": settings.served_model_name or settings.model,
@@ -96,8 +96,8 @@ def _share(settings: Settings, checkpoint: "Checkpoint", *, on_ray: bool) -> dic
     }
 
 
-def _find_folder(model: str | None) -> str | None:
-    return path if model and os.path.isdir(path := absolute_path(model)) else None
+def _find_local(model: str | None) -> str | None:
+    return path if model and os.path.exists(path := absolute_path(model)) else None
 
 
 def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[WorkerSpec]:
@@ -107,8 +107,8 @@ def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[
     specs = []
     for port, (id, role) in enumerate(workers, settings.port + 1):
         own = configuration.by_role[role].model_copy(update=shared)
-        if folder := _find_folder(own.speculative_model):
-            own = own.model_copy(update={"speculative_model": folder})
+        if path := _find_local(own.speculative_model):
+            own = own.model_copy(update={"speculative_model": path})
         specs.append(WorkerSpec(id, role, own, port if settings.port and port < 65536 else 0))
     return specs
 

@@ -76,6 +76,9 @@ def attention(
         raise Unsupported(f"partial_rotary_factor {fraction}")
     if window is not None and window < 1:
         raise Unsupported(f"sliding_window {window}")
+    positions = read_rope(rope, head_dim, config.max_position_embeddings)
+    if divisors := getattr(config, "rope_divisors", None):  # Only a GGUF file has them.
+        positions = positions.divided(divisors)
     queries, keys = num_heads * head_dim, num_kv_heads * head_dim
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
     return AttentionSpec(
@@ -86,7 +89,7 @@ def attention(
         output=_linear({"self_attn.o_proj": hidden_size}, queries, output_bias, Split.INPUTS),
         scale=head_dim**-0.5,
         window=window,
-        rope=read_rope(rope, head_dim, config.max_position_embeddings),
+        rope=positions,
         head_norms=query_key_norms(config, head_dim, head_dim) if head_norms else None,
     )
 

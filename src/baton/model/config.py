@@ -7,12 +7,12 @@ from transformers import AutoConfig
 from baton.errors import SetupError, Unsupported
 from baton.model import families
 from baton.model.checkpoint import Checkpoint
+from baton.model.formats.scheme import read_scheme
 from baton.model.spec import ModelSpec
 
 # A checkpoint with one of these needs more than its family's file provides.
 _REFUSED_OPTIONS = {
     "kv_lora_rank": "latent attention",
-    "quantization_config": "quantized weights",
     "dual_chunk_attention_config": "dual chunk attention",
     "attn_logit_softcapping": "soft-capped attention",
     "final_logit_softcapping": "soft-capped logits",
@@ -24,16 +24,18 @@ _REFUSED_OPTIONS = {
 
 def read_config(checkpoint: Checkpoint) -> ModelSpec:
     raw = checkpoint.read_json("config.json")
+    source = "metadata" if checkpoint.gguf else "config.json"
     try:
         family = _find_family(raw)
+        read_scheme(raw)
         return family.describe(AutoConfig.for_model(**raw))
     except SetupError as error:
         raise SetupError(f"Cannot serve {checkpoint.name}: {error}") from None
     except KeyError as error:
-        raise SetupError(f"The config.json of {checkpoint.name} lacks {error}.") from error
+        raise SetupError(f"The {source} of {checkpoint.name} lacks {error}.") from error
     except Exception as error:  # transformers' validators raise errors of their own kinds.
         cause = " ".join(str(error).split())
-        raise SetupError(f"The config.json of {checkpoint.name} is invalid: {cause}") from error
+        raise SetupError(f"The {source} of {checkpoint.name} is invalid: {cause}") from error
 
 
 def _find_family(raw: dict[str, Any]) -> families.Family:

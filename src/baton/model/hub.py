@@ -1,14 +1,17 @@
 """Downloads a model's files from the Hugging Face hub, or finds them in its cache."""
 
+import glob
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.errors import SetupError
+from baton.model.formats.gguf.file import SPLIT_NAME
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +61,46 @@ def fetch_weights(name: str, folder: Path, files: list[str]) -> None:
             missing = ", ".join(file for file in files if not (folder / file).is_file())
             problem = f"The cache of {name} has no {missing}, and the hub cannot be reached."
             raise SetupError(problem) from error
+
+
+def fetch_gguf(name: str, quant: str, revision: str | None) -> Path:
+    """The model's file whose name ends in `quant`, or the first part if that file is split."""
+    with _explain_errors(name, revision):
+        try:
+            files = HfApi().list_repo_files(name, revision=revision)
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except Exception as error:  # The hub cannot be reached, which its cache may make up for.
+            try:
+                cached = snapshot_download(
+                    name, revision=revision, allow_patterns=[], local_files_only=True
+                )
+            except errors.LocalEntryNotFoundError:
+                raise error from None
+            files = [str(path.relative_to(cached)) for path in Path(cached).rglob("*")]
+            return Path(cached, _choose_gguf(f"The cache of {name}", files, quant)[0])
+        parts = _choose_gguf(name, files, quant)
+        patterns = [glob.escape(part) for part in parts]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns), parts[0])
+
+
+def _choose_gguf(owner: str, files: list[str], quant: str) -> list[str]:
+    """`quant` may also be a file's whole name. Vision towers are files with mmproj in the name."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf") and "mmproj" not in file:
+            models.setdefault(SPLIT_NAME.sub(r"\1\4", file), []).append(file)
+    ending = rf"(^|[-./_]){re.escape(quant.removesuffix('.gguf'))}\.gguf$"
+    found = [model for model in models if re.search(ending, model, re.IGNORECASE)]
+    found = [quant] if quant in models else found
+    if len(found) != 1:
+        count, listed = (
+            "several GGUF files" if found else "no GGUF file",
+            ", ".join(found or models),
+        )
+        choices = f" Name one of these after the colon: {listed}." if listed else ""
+        raise SetupError(f"{owner} has {count} for {quant!r}.{choices}")
+    return models[found[0]]
 
 
 @contextmanager

@@ -26,6 +26,10 @@ class Rope:
     long_divisors: tuple[float, ...] | None = None
     stretched_context: int = field(default=0, compare=False)  # the length that YaRN is meant for
 
+    def divided(self, divisors: list[float]) -> "Rope":
+        pairs = zip(self.divisors or (1.0,) * self.num_pairs, divisors, strict=True)
+        return replace(self, scaling="from a table", divisors=tuple(a * b for a, b in pairs))
+
     def __str__(self) -> str:
         slowest = f" (up to {max(self.divisors):g}x)" if self.divisors else ""
         return f"theta {self.theta:g} on {self.num_pairs} pairs, scaling {self.scaling}{slowest}"

@@ -1,15 +1,18 @@
 """Which part of a model a rank holds."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from baton.cache_spec import CacheSpec
 from baton.errors import SetupError
-from baton.model.spec import ModelSpec
+from baton.model.spec import ModelSpec, layer_of
 
 if TYPE_CHECKING:  # The launcher checks a layout without importing torch.
     from torch import Tensor
+
+    from baton.kernels.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,22 @@ class Shard:
     def cache(self, spec: ModelSpec, dtype: str) -> CacheSpec:
         return spec.cache(dtype).narrow(self.layers(spec), self.tensor_size)
 
-    def count_parameters(self, spec: ModelSpec, num_in_all: int) -> int:
-        """An upper bound on the parameters that any one rank holds."""
-        sizes = [layer.num_parameters for layer in spec.layers]
-        largest = max(sum(sizes[i] for i in shard.layers(spec)) for shard in self.all_ranks)
-        return num_in_all - sum(sizes) + largest // self.tensor_size
+    def count_bytes(self, spec: ModelSpec, sizes: dict[str, int]) -> int:
+        """About the most that any one rank holds, given the bytes of each tensor."""
+        by_layer = Counter[int | None]()
+        for name, size in sizes.items():
+            by_layer[layer_of(name)] += size
+        largest = max(sum(by_layer[i] for i in shard.layers(spec)) for shard in self.all_ranks)
+        return by_layer[None] + largest // self.tensor_size
+
+    def part_of(self, length: int, start: int = 0) -> slice:
+        """This tensor shard's part of a range."""
+        size = length // self.tensor_size
+        return slice(start + self.tensor_index * size, start + (self.tensor_index + 1) * size)
+
+    def cut_inputs(self, weight: "Weight") -> "Weight":
+        own = self.part_of(weight.num_inputs)
+        return weight if self.tensor_size == 1 else weight.select_inputs(own.start, own.stop)
 
     def cut(self, tensor: "Tensor", dim: int) -> "Tensor":
         return tensor.chunk(self.tensor_size, dim)[self.tensor_index]

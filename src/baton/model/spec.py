@@ -54,10 +54,6 @@ class LinearSpec:
     def shapes(self) -> dict[str, tuple[int, int]]:
         return {p.name: (sum(p.sections), self.num_inputs) for p in self.projections}
 
-    @property
-    def num_parameters(self) -> int:
-        return sum(outputs * inputs for outputs, inputs in self.shapes.values())
-
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
@@ -79,10 +75,6 @@ class AttentionSpec:
     def linears(self) -> tuple[LinearSpec, ...]:
         return self.qkv, self.output
 
-    @property
-    def num_parameters(self) -> int:
-        return sum(linear.num_parameters for linear in self.linears)
-
     def cache_group(self, layer: int, dtype: str) -> CacheGroup:
         planes = key_value_planes(self.num_kv_heads, self.head_dim, dtype)
         return CacheGroup(planes, self.window, (layer,))
@@ -103,10 +95,6 @@ class MlpSpec:
     @property
     def widths(self) -> set[int]:
         return {self.down.num_inputs}
-
-    @property
-    def num_parameters(self) -> int:
-        return sum(linear.num_parameters for linear in self.linears)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,11 +119,6 @@ class ExpertsSpec:
     def widths(self) -> set[int]:
         return {self.width} | (self.shared.widths if self.shared else set())
 
-    @property
-    def num_parameters(self) -> int:
-        num_shared = self.shared.num_parameters if self.shared else 0
-        return 3 * self.num_experts * self.hidden_size * self.width + num_shared
-
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
@@ -147,11 +130,6 @@ class LayerSpec:
     ffn_norm: NormSpec
     mixer_post_norm: NormSpec | None = None
     ffn_post_norm: NormSpec | None = None
-
-    @property
-    def num_parameters(self) -> int:
-        """The parameters of the matrices, which tensor parallelism divides."""
-        return self.mixer.num_parameters + self.ffn.num_parameters
 
 
 @dataclass(frozen=True)
@@ -213,3 +191,8 @@ class ModelSpec:
 
 def layer_prefix(index: int) -> str:
     return f"model.layers.{index}."
+
+
+def layer_of(tensor_name: str) -> int | None:
+    match = re.match(r"model\.layers\.(\d+)\.", tensor_name)
+    return int(match[1]) if match else None

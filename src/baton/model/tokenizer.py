@@ -125,7 +125,7 @@ class Tokenizer:
         symbols: str | None = self._backend.id_to_token(id)
         if symbols is None:
             return b""  # Many models have more logits than tokens.
-        if id in self._added:
+        if id in self._added and (self._is_byte_level or id in self.special_ids):
             return str(self._added[id]).encode()
         if self._is_byte_level and all(symbol in _BYTE_OF_SYMBOL for symbol in symbols):
             return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in symbols)
@@ -138,6 +138,10 @@ class Tokenizer:
 
 def _load_pretrained(checkpoint: Checkpoint) -> Any:
     """Baton needs a tokenizer of the `tokenizers` library, and mistral-common's is not one."""
+    if checkpoint.gguf:
+        from baton.model.formats.gguf.tokenizer import build_tokenizer
+
+        return build_tokenizer(checkpoint.gguf)
     if checkpoint.has("tokenizer.json") or not checkpoint.has("tekken.json"):
         return AutoTokenizer.from_pretrained(
             checkpoint.folder, trust_remote_code=False, mistral_format=False

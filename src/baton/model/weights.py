@@ -1,49 +1,77 @@
-"""Reads tensors from safetensors files, and digests their content on the way."""
+"""Hands out a checkpoint's tensors by the spec's names, and digests their content on the way."""
 
-import math
 from collections.abc import Callable
 from copy import copy
-from pathlib import Path
+from functools import partial
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.model.spec import TensorNames
+from baton.kernels.weight import Weight
+from baton.model.checkpoint import Checkpoint
+from baton.model.formats import rounding, safetensors_files
+from baton.model.formats.gguf import tensors as gguf_tensors
+from baton.model.formats.scheme import read_scheme
+from baton.model.formats.stored import Inconsistent, Parts, Stored
+from baton.model.spec import ModelSpec
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_REPACKING = 1.1  # Scales and padding may take this much more room in memory than in a file.
 
 
 class Weights:
-    """A checkpoint's tensors, to be taken one at a time so that loading needs little memory."""
+    """A checkpoint's tensors, to be taken one at a time so that loading needs little memory.
+
+    With `quantization`, dense matrices are quantized as they are read.
+    """
 
     def __init__(
-        self, files: list[Path], names: TensorNames, on_progress: Callable[[float], None]
+        self,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        quantization: str | None = None,
+        on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
-        self._on_progress = on_progress
-        self._unread: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        self.digests: dict[str, str] = {}  # of the tensors that this rank or another has taken
-        self._sizes: dict[str, int] = {}
-        self._known_digests: dict[str, str] = {}
-        self.dtypes: dict[str, torch.dtype] = {}
-        for file in files:
-            for name, saved_name, dtype, size in _list_tensors(file, names):
-                if self._unread.setdefault(name, (file, saved_name))[1] != saved_name:
-                    other = self._unread[name][1]
-                    raise SetupError(f"The checkpoint has both {other} and {saved_name}.")
-                self._unread[name] = file, saved_name
-                self.dtypes[name], self._sizes[name] = dtype, size
-        if not self.dtypes:
-            raise SetupError(f"{files[0]} holds no tensors.")
-        self.dtype = self.dtypes[max(self._sizes, key=self._sizes.__getitem__)]
-        self.num_parameters = sum(self._sizes.values())
+        scheme = read_scheme(checkpoint.read_json("config.json"))
+        if checkpoint.gguf:
+            self._all = gguf_tensors.list_tensors(checkpoint.gguf, spec)
+        else:
+            self._all = safetensors_files.list_tensors(
+                checkpoint.weight_files(), spec.names, scheme
+            )
+        self._source = "its metadata" if checkpoint.gguf else "config.json"
+        self._quantization, self._on_progress = quantization, on_progress
+        self._unread = dict(self._all)
         self._num_read = 0
+        self._total_bytes = sum(stored.num_bytes for stored in self._all.values())
+        self.digests: dict[str, str] = {}  # of the tensors that this rank or another has taken
+        self._known_digests: dict[str, str] = {}
+        self.saved_formats = {name: stored.format for name, stored in self._all.items()}
+        self.quantized_formats = sorted({s.format for s in self._all.values() if not s.dtype})
+        self.dtype = _find_dtype(self._all)
+        formats = [*self.quantized_formats, *([quantization] if quantization else [])]
+        self.fingerprint = {"quantization": ", ".join(formats) or "none"}
+        if scheme.method:
+            self.fingerprint["quantization"] += f" with {scheme}"
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
+
+    def count_bytes(self, dtype: torch.dtype, *, packs_codes: bool) -> dict[str, int]:
+        """About how much memory each tensor will take, if dense matrices are held in `dtype`."""
+
+        def count(name: str, stored: Stored) -> float:
+            if not stored.dtype:
+                num_bytes = stored.num_bytes * _REPACKING
+            elif self._quantization and len(stored.shape or ()) > 1:
+                num_bytes = stored.num_elements * rounding.BYTES_PER_ELEMENT[self._kind_for(name)]
+            else:
+                return stored.num_elements * dtype.itemsize
+            return num_bytes if packs_codes else max(num_bytes, stored.num_elements * _REPACKING)
+
+        return {name: int(count(name, stored)) for name, stored in self._all.items()}
 
     def tie_head(self) -> bool:
         """Make the embedding serve as the head, unless the files hold two different tables.
@@ -51,21 +79,20 @@ class Weights:
         This is what transformers makes of `tie_word_embeddings`. A tied table is taken and
         digested as the embedding, under whichever of the two names the files have it.
         """
-        if _HEAD not in self._unread:
+        if (head := self._all.get(_HEAD)) is None:
             return True
-        if _EMBEDDING not in self._unread:
-            self._unread[_EMBEDDING] = self._unread.pop(_HEAD)
-            self._sizes[_EMBEDDING] = self._sizes.pop(_HEAD)
-            return True
-        if not torch.equal(_read(*self._unread[_EMBEDDING]), _read(*self._unread[_HEAD])):
-            return False
-        del self._unread[_HEAD]
-        self.num_parameters -= self._sizes.pop(_HEAD)
+        if (embedding := self._all.setdefault(_EMBEDDING, head)) is not head:
+            ours, theirs = embedding.read(), head.read()
+            if ours.keys() != theirs.keys() or not all(ours[k].equal(theirs[k]) for k in ours):
+                return False
+            self._total_bytes -= head.num_bytes
+        del self._all[_HEAD]
+        self._unread = dict(self._all)
         return True
 
     def digest_all(self) -> dict[str, str]:
         """The digest of each tensor that has not been taken. `take` then digests none again."""
-        self._known_digests = {name: _digest(_read(*at)) for name, at in self._unread.items()}
+        self._known_digests = {name: _digest(s, s.read()) for name, s in self._unread.items()}
         return self._known_digests
 
     def reopen(self) -> "Weights":
@@ -75,55 +102,94 @@ class Weights:
         return again
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._unread:
-            raise SetupError(f"The checkpoint has no tensor {name}.")
-        file, saved_name = self._unread.pop(name)
-        tensor = _read(file, saved_name)
-        if tensor.shape != shape:
-            raise SetupError(
-                f"Tensor {saved_name} has shape {list(tensor.shape)}; config.json implies "
-                f"{list(shape)}."
-            )
-        self.digests[name] = self._known_digests.get(name) or _digest(tensor)
-        self._num_read += self._sizes[name]
-        self._on_progress(self._num_read / self.num_parameters)
-        return tensor
+        """A tensor that is to be dense, such as a norm, a bias or a router."""
+        decoded = _decode(*self._take(name, shape), shape)
+        return decoded.dequantize() if isinstance(decoded, Weight) else decoded
+
+    def take_weight(
+        self, name: str, *shape: int, is_transposed: bool = False
+    ) -> Callable[..., Weight]:
+        """See `Loader.weight`. MXFP4 has the inputs last even where dense tensors do not."""
+        if is_transposed and name in self and self._unread[name].format != "MXFP4":
+            stored, parts = self._take(name, (*shape[:-2], shape[-1], shape[-2]))
+            if not stored.dtype:
+                raise SetupError(f"Tensor {stored.name} is not supported in {stored.format}.")
+            parts = {part: tensor.mT for part, tensor in parts.items()}
+        else:
+            stored, parts = self._take(name, shape)
+        for tensor in parts.values():
+            if tensor.shape[: len(shape) - 2] != shape[:-2]:
+                raise SetupError(f"Tensor {stored.name} is not a stack of {shape[0]} experts.")
+        return partial(self._read_weight, self._kind_for(name), stored, parts, shape[-2:])
 
     def close(self) -> str:
         """Returns one digest of all tensors. An unread tensor means an unknown model option."""
         for name in sorted(self._unread.keys() - self.digests.keys()):
-            raise SetupError(f"The checkpoint's tensor {self._unread[name][1]} is not supported.")
+            if not self._is_idle_bias(name):
+                raise SetupError(f"The checkpoint's tensor {self._show(name)} is not supported.")
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.digests.items())).encode())
 
+    def _take(self, name: str, shape: tuple[int, ...]) -> tuple[Stored, Parts]:
+        if (stored := self._unread.pop(name, None)) is None:
+            raise SetupError(f"The checkpoint has no tensor {name}.")
+        if stored.shape not in (None, shape):
+            raise SetupError(
+                f"Tensor {stored.name} has shape {list(stored.shape or ())}; {self._source} "
+                f"implies {list(shape)}."
+            )
+        parts = stored.read()
+        self.digests[name] = self._known_digests.get(name) or _digest(stored, parts)
+        self._num_read += stored.num_bytes
+        self._on_progress(self._num_read / self._total_bytes)
+        return stored, parts
 
-def _digest(tensor: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
+    def _read_weight(
+        self, kind: str, stored: Stored, parts: Parts, shape: tuple[int, ...], *index: int
+    ) -> Weight:
+        decoded = _decode(stored, {part: tensor[index] for part, tensor in parts.items()}, shape)
+        if isinstance(decoded, Weight) or not self._quantization:
+            return Weight.of(decoded)
+        return rounding.quantize(decoded, kind)
+
+    def _kind_for(self, name: str) -> str:
+        """The embedding and the head lose too much at 4 bits."""
+        return "int8" if name in (_EMBEDDING, _HEAD) else self._quantization or ""
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ saves a bias of zeros for a matrix that has none."""
+        is_of_gptq = self.saved_formats.get(name.removesuffix("bias") + "weight") == "GPTQ"
+        return is_of_gptq and not any(map(Tensor.any, self._unread[name].read().values()))
+
+    def _show(self, name: str) -> str:
+        saved_name = self._unread[name].name
+        return saved_name if saved_name.isprintable() else f"{saved_name!r:.80}"
 
 
-def _read(path: Path, name: str) -> Tensor:
-    # A file that stayed open would keep every page read so far in this process's memory.
-    with safe_open(path, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
+def _find_dtype(tensors: dict[str, Stored]) -> torch.dtype:
+    """That of the largest dense matrix. Routers do not count, since GGUF has them in float32."""
+    matrices = (
+        stored
+        for name, stored in tensors.items()
+        if stored.dtype and len(stored.shape or ()) > 1 and not name.endswith(".gate.weight")
+    )
+    largest = max(matrices, key=lambda stored: stored.num_elements, default=None)
+    return (largest and largest.dtype) or torch.bfloat16
 
 
-def _list_tensors(path: Path, names: TensorNames) -> list[tuple[str, str, torch.dtype, int]]:
-    """Each tensor that is used: its name in the spec and in the file, its dtype and its size."""
-    tensors = []
+def _decode(stored: Stored, parts: Parts, shape: tuple[int, ...]) -> Weight | Tensor:
     try:
-        with safe_open(path, framework="pt") as file:
-            for saved_name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                name = names.translate(saved_name)
-                if name is None or name.endswith("rotary_emb.inv_freq"):
-                    continue  # Older checkpoints store frequencies that the config implies.
-                header = file.get_slice(saved_name)
-                if (dtype := _DTYPES.get(header.get_dtype())) is None:
-                    raise SetupError(
-                        f"Tensor {saved_name} is {header.get_dtype()}; Baton reads bfloat16, "
-                        "float16 and float32."
-                    )
-                if size := math.prod(header.get_shape()):  # A part of width 0 saves empty tensors.
-                    tensors.append((name, saved_name, dtype, size))
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"Cannot read {path}: {error}.") from error
-    return tensors
+        decoded = stored.decode(parts, shape)
+        for factor in decoded.factors if isinstance(decoded, Weight) else ():
+            if factor.values.is_floating_point() and not factor.values.float().isfinite().all():
+                raise Inconsistent("has a scale that is infinite or NaN")
+    except Inconsistent as error:
+        raise SetupError(f"Tensor {stored.name} ({stored.format}) {error}.") from None
+    return decoded
+
+
+def _digest(stored: Stored, parts: Parts) -> str:
+    digest = xxhash.xxh3_128(stored.format.encode())
+    for name, tensor in sorted(parts.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

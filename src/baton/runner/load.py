@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from typing import Protocol
 
 import torch
@@ -26,6 +27,7 @@ from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.runner.sizing import count_threads, fit_limits
 from baton.settings import Settings
+from baton.system import return_free_memory
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,8 @@ class WeightSource(TensorSource, Protocol):
     """What `start_runner` uses of `Weights`."""
 
     dtype: torch.dtype
-    num_parameters: int
+
+    def count_bytes(self, dtype: torch.dtype, *, packs_codes: bool) -> dict[str, int]: ...
 
 
 def load_runner(
@@ -50,17 +53,18 @@ def load_runner(
     """
     device = find_device(settings.device)
     spec, found = check_model(settings, checkpoint), check_draft(settings, checkpoint)
-    spec, weights = _open_model(checkpoint, spec, on_progress)
-    draft = _open_model(*found, lambda fraction: None) if found else None
+    spec, weights = _open_model(settings, checkpoint, spec, on_progress)
+    draft = _open_model(settings, *found, lambda fraction: None) if found else None
     if group:
         group.start(settings.model_copy(update={"device": str(device)}))
     runner = start_runner(settings, spec, weights, device, draft, group, neighbours)
     if draft:
         draft[1].close()
     weights.digests |= group.digests if group else {}
+    return_free_memory()  # Decoding the tensors leaves hundreds of megabytes in the heap.
     dtype = _name(_weight_dtype(settings, weights, device))
-    fingerprint = {"weights": weights.close(), **spec.fingerprint, "dtype": dtype}
-    return runner, fingerprint | runner.pool.spec.fingerprint
+    fingerprint = weights.fingerprint | {"weights": weights.close(), "dtype": dtype}
+    return runner, fingerprint | spec.fingerprint | runner.pool.spec.fingerprint
 
 
 def start_runner(
@@ -79,10 +83,16 @@ def start_runner(
         kernels = select_kernels(
             settings.kernels, device, dtype, count_threads(settings), neighbours.cores
         )
+        if kv_dtype == "int8" and kernels.name == "cuda":
+            raise SetupError(
+                "The cuda kernels do not support --kv-cache-dtype int8. Leave it out, or use the "
+                "slow --kernels reference."
+            )
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
         shard = group.shard if group else WHOLE
-        model_bytes = shard.count_parameters(spec, weights.num_parameters) * held_dtype.itemsize
-        draft_bytes = draft[1].num_parameters * held_dtype.itemsize if draft else 0
+        count = methodcaller("count_bytes", held_dtype, packs_codes=kernels.packs_codes)
+        model_bytes = shard.count_bytes(spec, count(weights))
+        draft_bytes = sum(count(draft[1]).values()) if draft else 0
         fit = partial(fit_limits, settings, spec, device, kv_dtype, draft=draft and draft[0])
         limits = fit(model_bytes // neighbours.num_sharing_weights + draft_bytes)
         if not (decoder := _map_decoder(settings, spec, kernels, weights, dtype, shard)):
@@ -156,10 +166,15 @@ def _map_decoder(
 
 
 def _open_model(
-    checkpoint: Checkpoint, spec: ModelSpec, on_progress: Callable[[float], None]
+    settings: Settings,
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    on_progress: Callable[[float], None],
 ) -> tuple[ModelSpec, Weights]:
     """Open the weights, and untie the head if it differs. Only rank 0 holds the head."""
-    weights = Weights(checkpoint.weight_files(), spec.names, on_progress)
+    weights = Weights(
+        checkpoint, spec, None if checkpoint.is_quantized else settings.quantization, on_progress
+    )
     if spec.tied_embeddings and not weights.tie_head():
         log.warning(
             f"{checkpoint.name} sets tie_word_embeddings, but has an lm_head.weight that differs "

@@ -20,6 +20,11 @@ def check_model(settings: Settings, checkpoint: Checkpoint) -> ModelSpec:
             f"max_model_len ({settings.max_model_len:,}) exceeds the model's "
             f"{spec.max_positions:,} positions."
         )
+    if settings.quantization and checkpoint.is_quantized:
+        raise SetupError(
+            f"{checkpoint.name} is quantized already, so leave --quantization out, or serve a "
+            "16-bit checkpoint."
+        )
     return spec
 
 
@@ -27,7 +32,15 @@ def check_draft(settings: Settings, target: Checkpoint) -> tuple[Checkpoint, Mod
     if (name := settings.speculative_model) is None:
         return None
     draft = Checkpoint.find(name)
-    ours, theirs = (c.read_json("tokenizer.json").get("model", {}) for c in (target, draft))
-    if ours and theirs and ours.get("vocab") != theirs.get("vocab"):
+    # A GGUF file gives only its ordinary tokens, so one vocabulary may be a part of the other.
+    fewer, more = sorted((_read_vocabulary(target), _read_vocabulary(draft)), key=len)
+    if not fewer <= more:
         raise SetupError(f"{name} cannot draft for {target.name}: their vocabularies differ.")
     return draft, read_config(draft)
+
+
+def _read_vocabulary(checkpoint: Checkpoint) -> set[tuple[str, int]]:
+    vocabulary = checkpoint.read_json("tokenizer.json").get("model", {}).get("vocab") or {}
+    if isinstance(vocabulary, list):  # A unigram model lists each token with its score.
+        return {(token, id) for id, (token, _) in enumerate(vocabulary)}
+    return set(vocabulary.items())

@@ -9,7 +9,6 @@ import xxhash
 
 from baton.errors import SetupError
 from baton.kernels.cpu import CpuKernels
-from baton.kernels.cpu.packed import Mapped, Recorded
 from baton.kernels.interface import Backend
 from baton.model.decoder import Decoder
 from baton.model.shards import Shard
@@ -35,13 +34,13 @@ def load_shared(
 
     def produce(write: weight_cache.Write) -> None:
         again = weights.reopen()
-        with kernels.placing(Recorded(write)):
+        with kernels.recording(write):
             Decoder(spec, kernels, again, dtype, shard)
         if not again.digests.items() <= digests.items():
             raise SetupError("The checkpoint's files changed while they were being loaded.")
 
-    key = repr((_CODE_DIGEST, kernels.name, spec, shard, dtype, weights.dtypes, digests))
-    num_bytes = shard.count_parameters(spec, weights.num_parameters) * dtype.itemsize
+    key = repr((_CODE_DIGEST, kernels.name, spec, shard, dtype, weights.fingerprint, digests))
+    num_bytes = shard.count_bytes(spec, weights.count_bytes(dtype, packs_codes=True))
     try:
         content = _open_cache(settings).open(key, num_bytes, produce)
     except OSError as error:
@@ -50,7 +49,7 @@ def load_shared(
             f"--weight-cache-dir: {error}."
         )
         return None
-    with kernels.placing(Mapped(content)):
+    with kernels.mapping(content):
         return Decoder(spec, kernels, weights, dtype, shard)
 
 
@@ -65,7 +64,7 @@ def _open_cache(settings: Settings) -> weight_cache.WeightCache:
 def _digest_code() -> str:
     """A digest of the code that lays the matrices out, so that no other version's file is used."""
     digest, root = xxhash.xxh3_128(), Path(str(files("baton")))
-    for pattern in ("model/**/*.py", "kernels/cpu/*.py", "kernels/cpu/_native*.so"):
+    for pattern in ("model/**/*.py", "kernels/**/*.py", "kernels/cpu/_native*.so"):
         for path in sorted(root.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()

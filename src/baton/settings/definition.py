@@ -46,8 +46,11 @@ _GATEWAY_NAMES = (
     *("queue_timeout", "request_timeout", "peer_timeout", "shutdown_timeout"),
 )
 
-# Peers compare the first three. The gateway enforces the others too, so no role could lift them.
-_COMMON = ("kv_transport", "dtype", "kv_cache_dtype", "queue_timeout", "request_timeout")
+# Peers compare the first four. The gateway enforces the others too, so no role could lift them.
+_COMMON = (
+    *("kv_transport", "dtype", "quantization", "kv_cache_dtype"),
+    *("queue_timeout", "request_timeout"),
+)
 
 PAIRS = "lora_modules"
 """The one setting that has several values."""
@@ -56,7 +59,10 @@ PAIRS = "lora_modules"
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
-    model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
+    model: str = Field(
+        min_length=1,
+        description="A Hugging Face name, a folder, a GGUF file, or REPO:QUANT for one on the hub.",
+    )
 
     host: str = _setting("Serving", "127.0.0.1", "The address to listen on.")
     port: Annotated[int, Field(ge=0, le=65535)] = _setting(
@@ -102,9 +108,12 @@ class Settings(BaseModel):
         "Compute", "auto", "The back end; auto takes the device's own."
     )
     dtype: DType = _setting(
-        "Compute", "auto", "Of the weights; auto is the checkpoint's, and 16 bits on a GPU."
+        "Compute", "auto", "Of dense weights; auto is the checkpoint's, and 16 bits on a GPU."
     )
-    kv_cache_dtype: DType = _setting(
+    quantization: Literal["int8", "int4"] | None = _setting(
+        "Compute", None, "Quantize 16-bit weights at load. A quantized checkpoint needs no flag."
+    )
+    kv_cache_dtype: Literal[DType, "int8"] = _setting(
         "Compute", "auto", "auto is float16 on a CPU and the weights' dtype on a GPU."
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = _setting(

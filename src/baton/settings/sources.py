@@ -68,7 +68,7 @@ def load_configuration(
 def _build(entries: list[Entry]) -> Settings:
     latest = {entry.name: entry for entry in entries}
     if "model" not in latest:
-        raise SetupError("Name a model: a Hugging Face name or a folder, as MODEL or in --config.")
+        raise SetupError("Name a model: a Hugging Face name or a path, as MODEL or in --config.")
     try:
         return Settings.model_validate({name: _spell(entry) for name, entry in latest.items()})
     except ValidationError as error:

@@ -13,18 +13,26 @@ Plan = NewType("Plan", object)
 
 _Floats = NDArray[np.float32]
 _Activation = tuple[float, float, float, float]  # alpha, beta, offset, limit
+_Quantization = tuple[int, int, int, int, bool, tuple[tuple[int, int], ...]]  # see `Quantization`
 
 BFLOAT16: int
 FLOAT16: int
 FLOAT32: int
+INT8: int
+FLOAT8: int
+STREAMS: int  # There is also a constant for each quantized member of `Coding`, by its name.
 CACHE_SLACK: int  # The bytes that a cache's memory needs after its last page.
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor can run, fastest first."""
 
+def likes_streams_apart() -> bool:
+    """Whether this processor reads memory faster in several distant places at once."""
+
 def new_context(instruction_set: str, num_threads: int, /) -> Context:
     """The threads, the caller's among them. The others end when the context is collected."""
 
+def count_lanes(context: Context, /) -> int: ...
 def share_cores(context: Context, fd: int, num_workers: int, own: int, /) -> None: ...
 def claim_cores(context: Context, weight: float, /) -> None: ...
 def withheld_seconds(context: Context, /) -> float: ...
@@ -42,6 +50,7 @@ def new_plan(
 def pack(
     context: Context,
     allocate: Callable[[int], NDArray[np.uint8]],
+    streams_apart: bool,
     dtype: int,
     weight: NDArray[np.int16 | np.float32],
     up: NDArray[np.int16 | np.float32] | None,
@@ -53,13 +62,15 @@ def pack(
 def adopt(
     context: Context,
     find: Callable[[int], NDArray[np.uint8]],
+    streams_apart: bool,
     dtype: int,
     num_outputs: int,
     num_inputs: int,
     is_gated: bool,
+    quantization: _Quantization | None,
     /,
 ) -> Matrix:
-    """A matrix on memory that `pack` has filled for the same shape. It may be read-only."""
+    """A matrix on memory that is filled already. `find` gives each section, perhaps read-only."""
 
 def pack_experts(context: Context, matrices: tuple[Matrix, ...], /) -> Experts:
     """`matrices` are the gated matrix and the down matrix of each expert in turn."""
@@ -69,7 +80,12 @@ def normalize(
     context: Context, x: _Floats, addend: _Floats | None, gain: _Floats, eps: float, out: _Floats, /
 ) -> None: ...
 def linear(
-    context: Context, matrix: Matrix, x: _Floats, activation: _Activation | None, out: _Floats, /
+    context: Context,
+    parts: tuple[Matrix, ...],
+    x: _Floats,
+    activation: _Activation | None,
+    out: _Floats,
+    /,
 ) -> None: ...
 def activate(
     context: Context, gate_up: _Floats, activation: _Activation, out: _Floats, /

@@ -6,10 +6,9 @@ the next step of the same size they get the same tensors, and go straight to C. 
 only the kernels' own buffers, since any other tensor would be kept alive for nothing.
 """
 
-import math
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,29 +21,11 @@ from baton.cache_spec import CacheGroup
 from baton.host import SharedCores
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.memory import Result, as_array, is_reused, reserve
-from baton.kernels.cpu.packed import Allocate, Placement, Private
+from baton.kernels.cpu.packed import NO_CALL, Call, CpuMatrix, Mapper, Packer, Recorder
+from baton.kernels.cpu.quantized_layout import DTYPES
 from baton.kernels.interface import Batch, Cache, Heads, Kernels, Norm, Plan, SamplingParams
 from baton.kernels.options import Activation, Routing
-
-_DTYPES = {
-    torch.bfloat16: _native.BFLOAT16,
-    torch.float16: _native.FLOAT16,
-    torch.float32: _native.FLOAT32,
-}
-
-
-_Call = tuple[Any, Any, tuple[Any, ...], Tensor]
-"""Two inputs of a method's last call, the C function's arguments for them, and the result."""
-
-_NO_CALL: _Call = (None, None, (), torch.empty(0))
-
-
-@dataclass(slots=True)
-class CpuMatrix:
-    native: "_native.Matrix"
-    num_outputs: int  # of a gated matrix: the gate's and the up's together
-    num_inputs: int
-    last_call: _Call = _NO_CALL
+from baton.kernels.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -63,13 +44,14 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
     device = torch.device("cpu")
     dtype = torch.float32
     can_map_weights = True
+    packs_codes = True
 
     def __init__(self, num_threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _native.instruction_sets()[0]
         self.name = f"cpu-{instruction_set}"
         self._context = _native.new_context(instruction_set, num_threads)
-        self._placement: Placement = Private()
-        self._last_calls: dict[Norm | Heads, _Call] = {}
+        self._packer = Packer(self._context)
+        self._last_calls: dict[Norm | Heads, Call] = {}
         self._embedded, self._normalized, self._added = Result(), Result(), Result()
         self._projected, self._gated, self._activated = Result(), Result(), Result()
         self._attended, self._mixed, self._logits = Result(), Result(), Result()
@@ -89,46 +71,61 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
     def withheld_seconds(self) -> float:
         return _native.withheld_seconds(self._context) if self.num_sharing > 1 else 0.0
 
-    @contextmanager
-    def placing(self, placement: Placement) -> Iterator[None]:
-        """Matrices that are packed meanwhile go to `placement`, and not into private memory."""
-        private, self._placement = self._placement, placement
-        try:
-            yield
-        finally:
-            self._placement = private
+    def recording(self, write: Callable[[memoryview], None]) -> AbstractContextManager[None]:
+        """The matrices that are kept meanwhile go to `write`, and cannot be used."""
+        return self._packing_with(Recorder(self._context, write))
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> CpuMatrix:
-        return self._pack(weight, None, bias)
+    def mapping(self, content: memoryview) -> AbstractContextManager[None]:
+        """The matrices that are kept meanwhile come from `content`, which was recorded."""
+        return self._packing_with(Mapper(self._context, content))
 
-    def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> CpuMatrix:
-        if gate.dtype != up.dtype:
-            raise ValueError(f"The gate is {gate.dtype}, but the up projection is {up.dtype}.")
-        return self._pack(gate, up, bias)
+    def keep(self, pack: Callable[[], CpuMatrix]) -> CpuMatrix:
+        return self._packer.keep(pack)
+
+    def pack(self, weight: Weight | Tensor, bias: Tensor | None = None) -> CpuMatrix:
+        return self._packer.pack(Weight.of(weight), None, bias)
+
+    def pack_stacked(self, weights: Sequence[Weight], bias: Tensor | None = None) -> CpuMatrix:
+        if all(map(weights[0].is_like, weights[1:])):
+            return self.pack(Weight.join(weights), bias)
+        sizes = [weight.num_outputs for weight in weights]
+        biases = [None] * len(weights) if bias is None else bias.split(sizes)
+        each = list(map(self.pack, weights, biases))
+        return CpuMatrix(tuple(m.parts[0] for m in each), tuple(m.layouts[0] for m in each))
+
+    def pack_gated(
+        self, gate: Weight | Tensor, up: Weight | Tensor, bias: Tensor | None = None
+    ) -> CpuMatrix:
+        return self._packer.pack(Weight.of(gate), Weight.of(up), bias)
 
     def pack_experts(self, experts: Sequence[tuple[CpuMatrix, CpuMatrix]]) -> "_native.Experts":
         return _native.pack_experts(
-            self._context, tuple(m.native for pair in experts for m in pair)
+            self._context, tuple(m.parts[0] for pair in experts for m in pair)
         )
 
     def new_cache(self, group: CacheGroup, num_blocks: int, block_size: int) -> CpuCache:
-        """Each block of each head is a page: its keys, transposed, and then its values."""
-        plane, _ = group.planes
-        (num_heads, head_dim), dtype = plane.shape, getattr(torch, plane.dtype)
-        shape = (len(group.layers), num_blocks, num_heads, 2, block_size * head_dim)
-        num_bytes = math.prod(shape) * dtype.itemsize
+        """Each block of each head is a page, with the planes in turn. Keys are transposed."""
+        num_heads = group.planes[0].shape[0]
+        sizes = [block_size * plane.num_bytes // num_heads for plane in group.planes]
+        num_bytes = len(group.layers) * num_blocks * num_heads * sum(sizes)
         memory = reserve(num_bytes + _native.CACHE_SLACK)
-        keys, values = torch.from_numpy(memory[:num_bytes]).view(dtype).view(shape).unbind(3)
-        keys = keys.unflatten(3, (head_dim, block_size)).permute(0, 1, 4, 2, 3)
-        values = values.unflatten(3, (block_size, head_dim)).permute(0, 1, 3, 2, 4)
-        return CpuCache({"keys": keys, "values": values}, memory)
+        pages = torch.from_numpy(memory[:num_bytes]).view(-1, num_blocks, num_heads, sum(sizes))
+        planes = {}
+        for plane, part in zip(group.planes, pages.split(sizes, dim=3), strict=True):
+            typed = part.view(getattr(torch, plane.dtype))
+            if plane.name == "keys":
+                typed = typed.unflatten(3, (-1, block_size)).mT
+            else:
+                typed = typed.unflatten(3, (block_size, *plane.shape[1:]))
+            planes[plane.name] = typed.transpose(2, 3)
+        return CpuCache(planes, memory)
 
     def plan(self, batch: Batch, cache: Cache) -> CpuPlan:
         if not isinstance(cache, CpuCache):
             raise ValueError("The cpu kernels need a cache from their own new_cache.")
         native = _native.new_plan(
             cache.memory,
-            _dtype_code(cache.keys.dtype),
+            DTYPES[cache.keys.dtype],
             cache.keys.shape,
             batch.row_starts,
             batch.lengths,
@@ -139,7 +136,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
 
     def embed(self, table: CpuMatrix, tokens: Tensor) -> Tensor:
         out = self._embedded.resize(len(tokens), table.num_inputs)
-        _native.embed(self._context, table.native, tokens.numpy(), out)
+        _native.embed(self._context, table.parts[0], tokens.numpy(), out)
         return self._embedded.tensor
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
@@ -149,7 +146,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         return self._normalized.tensor
 
     def add_normalize(self, x: Tensor, addend: Tensor, norm: Norm) -> Tensor:
-        last_x, last_addend, arguments, result = self._last_calls.get(norm, _NO_CALL)
+        last_x, last_addend, arguments, result = self._last_calls.get(norm, NO_CALL)
         if x is not last_x or addend is not last_addend:
             rows, gain = as_array(x), as_array(norm.weight)
             out, result = self._added.resize(*rows.shape), self._added.tensor
@@ -168,7 +165,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
                 buffer, width, terms = self._gated, matrix.num_outputs // 2, _terms(activation)
             rows = as_array(x)
             out, result = buffer.resize(len(rows), width), buffer.tensor
-            arguments = self._context, matrix.native, rows, terms, out
+            arguments = self._context, matrix.parts, rows, terms, out
             if is_reused(x):
                 matrix.last_call = x, activation, arguments, result
         _native.linear(*arguments)
@@ -177,7 +174,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
     def logits(self, x: Tensor, matrix: CpuMatrix) -> Tensor:
         rows = as_array(x)
         out = self._logits.resize(len(rows), matrix.num_outputs)
-        _native.linear(self._context, matrix.native, rows, None, out)
+        _native.linear(self._context, matrix.parts, rows, None, out)
         return self._logits.tensor
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
@@ -225,7 +222,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
     def attend(
         self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: CpuPlan, layer: int
     ) -> Tensor:
-        last_qkv, options, arrays, result = self._last_calls.get(heads, _NO_CALL)
+        last_qkv, options, arrays, result = self._last_calls.get(heads, NO_CALL)
         if qkv is not last_qkv:
             options, rows = options or _options(heads), as_array(qkv)
             out = self._attended.resize(len(rows), heads.num_heads * heads.head_dim)
@@ -245,37 +242,17 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         )
         return torch.from_numpy(tokens)
 
-    def _pack(self, weight: Tensor, up: Tensor | None, bias: Tensor | None) -> CpuMatrix:
-        context, dtype = self._context, _dtype_code(weight.dtype)
-
-        def pack(allocate: Allocate) -> "_native.Matrix":
-            up_bits = None if up is None else _bits(up)
-            floats = None if bias is None else bias.float().contiguous().numpy(force=True)
-            return _native.pack(context, allocate, dtype, _bits(weight), up_bits, floats)
-
-        def adopt(allocate: Allocate) -> "_native.Matrix":
-            return _native.adopt(
-                context, allocate, dtype, len(weight), weight.shape[1], up is not None
-            )
-
-        native = self._placement.place(pack, adopt)
-        return CpuMatrix(native, len(weight) * (1 if up is None else 2), weight.shape[1])
+    @contextmanager
+    def _packing_with(self, packer: Packer) -> Iterator[None]:
+        private, self._packer = self._packer, packer
+        try:
+            yield
+        finally:
+            self._packer = private
 
 
 def _terms(activation: Activation) -> tuple[float, float, float, float]:
     return activation.alpha, activation.beta, activation.offset, activation.limit
-
-
-def _dtype_code(dtype: torch.dtype) -> int:
-    if dtype not in _DTYPES:
-        raise ValueError(f"The cpu kernels take bfloat16, float16 and float32, not {dtype}.")
-    return _DTYPES[dtype]
-
-
-def _bits(weight: Tensor) -> NDArray[np.int16 | np.float32]:
-    """NumPy has no bfloat16, so 16-bit floats cross as integers."""
-    weight = weight.detach().contiguous()
-    return (weight.view(torch.int16) if weight.itemsize == 2 else weight).numpy()
 
 
 def _options(heads: Heads) -> tuple[Any, ...]:

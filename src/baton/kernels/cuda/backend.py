@@ -63,7 +63,7 @@ class CudaKernels(TorchKernels[CudaPlan]):
     def logits(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         if x.is_cuda and x.element_size() == 2 and matrix.bias is None and len(x):
             # Logits that were rounded to 16 bits would often tie.
-            return torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
+            return torch.mm(x, matrix.weight.dequantize(x.dtype).T, out_dtype=torch.float32)
         return super().logits(x, matrix)
 
     def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:

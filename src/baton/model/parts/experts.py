@@ -3,19 +3,24 @@
 Every tensor shard has the whole router, and its share of the width of every expert.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import repeat
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from baton.kernels.weight import Weight
 from baton.model.parts.forward import Forward
-from baton.model.parts.loader import Loader
+from baton.model.parts.loader import Loader, ReadWeight
 from baton.model.parts.mlp import Mlp
 from baton.model.spec import ExpertsSpec
 
 _ROUTER, _EXPERTS = "mlp.gate", "mlp.experts"
+
+_ReadGateUp = Callable[[], Iterable[Weight]]
 
 
 class Experts:
@@ -44,34 +49,44 @@ class Experts:
 
 def _pack_each(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Any, Any]]:
     """This shard's gate-and-up matrix and down matrix of each expert."""
-    kernels, cut = load.kernels, load.shard.cut
+    kernels, own = load.kernels, load.shard.part_of(spec.width)
+
+    def pack_gated(read: _ReadGateUp, bias: Tensor | None) -> Any:
+        gate, up = read()
+        return kernels.pack_gated(gate.select_outputs(own), up.select_outputs(own), bias)
+
+    def pack_down(read: ReadWeight, bias: Tensor | None) -> Any:
+        return kernels.pack(load.shard.cut_inputs(read()), bias)
+
     biases = _read_biases(spec, load) if spec.has_biases else repeat((None, None))
-    for (gate, up, down), (gate_up_bias, down_bias) in zip(_read(spec, load), biases, strict=False):
-        gate, up, down = (w.to(load.dtype) for w in (cut(gate, 0), cut(up, 0), cut(down, 1)))
-        yield kernels.pack_gated(gate, up, gate_up_bias), kernels.pack(down, down_bias)
+    for (gate_up, down), (gate_up_bias, down_bias) in zip(_find(spec, load), biases, strict=False):
+        yield (
+            kernels.keep(partial(pack_gated, gate_up, gate_up_bias)),
+            kernels.keep(partial(pack_down, down, down_bias)),
+        )
 
 
-def _read(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """The gate, up and down weights of each expert, as [output, input].
-
-    A checkpoint has either three tensors for each expert, or two that stack all the experts.
-    """
+def _find(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[_ReadGateUp, ReadWeight]]:
+    """A checkpoint has either two tensors that stack all the experts, or three for each expert."""
     count, hidden, width = spec.num_experts, spec.hidden_size, spec.width
-    if spec.is_input_major:
-        gate_up = load.take(f"{_EXPERTS}.gate_up_proj", count, hidden, 2 * width).mT
-        down = load.take(f"{_EXPERTS}.down_proj", count, width, hidden).mT
-        yield from zip(gate_up[:, 0::2], gate_up[:, 1::2], down, strict=True)
-    elif load.has(f"{_EXPERTS}.gate_up_proj"):
-        gate_up = load.take(f"{_EXPERTS}.gate_up_proj", count, 2 * width, hidden)
-        down = load.take(f"{_EXPERTS}.down_proj", count, hidden, width)
-        yield from zip(gate_up[:, :width], gate_up[:, width:], down, strict=True)
+    if spec.is_input_major or load.has(f"{_EXPERTS}.gate_up_proj"):
+        take = partial(load.weight, is_transposed=spec.is_input_major)
+        gate_up = take(f"{_EXPERTS}.gate_up_proj", count, 2 * width, hidden)
+        down = take(f"{_EXPERTS}.down_proj", count, hidden, width)
+        interleaved = slice(0, None, 2), slice(1, None, 2)
+        halves = interleaved if spec.is_input_major else (slice(width), slice(width, None))
+        for index in range(count):
+            yield partial(_split, partial(gate_up, index), halves), partial(down, index)
     else:
         for index in range(count):
-            yield (
-                load.take(f"{_EXPERTS}.{index}.gate_proj.weight", width, hidden),
-                load.take(f"{_EXPERTS}.{index}.up_proj.weight", width, hidden),
-                load.take(f"{_EXPERTS}.{index}.down_proj.weight", hidden, width),
-            )
+            gate = load.weight(f"{_EXPERTS}.{index}.gate_proj.weight", width, hidden)
+            up = load.weight(f"{_EXPERTS}.{index}.up_proj.weight", width, hidden)
+            down = load.weight(f"{_EXPERTS}.{index}.down_proj.weight", hidden, width)
+            yield partial(map, call, (gate, up)), down
+
+
+def _split(read: ReadWeight, halves: Iterable[slice]) -> Iterable[Weight]:
+    return map(read().select_outputs, halves)
 
 
 def _read_biases(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Tensor, Tensor | None]]:

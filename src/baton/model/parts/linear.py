@@ -1,15 +1,18 @@
 """A matrix product, with its LoRA adapters and its sum over the tensor shards."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from baton.kernels.options import Activation
+from baton.kernels.weight import Weight
 from baton.model.adapters import Factors
 from baton.model.parts.forward import Forward
-from baton.model.parts.loader import Loader
+from baton.model.parts.loader import Loader, ReadWeight
+from baton.model.shards import WHOLE
 from baton.model.spec import LinearSpec, Projection, Split
 
 
@@ -32,21 +35,17 @@ class Linear:
         self._kernels, self._shard, self._prefix = load.kernels, load.shard, load.prefix
         self._is_partial_sum = spec.split is Split.INPUTS and load.shard.tensor_size > 1
         self._adapters: dict[int, _LowRank] = {}  # by slot
-        weights, biases = [], []
+        reads, biases = [], []
         for projection in spec.projections:
             name, shape = projection.name, spec.shapes[projection.name]
-            weight = self._own_inputs(load.take(f"{name}.weight", *shape))
-            weights += [part.to(load.dtype) for part in self._own_outputs(weight, projection)]
+            reads.append(load.weight(f"{name}.weight", *shape))
             if spec.has_bias:
-                biases += self._own_outputs(load.take(f"{name}.bias", shape[0]), projection)
+                whole = load.take(f"{name}.bias", shape[0])
+                biases += [whole[outputs] for outputs in self._own_outputs(projection)]
         # A sum over the shards must have the bias only once.
         has_bias = biases and not (self._is_partial_sum and load.shard.tensor_index)
         bias = torch.cat(biases) if has_bias else None
-        if activation is None:
-            whole = weights[0] if len(weights) == 1 else torch.cat(weights)
-            self._matrix = self._kernels.pack(whole, bias)
-        else:
-            self._matrix = self._kernels.pack_gated(weights[0], weights[1], bias)
+        self._matrix = self._kernels.keep(lambda: self._pack(reads, bias))
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor:
         if forward.adapter_rows:
@@ -66,10 +65,18 @@ class Linear:
             num_outputs, num_inputs = shapes[projection.name]
             of_rank_zero = torch.empty(0, num_inputs), torch.empty(num_outputs, 0)
             a, b = factors.get(self._prefix + projection.name, of_rank_zero)
-            a_parts.append(self._own_inputs(a))
-            b_parts.append(torch.cat(self._own_outputs(b, projection)))
+            a_parts.append(self._own_inputs(Weight.of(a)).codes)
+            b_parts.append(torch.cat([b[outputs] for outputs in self._own_outputs(projection)]))
         pack = self._kernels.pack
         self._adapters[slot] = _LowRank(pack(torch.cat(a_parts)), pack(torch.block_diag(*b_parts)))
+
+    def _pack(self, reads: list[ReadWeight], bias: Tensor | None) -> Any:
+        weights: list[Weight] = []
+        for projection, read in zip(self._spec.projections, reads, strict=True):
+            weights += map(self._own_inputs(read()).select_outputs, self._own_outputs(projection))
+        if self._activation is None:
+            return self._kernels.pack_stacked(weights, bias)
+        return self._kernels.pack_gated(weights[0], weights[1], bias)
 
     def _multiply_with_adapters(self, x: Tensor, forward: Forward) -> Tensor:
         linear, updates = self._kernels.linear, []
@@ -84,12 +91,11 @@ class Linear:
             y[rows] += update
         return y if self._activation is None else self._kernels.activate(y, self._activation)
 
-    def _own_inputs(self, weight: Tensor) -> Tensor:
-        return self._shard.cut(weight, 1) if self._spec.split is Split.INPUTS else weight
+    def _own_inputs(self, weight: Weight) -> Weight:
+        return self._shard.cut_inputs(weight) if self._is_partial_sum else weight
 
-    def _own_outputs(self, tensor: Tensor, projection: Projection) -> list[Tensor]:
+    def _own_outputs(self, projection: Projection) -> list[slice]:
         """This shard's part of each section."""
-        sections: list[Tensor] = list(tensor.split(projection.sections))
-        if self._spec.split is Split.INPUTS:
-            return sections
-        return [self._shard.cut(section, 0) for section in sections]
+        shard = WHOLE if self._spec.split is Split.INPUTS else self._shard
+        starts = accumulate(projection.sections, initial=0)
+        return list(map(shard.part_of, projection.sections, starts))

@@ -1,5 +1,6 @@
 """Gives the parts of one rank their tensors."""
 
+from collections.abc import Callable
 from copy import copy
 from typing import Any, Protocol
 
@@ -7,16 +8,22 @@ import torch
 from torch import Tensor
 
 from baton.kernels.interface import Backend, Norm
+from baton.kernels.weight import Weight
 from baton.model.parts.rotary import Rotary
 from baton.model.rope import Rope
 from baton.model.shards import Shard
 from baton.model.spec import ModelSpec, NormSpec, layer_prefix
+
+ReadWeight = Callable[..., Weight]
+"""Decodes a matrix, which takes time. For a stack of matrices, it takes the index of one."""
 
 
 class TensorSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int) -> Tensor: ...
+
+    def take_weight(self, name: str, *shape: int, is_transposed: bool = False) -> ReadWeight: ...
 
 
 class Loader:
@@ -29,7 +36,7 @@ class Loader:
         shard: Shard,
     ) -> None:
         self.kernels = kernels
-        self.dtype = dtype  # of the matrices
+        self.dtype = dtype  # of the dense matrices
         self.shard = shard
         self.max_positions = spec.max_positions
         self.prefix = ""  # before each name
@@ -50,6 +57,16 @@ class Loader:
     def take(self, name: str, *shape: int) -> Tensor:
         return self._tensors.take(self.prefix + name, *shape)
 
+    def weight(self, name: str, *shape: int, is_transposed: bool = False) -> ReadWeight:
+        """`shape` ends with the outputs and the inputs, even if the file has them transposed."""
+        read = self._tensors.take_weight(self.prefix + name, *shape, is_transposed=is_transposed)
+
+        def read_in_dtype(*index: int) -> Weight:
+            weight = read(*index)
+            return Weight.of(weight.codes.to(self.dtype)) if weight.is_dense else weight
+
+        return read_in_dtype
+
     def vector(self, name: str, size: int) -> Tensor:
         """In float32, on the device."""
         return self.take(name, size).to(self.kernels.device, torch.float32, copy=True)
@@ -58,8 +75,8 @@ class Loader:
         return Norm(self.vector(f"{spec.name}.weight", spec.width) + spec.offset, spec.eps)
 
     def table(self, name: str) -> Any:
-        weight = self.take(f"{name}.weight", self._spec.vocab_size, self._spec.hidden_size)
-        return self.kernels.pack(weight.to(self.dtype))
+        read = self.weight(f"{name}.weight", self._spec.vocab_size, self._spec.hidden_size)
+        return self.kernels.keep(lambda: self.kernels.pack(read()))
 
     def rotary(self, rope: Rope) -> Rotary:
         """Layers with equal options share one, and so its cosines and sines."""

@@ -30,6 +30,7 @@ from baton.runner.ranks.messages import (
 )
 from baton.runner.stage import Stage
 from baton.settings import Settings
+from baton.system import return_free_memory
 from baton.transport.kv.doors import OwnDoor
 from baton.transport.kv.endpoint import Endpoint
 
@@ -43,10 +44,11 @@ class Follower:
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         shard = shard_of(settings, args.rank)
         spec = read_config(checkpoint)
-        weights = Weights(checkpoint.weight_files(), spec.names, lambda fraction: None)
+        weights = Weights(checkpoint, spec, settings.quantization)
         self._device = find_device(settings.device)
         with explain_out_of_memory(self._device):
             self._decoder = load_shard(settings, spec, weights, self._device, shard)
+        return_free_memory()
         self.digests = weights.digests
         self._leader, self._host, self._clock = args.host, host, clock
         self._transfers, self._reporting = transfers, threading.Lock()

@@ -15,13 +15,15 @@ typedef struct {
     const char *pages;  // of block 0
     const int32_t *blocks;
     int64_t block_bytes, half_page_bytes, block_size, head_dim;
-    int64_t first, end;  // the positions to attend to
+    int64_t first, end;                  // the positions to attend to
+    int64_t first_element, end_element;  // the part of each value to mix
 } History;
 
-// The blocks whose K will be scored next; at least one.
+// The blocks to prefetch, at least one, and whether their keys or their values.
 typedef struct {
     const History *history;
     int64_t first_index, last_index;
+    bool values;
 } Upcoming;
 
 // A position, as a block of the table and a slot in it.
@@ -45,21 +47,36 @@ INLINE const char *page_at(const History *history, int64_t index) {
     return history->pages + history->blocks[index] * history->block_bytes;
 }
 
+// What to prefetch while the block that is `num_blocks` past the first one is read.
+INLINE const char *look_ahead(const Upcoming *upcoming, int64_t num_blocks) {
+    const History *history = upcoming->history;
+    int64_t index = min(upcoming->first_index + num_blocks, upcoming->last_index);
+    return page_at(history, index) + upcoming->values * history->half_page_bytes;
+}
+
+// In INT8, the scale of a position's key. That of its value is `block_size` floats further.
+INLINE const float *scale_at(const History *history, Cursor at) {
+    return (const float *)(page_at(history, at.index) + 2 * history->half_page_bytes) + at.slot;
+}
+
 // scores[r][p % SPAN] = queries[:, r] . K[p], for p from `first` to `end` within one span.
-// `queries` is [head_dim][TILE_ROWS]. Prefetches the V of the same positions.
-INLINE void score_tile(DType dtype, int num_rows, const History *history, const float *queries,
-                       int64_t first, int64_t end, float scores[][SCORES_WIDTH]) {
+// `queries` is [head_dim][TILE_ROWS]. Prefetches an upcoming block for each one that it reads.
+INLINE void score_tile(DType dtype, int num_rows, const History *history, const Upcoming *upcoming,
+                       const float *queries, int64_t first, int64_t end,
+                       float scores[][SCORES_WIDTH]) {
     int64_t size = size_of(dtype), head_dim = history->head_dim;
     int64_t stride = history->block_size * size;
-    for (Cursor next = seek(history, first); next.position < end;) {
+    Cursor start = seek(history, first);
+    for (Cursor next = start; next.position < end;) {
         Cursor at[2] = {next, advance(history, next, LANES)};
         next = advance(history, at[1], LANES);
         if (at[1].position >= end) at[1] = at[0];
         const char *keys[2], *ahead[2];
         UNROLLED for (int i = 0; i < 2; i++) {
-            const char *page = page_at(history, at[i].index);
-            keys[i] = page + at[i].slot * size;
-            ahead[i] = page + history->half_page_bytes + at[i].slot * head_dim * size;
+            keys[i] = page_at(history, at[i].index) + at[i].slot * size;
+            ahead[i] =
+                look_ahead(upcoming, at[i].index - start.index) + at[i].slot * head_dim * size;
+            if (dtype == INT8) prefetch(scale_at(history, at[i]));
         }
         vec sums[TILE_ROWS][2];
         UNROLLED for (int r = 0; r < num_rows; r++) sums[r][0] = sums[r][1] = splat(0);
@@ -78,8 +95,10 @@ INLINE void score_tile(DType dtype, int num_rows, const History *history, const 
         }
         // In order of position, so that a short block's surplus lanes are overwritten.
         UNROLLED for (int r = 0; r < num_rows; r++) {
-            store(&scores[r][(uint64_t)at[0].position % SPAN], sums[r][0]);
-            store(&scores[r][(uint64_t)at[1].position % SPAN], sums[r][1]);
+            UNROLLED for (int i = 0; i < 2; i++) {
+                if (dtype == INT8) sums[r][i] *= load(scale_at(history, at[i]));
+                store(&scores[r][(uint64_t)at[i].position % SPAN], sums[r][i]);
+            }
         }
     }
 }
@@ -93,7 +112,7 @@ INLINE void mix_tile(DType dtype, int num_rows, const History *history, const Up
                      float weights[][SCORES_WIDTH], int64_t first, int64_t end, float *mixed) {
     int64_t size = size_of(dtype), head_dim = history->head_dim, width = mixed_width(head_dim);
     Cursor start = seek(history, first);
-    for (int64_t d = 0; d < head_dim; d += 2 * LANES) {
+    for (int64_t d = history->first_element; d < history->end_element; d += 2 * LANES) {
         int64_t second = d + LANES < head_dim ? LANES * size : 0;
         vec sums[TILE_ROWS][2];
         UNROLLED for (int r = 0; r < num_rows; r++) {
@@ -102,15 +121,15 @@ INLINE void mix_tile(DType dtype, int num_rows, const History *history, const Up
         }
         for (Cursor at = start, next; at.position < end; at = next) {
             next = advance(history, at, end - at.position);
-            const char *values = page_at(history, at.index) + history->half_page_bytes +
-                                 (at.slot * head_dim + d) * size;
-            int64_t index =
-                min(upcoming->first_index + at.index - start.index, upcoming->last_index);
-            const char *ahead = page_at(upcoming->history, index) + d * history->block_size * size;
+            int64_t offset = (at.slot * head_dim + d) * size;
+            const char *values = page_at(history, at.index) + history->half_page_bytes + offset;
+            const char *ahead = look_ahead(upcoming, at.index - start.index) + offset;
             const float *weight = &weights[0][(uint64_t)at.position % SPAN];
+            const float *scales = scale_at(history, at) + history->block_size;
             for (int64_t i = 0; i < next.position - at.position; i++, values += head_dim * size) {
-                prefetch(ahead + i * 2 * LANES * size);
+                prefetch(ahead + i * head_dim * size);
                 vec v0 = load_as(dtype, values), v1 = load_as(dtype, values + second);
+                if (dtype == INT8) v0 *= scales[i], v1 *= scales[i];
                 UNROLLED for (int r = 0; r < num_rows; r++) {
                     vec w = splat(weight[r * SCORES_WIDTH + i]);
                     sums[r][0] = mul_add(w, v0, sums[r][0]);
@@ -126,14 +145,15 @@ INLINE void mix_tile(DType dtype, int num_rows, const History *history, const Up
 }
 
 static __attribute__((noinline)) void score(DType dtype, int num_rows, const History *history,
-                                            const float *queries, int64_t first, int64_t end,
+                                            const Upcoming *upcoming, const float *queries,
+                                            int64_t first, int64_t end,
                                             float scores[][SCORES_WIDTH]) {
-    SPECIALIZE(score_tile, dtype, num_rows, history, queries, first, end, scores)
+    SPECIALIZE_KV(score_tile, dtype, num_rows, history, upcoming, queries, first, end, scores)
 }
 
 static __attribute__((noinline)) void mix(DType dtype, int num_rows, const History *history,
                                           const Upcoming *upcoming, float weights[][SCORES_WIDTH],
                                           int64_t first, int64_t end, float *mixed) {
     if (first >= end) return;
-    SPECIALIZE(mix_tile, dtype, num_rows, history, upcoming, weights, first, end, mixed)
+    SPECIALIZE_KV(mix_tile, dtype, num_rows, history, upcoming, weights, first, end, mixed)
 }

@@ -3,8 +3,8 @@
 //
 // A share is rarely a whole number of cores, so workers take turns with the cores at the edges of
 // their shares. The live claims divide a line of num_cores units by their weights. A comb with one
-// tooth for each unit moves by one unit in every period, and a worker has as many cores as there are
-// teeth in its stretch. All workers read the same clock, so the counts always add up to num_cores.
+// tooth for each unit moves by one unit in every period, and a worker has as many cores as there
+// are teeth in its stretch. All workers read the same clock, so the counts add up to num_cores.
 // For example, weights of 3 and 1 on two cores give 1 + 1 cores for half a period, and then 2 + 0.
 
 #include "board.h"

@@ -6,9 +6,13 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
-enum { MAX_THREADS = 1024, WEIGHT_RANGE = 64, MAX_INSTRUCTION_SETS = 3 };
+#include "target.h"
+
+enum { MAX_THREADS = 1024, WEIGHT_RANGE = 64, MAX_INSTRUCTION_SETS = 5 };
 
 static const char CONTEXT[] = "baton.Context";
 
@@ -19,10 +23,22 @@ static int find_ops(const Ops *found[MAX_INSTRUCTION_SETS]) {
     unsigned eax, ebx, ecx, edx;
     bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
     if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f")) found[count++] = &avx512_ops;
+        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+            if (__builtin_cpu_supports("avx512vnni")) found[count++] = &avx512vnni_ops;
+            found[count++] = &avx512_ops;
+        }
+#if COMPILES_AVX_VNNI
+        if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI))
+            found[count++] = &avx2vnni_ops;
+#endif
         found[count++] = &avx2_ops;
     }
 #elif defined(__aarch64__)
+#if defined(__APPLE__)
+    found[count++] = &neondot_ops;
+#elif defined(HWCAP_ASIMDDP)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[count++] = &neondot_ops;
+#endif
     found[count++] = &neon_ops;
 #endif
     found[count++] = &generic_ops;

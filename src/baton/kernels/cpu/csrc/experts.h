@@ -8,36 +8,11 @@
 
 #pragma once
 
-// Several matrix products as one job. The items of product i begin at first_items[i].
-typedef struct {
-    int64_t count;
-    Linear *linears;
-    int64_t *first_items;  // [count + 1]
-} Products;
-
 typedef struct {
     const Mixture *mixture;
     const int32_t *places;  // of each choice, after sorting
     const float *outputs;   // [sorted choices][hidden size]
 } Sums;
-
-static void multiply_products(const void *job, int64_t item, int thread) {
-    const Products *products = job;
-    int64_t low = 0;
-    for (int64_t high = products->count; high - low > 1;) {
-        int64_t middle = (low + high) / 2;
-        *(products->first_items[middle] <= item ? &low : &high) = middle;
-    }
-    multiply_band(&products->linears[low], item - products->first_items[low], thread);
-}
-
-static void run_products(Pool *pool, Products *products) {
-    products->first_items[0] = 0;
-    for (int64_t i = 0; i < products->count; i++)
-        products->first_items[i + 1] =
-            products->first_items[i] + count_items(&products->linears[i]);
-    pool_run(pool, multiply_products, products, products->first_items[products->count]);
-}
 
 static void sum_rows(const void *job, int64_t item, int thread) {
     const Sums *sums = job;
@@ -73,26 +48,26 @@ static bool mix_experts(Pool *pool, const Mixture *m) {
     int64_t count = m->num_experts, num_choices = m->num_rows * m->top_k;
     int64_t hidden = m->experts->down.num_outputs, width = m->experts->down.num_inputs;
     int64_t num_floats = ceil_div(num_choices * (hidden + width), 2) * 2;  // Pointers follow.
-    float *outputs = pool_scratch(pool, num_floats * sizeof(float) + count * sizeof(Linear) +
-                                            2 * (count + 1) * sizeof(int64_t) +
-                                            2 * num_choices * sizeof(int32_t));
+    float *outputs = pool_scratch(pool, FOR_JOB,
+                                  num_floats * sizeof(float) + count * sizeof(Linear) +
+                                      (count + 1) * sizeof(int64_t) +
+                                      2 * num_choices * sizeof(int32_t));
     if (!outputs) return false;
     float *gated = outputs + num_choices * hidden;
     Linear *linears = (Linear *)(outputs + num_floats);
-    int64_t *starts = (int64_t *)(linears + count), *first_items = starts + count + 1;
-    int32_t *sources = (int32_t *)(first_items + count + 1), *places = sources + num_choices;
+    int64_t *starts = (int64_t *)(linears + count);
+    int32_t *sources = (int32_t *)(starts + count + 1), *places = sources + num_choices;
     sort_choices(m, starts, sources, places);
 
-    Products products = {count, linears, first_items};
     for (int64_t e = 0; e < count; e++)
-        linears[e] = (Linear){&m->experts[e].gate_up,    &m->activation,
-                              starts[e + 1] - starts[e], m->x,
-                              sources + starts[e],       gated + starts[e] * width};
-    run_products(pool, &products);
+        linears[e] = (Linear){&m->experts[e].gate_up, &m->activation, starts[e + 1] - starts[e],
+                              m->x, sources + starts[e], gated + starts[e] * width, width};
+    if (!run_products(pool, linears, count)) return false;
     for (int64_t e = 0; e < count; e++)
-        linears[e] = (Linear){&m->experts[e].down,       NULL, starts[e + 1] - starts[e],
-                              gated + starts[e] * width, NULL, outputs + starts[e] * hidden};
-    run_products(pool, &products);
+        linears[e] = (Linear){&m->experts[e].down, NULL, starts[e + 1] - starts[e],
+                              gated + starts[e] * width, NULL, outputs + starts[e] * hidden,
+                              hidden};
+    if (!run_products(pool, linears, count)) return false;
     pool_run(pool, sum_rows, &(Sums){m, places, outputs}, ceil_div(m->num_rows, ROWS_PER_ITEM));
     return true;
 }

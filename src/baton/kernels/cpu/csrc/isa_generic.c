@@ -6,6 +6,7 @@
 #error "Packed bfloat16 weights assume a little-endian processor."
 #endif
 
+#define SIGNED_CODES 1
 #define LANES 4
 #define TILE_ROWS 4
 
@@ -30,6 +31,23 @@ INLINE vec load_float16(const void *from) {
     normal |= (size >= 0x7C00) & 0x7F800000;  // Infinity and NaN keep the largest exponent.
     vec subnormal = __builtin_convertvector(size, vec) * 0x1p-24f;
     return (vec)((uvec)choose(size < 0x400, subnormal, (vec)normal) | (bits & 0x8000) << 16);
+}
+
+INLINE ivec load_int8(const void *from) {
+    const int8_t *bytes = from;
+    return (ivec){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+INLINE ivec look_up(const uint8_t table[16], ivec indices) {
+    for (uint8_t *byte = (uint8_t *)&indices; byte < (uint8_t *)(&indices + 1); byte++)
+        *byte = table[*byte];
+    return indices;
+}
+
+INLINE ivec dot(ivec sums, ivec codes, ivec x) {
+    for (int shift = 0; shift < 32; shift += 8)
+        sums += ((ivec)((uvec)codes << shift) >> 24) * ((ivec)((uvec)x << shift) >> 24);
+    return sums;
 }
 
 #include "kernels.h"

@@ -4,16 +4,20 @@
 #pragma once
 
 #include "maths.h"
+#include "codes.h"
 #include "panels.h"
 #include "rowwise.h"
+#include "dense.h"
+#include "quantized.h"
 #include "linear.h"
 #include "routing.h"
 #include "experts.h"
 #include "kv_write.h"
 #include "attention_tiles.h"
+#include "softmax.h"
 #include "attention.h"
 #include "sample.h"
 
 #define OPS(name)                                                                                  \
-    {name,       LANES,      pack,  embed,       run_normalization,                                \
-     run_linear, run_gating, route, mix_experts, attend,            sample}
+    {name,        LANES,      pack,  embed,       run_normalization,                               \
+     run_linears, run_gating, route, mix_experts, attend,            sample}

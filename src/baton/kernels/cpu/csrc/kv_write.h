@@ -11,7 +11,7 @@ INLINE int64_t half_page_bytes(const Cache *cache) {
 
 INLINE char *find_page(const Cache *cache, int64_t layer, int64_t block, int64_t head) {
     int64_t page = (layer * cache->num_blocks + block) * cache->num_heads + head;
-    return cache->pages + page * 2 * half_page_bytes(cache);
+    return cache->pages + page * cache->block_size * slot_bytes(cache);
 }
 
 INLINE float *find_head(const Attention *attention, int64_t row, int64_t head) {
@@ -30,8 +30,15 @@ static void rotate(float *restrict head, int64_t head_dim, Norm norm,
     }
 }
 
-// Writes a head's elements `stride` elements apart.
-INLINE void write_head(const Cache *cache, char *to, int64_t stride, const float *head) {
+// Writes a head's elements `stride` elements apart, and in INT8 their scale.
+INLINE void write_head(const Cache *cache, char *to, int64_t stride, const float *head,
+                       float *scale) {
+    if (cache->dtype == INT8) {
+        int8_t codes[cache->head_dim];
+        *scale = round_to_int8(head, cache->head_dim, codes);
+        for (int64_t i = 0; i < cache->head_dim; i++) to[i * stride] = codes[i];
+        return;
+    }
     if (cache->dtype == FLOAT32) {
         for (int64_t i = 0; i < cache->head_dim; i++) ((float *)to)[i * stride] = head[i];
         return;
@@ -59,8 +66,10 @@ static void write_row(const Attention *attention, int64_t row) {
         const float *value = key + cache->num_heads * head_dim;
         char *page = find_page(cache, attention->layer, block, head);
         rotate(key, head_dim, attention->k_norm, rotation, num_pairs);
-        write_head(cache, page + slot * size, cache->block_size, key);
-        write_head(cache, page + half_page_bytes(cache) + slot * head_dim * size, 1, value);
+        float *scale = (float *)(page + 2 * half_page_bytes(cache)) + slot;
+        write_head(cache, page + slot * size, cache->block_size, key, scale);
+        write_head(cache, page + half_page_bytes(cache) + slot * head_dim * size, 1, value,
+                   scale + cache->block_size);
     }
 }
 

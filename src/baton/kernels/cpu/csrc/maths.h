@@ -64,6 +64,24 @@ INLINE uvec to_bfloat16(vec x) {
     return (rounded & ~is_nan) | (is_nan & 0x7FC0);
 }
 
+// Rounds to codes from -127 to 127, and returns their scale. It is NaN or infinite if any of x is.
+// The loops are plain, and compare and round as integers, so that the compiler vectorizes them.
+INLINE float round_to_int8(const float *restrict x, int64_t count, int8_t *restrict codes) {
+    typedef union {
+        float value;
+        int32_t bits;
+    } Float;
+    int32_t largest = 0;
+    ROLLED for (int64_t i = 0; i < count; i++) {
+        int32_t size = (Float){x[i]}.bits & 0x7FFFFFFF;
+        largest = size > largest ? size : largest;
+    }
+    float peak = (Float){.bits = largest}.value, inverse = peak > 0x1p-100f ? 127 / peak : 0;
+    // Adding 1.5 * 2^23 rounds to an integer, which the low bits then hold.
+    ROLLED for (int64_t i = 0; i < count; i++) codes[i] = (Float){x[i] * inverse + 0x1.8p23f}.bits;
+    return peak * (1.0f / 127);
+}
+
 // `out` may be `x`.
 static void normalize(float *out, const float *x, int64_t width, Norm norm) {
     vec squares = {0};

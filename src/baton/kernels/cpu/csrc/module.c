@@ -66,28 +66,40 @@ static PyObject *normalize(PyObject *module, PyObject *args) {
 
 static PyObject *linear(PyObject *module, PyObject *args) {
     Context *context;
-    OwnedMatrix *owned;
-    PyObject *x, *terms, *out;
+    PyObject *parts, *x_object, *terms, *out_object;
     Activation activation;
-    if (!PyArg_ParseTuple(args, "O&O&OOO", to_context, &context, to_matrix, &owned, &x, &terms,
-                          &out) ||
+    if (!PyArg_ParseTuple(args, "O&O!OOO", to_context, &context, &PyTuple_Type, &parts, &x_object,
+                          &terms, &out_object) ||
         (terms != Py_None && !to_activation(terms, &activation)))
         return NULL;
     Arrays arrays = {0};
-    const Matrix *m = use_matrix(&arrays, context, owned);
-    Linear job = {m, terms == Py_None ? NULL : &activation, .num_rows = ANY};
-    require(&arrays, m->gated || !job.activation, "Only a gated matrix takes an activation.");
-    int64_t num_inputs = m->num_inputs;
-    int64_t num_outputs = m->num_outputs * (m->gated && !job.activation ? 2 : 1);
-    job.x = borrow_matrix(&arrays, x, FLOATS("x"), &job.num_rows, &num_inputs);
-    job.out = borrow_matrix(&arrays, out, OUT_FLOATS("out"), &job.num_rows, &num_outputs);
+    Linear jobs[MAX_PARTS];
+    int64_t count = PyTuple_Size(parts), first_outputs[MAX_PARTS];
+    int64_t num_rows = ANY, num_inputs = ANY, width = 0;
+    require(&arrays, count > 0 && count <= MAX_PARTS, "A matrix has 1 to %d parts.", MAX_PARTS);
+    for (int64_t i = 0; i < count && !arrays.failed; i++) {
+        OwnedMatrix *owned;
+        if (!to_matrix(PyTuple_GetItem(parts, i), &owned)) return NULL;
+        const Matrix *m = use_matrix(&arrays, context, owned);
+        jobs[i] = (Linear){m, terms == Py_None ? NULL : &activation};
+        require(&arrays, m->gated || terms == Py_None, "Only a gated matrix takes an activation.");
+        require(&arrays, i == 0 || m->num_inputs == num_inputs, "The parts' inputs differ.");
+        num_inputs = m->num_inputs, first_outputs[i] = width;
+        width += m->num_outputs * (m->gated && terms == Py_None ? 2 : 1);
+    }
+    const float *x = borrow_matrix(&arrays, x_object, FLOATS("x"), &num_rows, &num_inputs);
+    float *out = borrow_matrix(&arrays, out_object, OUT_FLOATS("out"), &num_rows, &width);
     if (!arrays.failed)
-        require(&arrays,
-                job.x + job.num_rows * num_inputs <= job.out ||
-                    job.out + job.num_rows * num_outputs <= job.x,
+        require(&arrays, x + num_rows * num_inputs <= out || out + num_rows * width <= x,
                 "x and out overlap.");
-    if (!arrays.failed) WITHOUT_GIL(context, context->ops->linear(context->pool, &job));
-    return finish(&arrays, true);
+    bool had_memory = true;
+    if (!arrays.failed) {
+        for (int64_t i = 0; i < count; i++)
+            jobs[i] = (Linear){jobs[i].matrix, jobs[i].activation,     num_rows, x,
+                               NULL,           out + first_outputs[i], width};
+        WITHOUT_GIL(context, had_memory = context->ops->linear(context->pool, jobs, count));
+    }
+    return finish(&arrays, had_memory);
 }
 
 static PyObject *activate(PyObject *module, PyObject *args) {
@@ -242,7 +254,23 @@ static PyObject *sample(PyObject *module, PyObject *args) {
     return finish(&arrays, had_memory);
 }
 
+static PyObject *count_lanes(PyObject *module, PyObject *args) {
+    Context *context;
+    if (!PyArg_ParseTuple(args, "O&", to_context, &context)) return NULL;
+    return PyLong_FromLong(context->ops->lanes);
+}
+
+// Zen 5 reads fastest in one place. Zen 3, which lacks AVX-512, is faster in several.
+static PyObject *likes_streams_apart(PyObject *module, PyObject *args) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f")) Py_RETURN_FALSE;
+#endif
+    Py_RETURN_TRUE;
+}
+
 static PyMethodDef functions[] = {
+    {"likes_streams_apart", likes_streams_apart, METH_NOARGS, NULL},
+    {"count_lanes", count_lanes, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"new_context", new_context, METH_VARARGS, NULL},
     {"share_cores", share_cores, METH_VARARGS, NULL},
@@ -269,9 +297,11 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module &&
-        (PyModule_AddIntMacro(module, BFLOAT16) || PyModule_AddIntMacro(module, FLOAT16) ||
-         PyModule_AddIntMacro(module, FLOAT32) || PyModule_AddIntMacro(module, CACHE_SLACK)))
+#define EXPORT(name) PyModule_AddIntConstant(module, #name, name)
+    if (module && (EXPORT(BFLOAT16) || EXPORT(FLOAT16) || EXPORT(FLOAT32) || EXPORT(INT8) ||
+                   EXPORT(FLOAT8) || EXPORT(UINT4) || EXPORT(UINT5) || EXPORT(UINT6) ||
+                   EXPORT(UINT8) || EXPORT(E2M1) || EXPORT(E4M3) || EXPORT(STREAMS) ||
+                   EXPORT(CACHE_SLACK)))
         Py_CLEAR(module);
     return module;
 }

@@ -9,25 +9,51 @@
 
 #include "pool.h"
 
-typedef enum { BFLOAT16, FLOAT16, FLOAT32 } DType;
+// Dense weights have one of the first three, KV one of the first four, and scales any.
+typedef enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8 } DType;
 
-static inline int64_t size_of(DType dtype) { return dtype == FLOAT32 ? 4 : 2; }
+static inline int64_t size_of(DType dtype) { return dtype == FLOAT32 ? 4 : dtype >= INT8 ? 1 : 2; }
 static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// These are the members of Coding in weight.py, which also explains scales, offsets and the order.
+typedef enum { DENSE, UINT4, UINT5, UINT6, UINT8, E2M1, E4M3 } Coding;
+
+static inline int bits_of(Coding coding) {
+    return coding == UINT4 || coding == E2M1 ? 4 : coding == UINT5 ? 5 : coding == UINT6 ? 6 : 8;
+}
+
+typedef struct {
+    DType dtype;
+    int period;          // the groups that share a value; 0 if there is no such factor
+    const char *values;  // [num_panels][periods][2 vectors]
+} Factor;
+
+// quantized_layout.py describes how the codes lie in a panel.
+enum { SMALL_GROUP = 16, LARGE_GROUP = 32, NUM_FACTORS = 4 };
+typedef struct {
+    Coding coding;
+    int zero, group_size, num_groups;
+    Factor factors[NUM_FACTORS];  // The first two multiply to the scale, the others to the offset.
+    const int32_t *order;         // NULL, or the input of each column; -1 for padding
+} Quantization;
+
 // A weight, cut into panels two vectors wide and padded with zeros. The two vectors are consecutive
 // outputs or, if gated, the gate and the up projection of the same outputs.
 //
-// A panel's inputs are dealt in pairs to several streams, which lie far apart: a core fetches from
-// memory much faster when it reads in several places at once. So the layout is
-// [STREAMS][num_panels][rounds][2 inputs][2 vectors].
+// A panel's inputs are dealt in pairs, or in groups if it is quantized, to several streams. Most
+// processors fetch from memory faster when they read in several distant places at once, and get the
+// layout [STREAMS][num_panels][rounds][pair]. The others get [num_panels][rounds][STREAMS][pair].
+// A pair is [2 inputs][2 vectors].
 enum { STREAMS = 4, INPUTS_PER_ROUND = 2 * STREAMS };
 typedef struct {
-    DType dtype;
+    DType dtype;  // of a dense matrix
+    Quantization quantization;
     bool gated;
     int64_t num_outputs, num_inputs, num_panels;
-    int64_t strip_bytes;  // of one panel in one stream
+    bool streams_apart;
+    int64_t stream_bytes, panel_bytes, round_bytes;  // the strides of the layout
     char *panels;
     float *bias;  // [num_panels][2 vectors]
     Forecast next;  // the matrix that was packed after it, which a layer mostly uses next
@@ -57,8 +83,11 @@ typedef struct {
     int64_t num_rows;
     const float *x;          // [rows][num_inputs]
     const int32_t *sources;  // NULL, or the row of `x` that each of the num_rows reads
-    float *out;              // [num_rows][outputs]
+    float *out;              // [num_rows][out_width]; it may have other matrices' outputs too
+    int64_t out_width;
 } Linear;
+
+enum { MAX_PARTS = 4 };  // The most matrices that one call multiplies with the same rows.
 
 typedef struct {
     Activation activation;
@@ -93,13 +122,19 @@ typedef struct {
 } Mixture;
 
 // The memory is [layers][blocks][heads] pages. A page is K as [head_dim][block_size], then V as
-// [block_size][head_dim]. Vector loads may run CACHE_SLACK bytes past the last page.
+// [block_size][head_dim]. In INT8, a float scale for each key and then one for each value follow.
+// Vector loads may run CACHE_SLACK bytes past the last page.
 enum { CACHE_SLACK = 64 };
 typedef struct {
     DType dtype;
     int64_t num_layers, num_blocks, block_size, num_heads, head_dim;
     char *pages;
 } Cache;
+
+// The bytes that one token takes in a page.
+static inline int64_t slot_bytes(const Cache *cache) {
+    return 2 * (cache->head_dim * size_of(cache->dtype) + (cache->dtype == INT8 ? 4 : 0));
+}
 
 // Where a row of the step belongs.
 typedef struct {
@@ -140,7 +175,7 @@ typedef struct {
     void (*pack)(Pool *, const Matrix *, const void *weight, const void *up, const float *bias);
     void (*embed)(Pool *, const Matrix *, const int32_t *tokens, int64_t num_rows, float *out);
     void (*normalize)(Pool *, const Normalization *);
-    void (*linear)(Pool *, const Linear *);
+    bool (*linear)(Pool *, const Linear *, int64_t count);
     void (*activate)(Pool *, const Gating *);
     bool (*route)(Pool *, const Routing *);
     bool (*mix_experts)(Pool *, const Mixture *);
@@ -148,4 +183,5 @@ typedef struct {
     bool (*sample)(Pool *, const SamplingParams *);
 } Ops;
 
-extern const Ops avx512_ops, avx2_ops, neon_ops, generic_ops;
+extern const Ops avx512vnni_ops, avx512_ops, avx2vnni_ops, avx2_ops, neondot_ops, neon_ops,
+    generic_ops;

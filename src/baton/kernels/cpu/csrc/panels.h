@@ -4,13 +4,9 @@
 
 enum { PANEL_WIDTH = 2 * LANES, TOKENS_PER_ITEM = 4 };
 
-INLINE int64_t stream_bytes(const Matrix *m) { return m->num_panels * m->strip_bytes; }
-
 // Where the weights of input k lie in a panel.
 INLINE char *find_weights(const Matrix *m, int64_t panel, uint64_t k) {
-    int64_t place = k / INPUTS_PER_ROUND * 2 + k % 2;
-    return m->panels + k / 2 % STREAMS * stream_bytes(m) + panel * m->strip_bytes +
-           place * PANEL_WIDTH * size_of(m->dtype);
+    return find_group(m, panel, k / 2) + k % 2 * PANEL_WIDTH * size_of(m->dtype);
 }
 
 // The weights of one input. In bfloat16 the two vectors are interleaved, so that a shift widens one
@@ -80,6 +76,10 @@ static void embed_tokens(const void *job, int64_t item, int thread) {
     int64_t end = min((item + 1) * TOKENS_PER_ITEM, lookup->num_rows);
     for (int64_t row = item * TOKENS_PER_ITEM; row < end; row++) {
         int32_t token = lookup->tokens[row], column = token % PANEL_WIDTH;
+        if (table->quantization.coding != DENSE) {
+            dequantize_output(table, token, lookup->out + row * table->num_inputs);
+            continue;
+        }
         for (int64_t k = 0; k < table->num_inputs; k++) {
             vec weights[2];
             load_weights(table->dtype, find_weights(table, token / PANEL_WIDTH, k), weights);

@@ -31,11 +31,12 @@ static void free_capsule(PyObject *capsule) { free_plan(PyCapsule_GetPointer(cap
 
 static bool borrow_cache(Arrays *arrays, PyObject *memory, int dtype, const int shape[5],
                          Cache *cache) {
-    require(arrays, dtype >= BFLOAT16 && dtype <= FLOAT32, "There is no dtype %d.", dtype);
+    require(arrays, dtype >= BFLOAT16 && dtype <= INT8, "There is no dtype %d.", dtype);
     *cache = (Cache){dtype, shape[0], shape[1], shape[2], shape[3], shape[4], NULL};
-    int64_t needed = 2 * size_of(dtype), num_bytes = ANY;
+    int64_t needed = slot_bytes(cache), num_bytes = ANY;
     for (int i = 0; i < 5; i++)
-        require(arrays, shape[i] > 0 && !__builtin_mul_overflow(needed, shape[i], &needed),
+        require(arrays,
+                shape[i] > 0 && (i == 4 || !__builtin_mul_overflow(needed, shape[i], &needed)),
                 "A cache cannot have size %d in dimension %d.", shape[i], i);
     require(arrays, cache->head_dim % 2 == 0, "head_dim (%d) must be even.", shape[4]);
     cache->pages = borrow_vector(arrays, memory, (Kind){"The cache", "B", 1, true}, &num_bytes);

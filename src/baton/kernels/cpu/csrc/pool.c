@@ -55,8 +55,8 @@ struct Pool {
     _Alignas(LINE) const char *_Atomic next_start;  // These three are the forecast.
     _Atomic int64_t next_stream_bytes, next_num_streams;
     _Alignas(LINE) pthread_mutex_t caller;
-    void *scratch;
-    size_t scratch_bytes;
+    void *scratch[NUM_SCRATCH_USES];
+    size_t scratch_bytes[NUM_SCRATCH_USES];
     Board board;
     int weight;
     int64_t claimed_ns, withheld_ns;  // `withheld_ns` is summed over the threads.
@@ -292,7 +292,7 @@ void pool_free(Pool *pool) {
     counter_destroy(&pool->jobs_posted);
     counter_destroy(&pool->items_done);
     pthread_mutex_destroy(&pool->caller);
-    free(pool->scratch);
+    for (int use = 0; use < NUM_SCRATCH_USES; use++) free(pool->scratch[use]);
     free(pool);
 }
 
@@ -300,11 +300,11 @@ int pool_size(const Pool *pool) { return pool->num_threads; }
 void pool_lock(Pool *pool) { pthread_mutex_lock(&pool->caller); }
 void pool_unlock(Pool *pool) { pthread_mutex_unlock(&pool->caller); }
 
-void *pool_scratch(Pool *pool, size_t num_bytes) {
-    if (!pool->scratch || num_bytes > pool->scratch_bytes) {
-        free(pool->scratch);
-        pool->scratch_bytes = num_bytes + LINE;
-        pool->scratch = allocate(pool->scratch_bytes);
+void *pool_scratch(Pool *pool, ScratchUse use, size_t num_bytes) {
+    if (!pool->scratch[use] || num_bytes > pool->scratch_bytes[use]) {
+        free(pool->scratch[use]);
+        pool->scratch_bytes[use] = num_bytes + LINE;
+        pool->scratch[use] = allocate(pool->scratch_bytes[use]);
     }
-    return pool->scratch;
+    return pool->scratch[use];
 }

@@ -44,5 +44,8 @@ typedef struct {
 // Until the next forecast, idle threads prefetch the start of their shares. It need not stay valid.
 void pool_forecast(Pool *pool, Forecast forecast);
 
-// Memory aligned to a cache line and valid until the next call, or NULL if there is none.
-void *pool_scratch(Pool *pool, size_t num_bytes);
+// A job may hold scratch memory while it runs matrix products, which need their own.
+typedef enum { FOR_JOB, FOR_BANDS, NUM_SCRATCH_USES } ScratchUse;
+
+// Memory aligned to a cache line and valid until the next call for that use; NULL if there is none.
+void *pool_scratch(Pool *pool, ScratchUse use, size_t num_bytes);

@@ -69,7 +69,8 @@ static void route_rows(const void *job, int64_t item, int thread) {
 }
 
 static bool route(Pool *pool, const Routing *r) {
-    Choices choices = {r, pool_scratch(pool, 3 * r->num_experts * pool_size(pool) * sizeof(float))};
+    size_t num_bytes = 3 * r->num_experts * pool_size(pool) * sizeof(float);
+    Choices choices = {r, pool_scratch(pool, FOR_JOB, num_bytes)};
     if (!choices.scratch) return false;
     pool_run(pool, route_rows, &choices, ceil_div(r->num_rows, ROWS_PER_ITEM));
     return true;

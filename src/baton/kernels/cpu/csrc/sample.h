@@ -132,7 +132,7 @@ static void sample_row(const void *job, int64_t row, int thread) {
 
 static bool sample(Pool *pool, const SamplingParams *params) {
     int64_t padded_size = ceil_div(params->vocab_size, LANES) * LANES;
-    float *scratch = pool_scratch(pool, pool_size(pool) * 2 * padded_size * sizeof(float));
+    float *scratch = pool_scratch(pool, FOR_JOB, pool_size(pool) * 2 * padded_size * sizeof(float));
     if (!scratch) return false;
     pool_run(pool, sample_row, &(Sampling){params, scratch, padded_size}, params->num_rows);
     return true;

@@ -1,5 +1,6 @@
 // Vectors of LANES elements. Their operators come from the compiler; each isa_*.c supplies the few
-// primitives that have no operator, then includes the kernels.
+// primitives that have no operator, then includes the kernels. An instruction set with an optional
+// dot product is compiled twice: a second file defines HAS_DOT and includes the first.
 
 #pragma once
 
@@ -14,6 +15,24 @@ INLINE vec larger(vec a, vec b);          // either one if there is a NaN
 INLINE bool any(ivec mask);
 INLINE vec load_float16(const void *from);
 INLINE vec load_bfloat16(const void *from);
+INLINE ivec load_int8(const void *from);
+
+// These treat each lane as four bytes. `dot` adds their four products to the lane of `sums`. The
+// bytes of `x` are signed, and those of `codes` are signed if SIGNED_CODES is 1.
+INLINE ivec dot(ivec sums, ivec codes, ivec x);
+INLINE ivec look_up(const uint8_t table[16], ivec indices);
+
+#if NARROW_SUMS
+// Without an instruction for `dot`, x86 is faster if it sums small codes in 16 bits for a while.
+INLINE ivec dot_in_halves(ivec halves, ivec codes, ivec x);
+INLINE ivec join_halves(ivec halves);
+
+// GCC would put integer sums off until it has all their terms, and run out of registers for those.
+INLINE ivec at_once(ivec sum) {
+    __asm__ volatile("" : "+v"(sum));
+    return sum;
+}
+#endif
 
 INLINE vec splat(float x) { return x - (vec){0}; }  // Unlike x + 0, x - 0 is x even for -0.
 
@@ -52,9 +71,21 @@ INLINE void store_up_to(float *to, int64_t count, vec x) {
         for (int i = 0; i < count; i++) to[i] = x[i];
 }
 
+INLINE vec to_floats(ivec x) { return __builtin_convertvector(x, vec); }
+
+// e4m3. Read as if it were normal, a subnormal x comes out as (x + 2^-6) / 2, which is too large.
+INLINE vec load_float8(const void *from) {
+    uvec bits = (uvec)load_int8(from);
+    vec minus_normal = (vec)(((bits & 0x7F) << 20) + ((127 - 7) << 23 | 0x80000000));
+    vec minus_size = larger(minus_normal, mul_add(minus_normal, splat(2), splat(0x1p-6f)));
+    return (vec)((uvec)minus_size ^ (~bits & 0x80000000));
+}
+
 INLINE vec load_as(DType dtype, const void *from) {
     return dtype == FLOAT16   ? load_float16(from)
            : dtype == FLOAT32 ? load(from)
+           : dtype == INT8    ? to_floats(load_int8(from))
+           : dtype == FLOAT8  ? load_float8(from)
                               : load_bfloat16(from);
 }
 
@@ -79,8 +110,13 @@ INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
     switch (dtype) {                                                                               \
     case BFLOAT16: SPECIALIZE_ROWS(function, BFLOAT16, num_rows, __VA_ARGS__) break;               \
     case FLOAT16: SPECIALIZE_ROWS(function, FLOAT16, num_rows, __VA_ARGS__) break;                 \
-    case FLOAT32: SPECIALIZE_ROWS(function, FLOAT32, num_rows, __VA_ARGS__) break;                 \
+    default: SPECIALIZE_ROWS(function, FLOAT32, num_rows, __VA_ARGS__) break;                      \
     }
+#define SPECIALIZE_KV(function, dtype, num_rows, ...)                                              \
+    if (dtype == INT8)                                                                             \
+        SPECIALIZE_ROWS(function, INT8, num_rows, __VA_ARGS__)                                     \
+    else                                                                                           \
+        SPECIALIZE(function, dtype, num_rows, __VA_ARGS__)
 #define SPECIALIZE_ROWS(function, dtype, num_rows, ...)                                            \
     switch (num_rows) {                                                                            \
         ROWS_CASE(function, dtype, 1, __VA_ARGS__)                                                 \
@@ -102,6 +138,6 @@ INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable)")
 #else
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 #endif

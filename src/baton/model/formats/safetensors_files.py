@@ -1,0 +1,130 @@
+"""Lists the tensors of safetensors files, and joins a quantized matrix's parts under one name."""
+
+import math
+import re
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from baton.errors import SetupError
+from baton.model.formats import safetensors_decoders as decoders
+from baton.model.formats.scheme import Scheme
+from baton.model.formats.stored import Parts, Stored
+from baton.model.spec import TensorNames
+
+_DENSE = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+# The first group is the name of a matrix, which the last ending completes. The second is the part.
+_PART_NAMES = (
+    (r"(.*\.weight)_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx|shape)", ""),
+    (r"(.*)\.(qweight|qzeros|scales|g_idx)", ".weight"),
+    (r"(.*_proj)_(blocks|scales|scale_inv)", ""),  # of stacked experts
+)
+
+# Baton scales activations and KV as they come, so it has no use for scales from a calibration.
+_CALIBRATION = r"[._](input|output|activation|[qkv]|kv|prob)_(scale|global_scale|zero_point)$"
+
+
+class _Header(NamedTuple):
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def list_tensors(files: list[Path], names: TensorNames, scheme: Scheme) -> dict[str, Stored]:
+    """The tensors that are used, by their names in the spec."""
+    headers = [header for file in files for header in _read_headers(file)]
+    if not headers:
+        raise SetupError(f"{files[0]} holds no tensors.")
+    is_quantized = any(_split_name(header.name)[1] != "weight" for header in headers)
+    wholes: defaultdict[str, dict[str, _Header]] = defaultdict(dict)
+    for header in headers:
+        if not (is_quantized and re.search(_CALIBRATION, header.name)):
+            whole, part = _split_name(header.name)
+            wholes[whole][part] = header
+    tensors: dict[str, Stored] = {}
+    for whole, parts in wholes.items():
+        name = names.translate(whole)
+        if name is None or name.endswith("rotary_emb.inv_freq"):
+            continue  # Older checkpoints store frequencies that the config implies.
+        if name in tensors:
+            raise SetupError(f"The checkpoint has both {tensors[name].name} and {whole}.")
+        tensors[name] = _describe(whole, parts, scheme)
+    return tensors
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    for pattern, ending in _PART_NAMES:
+        if match := re.fullmatch(pattern, name):
+            return match[1] + ending, match[2]
+    return name, "weight"
+
+
+def _describe(name: str, parts: dict[str, _Header], scheme: Scheme) -> Stored:
+    read, largest = partial(_read, parts), max(parts.values(), key=lambda p: math.prod(p.shape))
+    count = math.prod(largest.shape)
+    if parts.keys() == {"weight"}:
+        if (dtype := _DENSE.get(largest.dtype)) is None:
+            raise SetupError(
+                f"Tensor {name} is {largest.dtype} and has no scales; Baton reads bfloat16, "
+                "float16, float32 and quantized weights."
+            )
+        return Stored(
+            name=name,
+            format=largest.dtype,
+            dtype=dtype,
+            shape=largest.shape,
+            num_elements=count,
+            num_bytes=count * dtype.itemsize,
+            read=read,
+            decode=lambda parts, shape: parts["weight"],
+        )
+    if not (found := decoders.find({part: h.dtype for part, h in parts.items()}, scheme)):
+        listed = ", ".join(f"{header.name} ({header.dtype})" for header in parts.values())
+        raise SetupError(f"These tensors form no quantized weight that Baton knows: {listed}.")
+    num_bytes = sum(math.prod(h.shape) * _item_size(h.dtype) for h in parts.values())
+    return Stored(
+        name=name,
+        format=found.name,
+        dtype=None,
+        shape=None,
+        num_elements=count * _item_size(largest.dtype) * (2 if found.is_packed else 1),
+        num_bytes=num_bytes,
+        read=read,
+        decode=partial(found.decode, scheme),
+    )
+
+
+def _item_size(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1
+
+
+def _read(headers: dict[str, _Header]) -> Parts:
+    # A file that stayed open would keep every page read so far in this process's memory.
+    parts = {}
+    for part, header in headers.items():
+        try:
+            with safe_open(header.path, framework="pt") as file:
+                parts[part] = file.get_tensor(header.name)
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise SetupError(f"Cannot read {header.name} in {header.path}: {error}.") from error
+    return parts
+
+
+def _read_headers(path: Path) -> list[_Header]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            headers = [
+                _Header(path, name, own.get_dtype(), tuple(own.get_shape()))
+                for name, own in slices.items()
+            ]
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"Cannot read {path}: {error}.") from error
+    return [header for header in headers if math.prod(header.shape)]  # A part may have width 0.

@@ -1,0 +1,39 @@
+"""A tensor in a checkpoint's files, before it is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.kernels.weight import Weight
+
+Parts = dict[str, Tensor]
+"""The arrays that a tensor is saved as, such as its codes and its scales."""
+
+
+class Inconsistent(Exception):
+    """A tensor's parts do not fit together. The message goes on from the tensor's name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    name: str  # in its file
+    format: str  # as users know it, such as BF16, Q4_K or AWQ
+    dtype: torch.dtype | None  # None if it stays quantized
+    shape: tuple[int, ...] | None  # None if only `decode` can check it
+    num_elements: int  # at most
+    num_bytes: int  # in its file
+    read: Callable[[], Parts]  # The parts are mapped, so this takes no time.
+    decode: Callable[[Parts, tuple[int, ...]], Weight | Tensor]  # It gets the expected shape.
+
+
+def unpack_bits(packed: Tensor, width: int, dim: int) -> Tensor:
+    """The fields of each byte, from the lowest bits up, along a new dimension `dim`."""
+    mask = (1 << width) - 1
+    return torch.stack([packed >> shift & mask for shift in range(0, 8, width)], dim)
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """Bytes in e8m0, as bfloat16. The smallest one, 2 ** -127, becomes zero."""
+    return (exponents.view(torch.uint8).to(torch.int16) << 7).view(torch.bfloat16)
