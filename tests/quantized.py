@@ -1,7 +1,7 @@
 """Tiny quantized checkpoints, each with a dense twin that holds its dequantized weights.
 
-The libraries that define a format write it or decode it. GPTQ has none that installs without a GPU,
-so its packing is written out here.
+The libraries that define a format write it or decode it. Those of GPTQ, FBGEMM and ModelOpt need a
+GPU, so their layouts are written out here.
 """
 
 import json
@@ -49,16 +49,17 @@ def compressed(preset, format, **changes):
     return write, config | {"config_groups": {"group_0": group}}
 
 
-def fp8_blocks(scale_format):
+def fp8_blocks(scale_format, name):
     options = SimpleNamespace(weight_block_size=[16, 32], scale_fmt=scale_format)
     quantizer = SimpleNamespace(quantization_config=options)
+    config = {"quant_method": "fp8", "weight_block_size": options.weight_block_size, "fmt": name}
 
     def write(weight):
         codes, scales = Fp8Quantize(quantizer)._quantize_one("x.weight", weight).values()
         dense = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
         return {"weight": codes, "weight_scale_inv": scales}, dense
 
-    return write, {"quant_method": "fp8", "weight_block_size": options.weight_block_size}
+    return write, config
 
 
 def modelopt():
@@ -70,6 +71,17 @@ def modelopt():
         return {"weight": parts.pop("weight_packed"), "weight_scale_2": second, **parts}, dense
 
     return write, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def fp8_plain(method, dims):
+    """A scale for each row, or for the whole matrix."""
+
+    def write(weight):
+        scale = weight.abs().amax(dims, keepdim=dims == 1) / 448
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+    return write, {"quant_method": method}
 
 
 def random_words(*shape):
@@ -102,8 +114,9 @@ def gptq(bits, desc_act=False, checkpoint_format="gptq"):
         g_idx = (shuffled if desc_act else torch.arange(inputs)) // GROUP
         scales = ((0.8 + 0.4 * torch.rand(inputs // GROUP, outputs)) / top).half()
         zeros = torch.randint(top // 3, 2 * top // 3, scales.shape)
+        zeros[0, ::5] = 0
         codes = ((weight.T / scales[g_idx]).round().long() + zeros[g_idx]).clamp(0, top)
-        saved_zeros = zeros - int(checkpoint_format == "gptq")
+        saved_zeros = zeros - int(checkpoint_format == "gptq")  # A -1 borrows within its word.
         parts = {"qweight": pack_rows(codes), "qzeros": pack_rows(saved_zeros.T).T}
         parts |= {"scales": scales, "g_idx": g_idx.int(), "bias": torch.zeros(outputs)}
         return parts, ((codes - zeros[g_idx]) * scales[g_idx].float()).T
@@ -124,9 +137,11 @@ def mxfp4():
 
 
 FORMATS = {
-    "FP8 blocks": partial(fp8_blocks, "float"),
-    "FP8 blocks with ue8m0": partial(fp8_blocks, "ue8m0"),
+    "FP8 blocks": partial(fp8_blocks, "float", "float8_e4m3fn"),
+    "FP8 blocks with ue8m0": partial(fp8_blocks, "ue8m0", "e4m3"),
     "FP8 rows": partial(compressed, "FP8_DYNAMIC", "float-quantized"),
+    "FP8 rows from FBGEMM": partial(fp8_plain, "fbgemm_fp8", 1),
+    "FP8 from ModelOpt": partial(fp8_plain, "modelopt", (0, 1)),
     "W8A8": partial(compressed, "W8A8", "int-quantized"),
     "W8A16": partial(compressed, "W8A16", "pack-quantized", group_size=GROUP),
     "W4A16": partial(compressed, "W4A16", "pack-quantized", group_size=GROUP),

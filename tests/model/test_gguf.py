@@ -44,6 +44,14 @@ def test_each_architecture_matches_transformers(tmp_path, family):
     assert (baton_logprobs(model) - expected).abs().mean() < 0.12
 
 
+def test_the_attention_factor_of_yarn_is_ignored_as_in_llama_cpp(tmp_path):
+    def change(writer):
+        writer.add_rope_scaling_yarn_attn_factor(0.878)
+
+    model, twin = write_gguf(tmp_path, "qwen3-yarn", Type.F16, change)
+    assert are_close(baton_logprobs(model), oracle_logprobs(load_oracle(twin)))
+
+
 def test_another_type_is_dequantized_with_a_notice(tmp_path, caplog):
     model, twin = write_gguf(tmp_path, kind=Type.Q3_K, hidden_size=256, intermediate_size=256)
     assert are_close(baton_logprobs(model, dtype="float32"), oracle_logprobs(load_oracle(twin)))
@@ -110,6 +118,9 @@ def set_entry(key, value):
         (set_entry("llama.block_count", "2"), "llama.block_count is no int"),
         (lambda w: w.add_final_logit_softcapping(30.0), "llama.final_logit_softcapping' is not"),
         (lambda w: w.add_causal_attention(False), "llama.attention.causal False is not"),
+        (lambda w: w.add_rope_freq_base(-1.0), "llama.rope.freq_base -1.0 is not"),
+        (lambda w: w.add_layer_norm_rms_eps(np.nan), "layer_norm_rms_epsilon nan is not"),
+        (lambda w: (w.add_expert_count(4), w.add_expert_used_count(0)), "expert_used_count 0 is"),
         (lambda w: w.add_block_count(3), "tensors for 2 layers, and not for 3"),
         (lambda w: w.add_feed_forward_length(64), r"has shape \[96, 64\]; its metadata implies"),
         (lambda w: w.add_tensor("blk.0.ssm_a", np.ones(4, np.float32)), "blk.0.ssm_a is not"),
@@ -145,15 +156,22 @@ def test_repo_and_quant_download_one_file_which_then_serves_offline(
     tmp_path,
     monkeypatch,
 ):
-    model, _ = write_gguf(tmp_path)
+    model, twin = write_gguf(tmp_path)
     for name in ("tiny-Q8_0", "tiny.BF16", "tiny-F16", "mmproj-F16", "a-Q4_0", "b-Q4_0"):
         shutil.copy(model, repository / f"{name}.gguf")
+    shutil.copy(model, repository / "both-Q5_1.gguf")
+    for name in ("parts-Q5_0", "both-Q5_1"):
+        convert(twin, repository / f"{name}.gguf", Type.F16, split_max_tensors=8)
     assert Checkpoint.find(f"{NAME}:f16").path.name == "tiny-F16.gguf"
     assert [file.name for file in (tmp_path / "cache").rglob("*.gguf")] == ["tiny-F16.gguf"]
     with pytest.raises(SetupError, match=r"several GGUF files .* a-Q4_0.gguf, b-Q4_0.gguf"):
         Checkpoint.find(f"{NAME}:Q4_0")
     with pytest.raises(SetupError, match=r"no GGUF file for 'Q6_K'.*tiny-Q8_0.gguf"):
         Checkpoint.find(f"{NAME}:Q6_K")
+    first = "parts-Q5_0-00001-of-00003.gguf"
+    assert Checkpoint.find(f"{NAME}:{first}").path.name == first
+    assert Checkpoint.find(f"{NAME}:Q5_1").path.name == "both-Q5_1.gguf"
+    assert len(list((tmp_path / "cache").rglob("both-*"))) == 1
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert read_config(Checkpoint.find(f"{NAME}:F16")).hidden_size == 64
     with pytest.raises(SetupError, match=f"The cache of {NAME} has no GGUF file for 'Q8_0'"):

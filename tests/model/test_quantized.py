@@ -110,6 +110,15 @@ def test_a_quantized_checkpoint_is_not_quantized_again(tmp_path, format):
         baton_logprobs(write(tmp_path, format)[0], quantization="int8")
 
 
+def test_a_checkpoint_that_has_only_kv_scales_is_served(tmp_path):
+    expected = baton_logprobs(write_checkpoint(tmp_path))
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    change_config(tmp_path, quantization_config={"quant_method": "compressed-tensors"})
+    assert baton_logprobs(tmp_path).equal(expected)
+
+
 def test_memory_is_planned_for_the_quantized_size(tmp_path):
     def count(model, quantization=None):
         checkpoint = Checkpoint.find(str(model))
@@ -118,7 +127,7 @@ def test_memory_is_planned_for_the_quantized_size(tmp_path):
         return sizes["model.layers.0.mlp.down_proj.weight"]
 
     model, twin = write(tmp_path, "GGUF Q4_0")
-    assert 0.28 < count(model) / count(twin) < 0.32
+    assert count(model) / count(twin) == pytest.approx(1.15 * 4.5 / 16, rel=0.01)
     assert 0.28 < count(twin, "int4") / count(twin) < 0.32
 
 

@@ -90,6 +90,7 @@ def _choose_gguf(owner: str, files: list[str], quant: str) -> list[str]:
     for file in sorted(files):
         if file.lower().endswith(".gguf") and "mmproj" not in file:
             models.setdefault(SPLIT_NAME.sub(r"\1\4", file), []).append(file)
+    quant = SPLIT_NAME.sub(r"\1\4", quant)
     ending = rf"(^|[-./_]){re.escape(quant.removesuffix('.gguf'))}\.gguf$"
     found = [model for model in models if re.search(ending, model, re.IGNORECASE)]
     found = [quant] if quant in models else found
@@ -100,7 +101,7 @@ def _choose_gguf(owner: str, files: list[str], quant: str) -> list[str]:
         )
         choices = f" Name one of these after the colon: {listed}." if listed else ""
         raise SetupError(f"{owner} has {count} for {quant!r}.{choices}")
-    return models[found[0]]
+    return found if found[0] in files else models[found[0]]  # A model may be there whole and split.
 
 
 @contextmanager

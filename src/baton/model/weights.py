@@ -18,7 +18,7 @@ from baton.model.formats.stored import Inconsistent, Parts, Stored
 from baton.model.spec import ModelSpec
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_REPACKING = 1.1  # Scales and padding may take this much more room in memory than in a file.
+_REPACKING = 1.15  # Scales and padding may take this much more room in memory than in a file.
 
 
 class Weights:

@@ -75,6 +75,8 @@ def _build(entries: list[Entry]) -> Settings:
         first = error.errors()[0]
         entry = latest[str(first["loc"][0])]
         problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if entry.name == "quantization":  # vLLM takes the checkpoint's own method here.
+            problem += ". A quantized checkpoint needs no flag"
         value = " ".join(entry.value.splitlines()) if entry.name == PAIRS else entry.value
         shown = "" if entry.name in _SECRETS else f" {value!r}"
         raise SetupError(f"Bad value{shown} for {entry.origin}: {problem}.") from error

@@ -61,7 +61,8 @@ class _Matrix:
         weight = Weight(codes, self.num_inputs, Coding(f"uint{bits}"), middle, (scale,))
         if zeros is not None and (zeros != middle).any():
             above = Factor((zeros.int() - middle).to(torch.int8), scale.group)
-            weight = replace(weight, offsets=(above, Factor(-scale.values.float(), scale.group)))
+            values = scale.values if scale.values.itemsize > 1 else scale.values.float()
+            weight = replace(weight, offsets=(above, Factor(-values, scale.group)))
         if not self.has("g_idx"):
             return weight
         groups, order = self.take("g_idx", (torch.int32, torch.int64), self.num_inputs).sort(
@@ -153,8 +154,10 @@ def _gptq(matrix: _Matrix) -> Weight:
     packed = matrix.take("qweight", (torch.int32,), _count_words(num_inputs, bits), num_outputs)
     scale = _transposed_scale(matrix)
     shape = scale.values.shape[1], _count_words(num_outputs, bits)
-    zeros = _unpack(matrix.take("qzeros", (torch.int32,), *shape), bits, num_outputs).T
-    zeros = (zeros + int(matrix.scheme.lowers_zeros)) & (1 << bits) - 1
+    words = matrix.take("qzeros", (torch.int32,), *shape)
+    if matrix.scheme.lowers_zeros:  # Whole words were lowered, so a zero borrowed from the next.
+        words = words + sum(1 << shift for shift in range(0, 32, bits))
+    zeros = _unpack(words, bits, num_outputs).T
     return matrix.integers(_unpack(packed.T, bits, num_inputs), bits, scale, zeros)
 
 

@@ -41,7 +41,9 @@ def list_tensors(files: list[Path], names: TensorNames, scheme: Scheme) -> dict[
     headers = [header for file in files for header in _read_headers(file)]
     if not headers:
         raise SetupError(f"{files[0]} holds no tensors.")
-    is_quantized = any(_split_name(header.name)[1] != "weight" for header in headers)
+    is_quantized = scheme.method or any(
+        _split_name(header.name)[1] != "weight" for header in headers
+    )
     wholes: defaultdict[str, dict[str, _Header]] = defaultdict(dict)
     for header in headers:
         if not (is_quantized and re.search(_CALIBRATION, header.name)):

@@ -25,7 +25,7 @@ _ALLOWED: dict[str, dict[str, tuple[object, ...]]] = {
         "rotation": (None,),
     },
     "compressed-tensors": {"format": _COMPRESSED_FORMATS, "transform_config": (None, {})},
-    "fp8": {"fmt": (None, "e4m3")},
+    "fp8": {"fmt": (None, "e4m3", "float8_e4m3fn")},
     "fbgemm_fp8": {},
     "modelopt": {"quant_algo": (None, "fp8", "fp8_per_channel_per_token", "nvfp4")},
     "mxfp4": {},

@@ -7,7 +7,9 @@
 
 #include "target.h"
 
-#if HAS_DOT
+#if HAS_DOT && defined(__clang__)
+BEGIN_TARGET("dotprod")
+#elif HAS_DOT
 BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 
@@ -43,9 +45,7 @@ INLINE ivec look_up(const uint8_t table[16], ivec indices) {
 INLINE ivec dot(ivec sums, ivec codes, ivec x) {
 #if HAS_DOT
     // Clang before version 16 declares vdotq_s32 only if the whole file is built for it.
-    __asm__(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b"
-            : "+w"(sums)
-            : "w"(codes), "w"(x));
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
     return sums;
 #else
     int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;

@@ -3,6 +3,7 @@
 An option that is set and that nothing here reads is refused by name.
 """
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +48,6 @@ ARCHITECTURES = {
 
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p"}
 _SAMPLING |= {"penalty_repeat": "repetition_penalty"}
-_YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}
 _GEMMA_27B_LAYERS = 62
 
 
@@ -60,7 +60,15 @@ class _Options:
 
     def get(self, key: str, kind: type, default: Any = ...) -> Any:
         self.unread.discard(self.prefix + key)
-        return self._file.get(self.prefix + key, kind, default)
+        value = self._file.get(self.prefix + key, kind, default)
+        if isinstance(value, float) and not 0 <= value < math.inf:
+            raise Unsupported(f"{self.prefix}{key} {value}")
+        return value
+
+    def get_positive(self, key: str, kind: type, default: Any = ...) -> Any:
+        if (value := self.get(key, kind, default)) <= 0:
+            raise Unsupported(f"{self.prefix}{key} {value}")
+        return value
 
     def expect(self, key: str, value: object) -> None:
         if (found := self.get(key, type(value), value)) != value:
@@ -87,6 +95,8 @@ def make_config(file: GgufFile) -> Config:
     for key, name in architecture.options.items():
         if value := options.get(key, float, None):
             config[name] = _shortest(value)
+    if "num_local_experts" in config:
+        options.get_positive("expert_used_count", int)
     if ROPE_DIVISORS in file.tensors:
         config["rope_divisors"] = _read_divisors(file, config["head_dim"])
     if architecture.model_type == "llama" and "num_local_experts" in config:
@@ -146,7 +156,8 @@ def _read_sizes(file: GgufFile, options: _Options) -> Config:
 
 
 def _read_rope(options: _Options, max_positions: int) -> Config:
-    rope = {"rope_type": "default", "rope_theta": float(options.get("rope.freq_base", float, 1e4))}
+    theta = float(options.get_positive("rope.freq_base", float, 1e4))
+    rope = {"rope_type": "default", "rope_theta": theta}
     kind = options.get("rope.scaling.type", str, "linear")
     factor = options.get("rope.scaling.factor", float, options.get("rope.scale_linear", float, 1))
     context = options.get("rope.scaling.original_context_length", int, max_positions)
@@ -159,8 +170,10 @@ def _read_rope(options: _Options, max_positions: int) -> Config:
     if kind == "yarn":
         rope["original_max_position_embeddings"] = context
         rope["truncate"] = options.get("rope.scaling.yarn_truncate", bool, True)
-        for key, name in _YARN.items():
-            if value := options.get(f"rope.scaling.yarn_{key}", float, None):
+        # The converter fills this from an option that transformers ignores. llama.cpp does too.
+        options.get("rope.scaling.yarn_attn_factor", float, None)
+        for name in ("beta_fast", "beta_slow"):
+            if value := options.get(f"rope.scaling.yarn_{name}", float, None):
                 rope[name] = float(value)
     return rope
 
@@ -184,7 +197,7 @@ def _describe_gemma(options: _Options, config: Config) -> Config:
     if not isinstance(pattern, list):
         period = options.get("attention.sliding_window_pattern", int, 6)
         pattern = [not period or (i + 1) % period for i in range(num_layers)]
-    local_theta = float(options.get("rope.freq_base_swa", float, 1e4))
+    local_theta = float(options.get_positive("rope.freq_base_swa", float, 1e4))
     mean_head_dim = config["hidden_size"] // config["num_attention_heads"]
     return {
         "sliding_window": window or None,
