@@ -23,6 +23,7 @@ CHUNK = 512
 
 
 async def perplexity(client: Client, text: str, num_chunks: int) -> float:
+    text = text[: num_chunks * CHUNK * 6]  # A token rarely has more characters than this.
     tokens = (await client.post("/tokenize", {"prompt": text}))["tokens"]
     assert len(tokens) >= num_chunks * CHUNK, f"The text has only {len(tokens)} tokens."
     logprobs = []

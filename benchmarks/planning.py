@@ -46,9 +46,9 @@ def measure(num_waiting: int) -> tuple[float, float]:
     planning, taking = [], []
     for _ in range(NUM_STEPS):
         slices = steps.popleft().slices
-        done = StepDone([Result((Token(1),) if s.sampling else ()) for s in slices], 0.01)
+        done = StepDone([Result((Token(1),) if s.samples else ()) for s in slices], 0.01)
         began_at = time.perf_counter()
-        engine.scheduler.end_step(done.results, done.duration_s)
+        engine.scheduler.end_step(done)
         taken_at = time.perf_counter()
         engine.scheduler.advance()
         planning.append(time.perf_counter() - taken_at)

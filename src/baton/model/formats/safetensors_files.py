@@ -87,6 +87,9 @@ def _describe(name: str, parts: dict[str, _Header], scheme: Scheme) -> Stored:
             decode=lambda parts, shape: parts["weight"],
         )
     if not (found := decoders.find({part: h.dtype for part, h in parts.items()}, scheme)):
+        if "weight" in parts and parts["weight"].dtype in _DENSE:
+            extra = next(header.name for part, header in parts.items() if part != "weight")
+            raise SetupError(f"The checkpoint's tensor {extra} is not supported.")
         listed = ", ".join(f"{header.name} ({header.dtype})" for header in parts.values())
         raise SetupError(f"These tensors form no quantized weight that Baton knows: {listed}.")
     num_bytes = sum(math.prod(h.shape) * _item_size(h.dtype) for h in parts.values())
