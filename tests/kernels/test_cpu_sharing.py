@@ -1,5 +1,7 @@
 """Kernels that lend each other their cores. They judge by shares, and never by a step's time."""
 
+import ctypes
+import inspect
 import os
 import signal
 import subprocess
@@ -7,7 +9,8 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from statistics import median
+from pathlib import Path
+from statistics import fmean, median
 
 import psutil
 import pytest
@@ -60,10 +63,47 @@ def claiming(board, weight):
     os.pwrite(board, bytes(8), 128)
 
 
-@pytest.mark.parametrize(
+SHARES = pytest.mark.parametrize(
     ("num_cores", "theirs", "ours"), [(2, 1, 1), (2, 1, 2), (2, 2, 0.25), (1, 1, 1), (5, 2, 1)]
 )
-def test_a_worker_has_all_cores_alone_and_its_share_in_company_with_the_same_bits(
+
+
+class Board(ctypes.Structure):
+    _fields_ = (("claims", ctypes.c_void_p), ("num_workers", ctypes.c_int), ("own", ctypes.c_int))
+
+
+class Grant(ctypes.Structure):
+    _fields_ = (("num_cores", ctypes.c_int), ("wait_ns", ctypes.c_int64))
+
+
+@pytest.fixture(scope="module")
+def claim(tmp_path_factory):
+    """The C function that divides the cores. Called directly, it takes the test's own clock."""
+    source = Path(inspect.getfile(CpuKernels)).with_name("csrc") / "board.c"
+    library = tmp_path_factory.mktemp("board") / "board.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    claim = ctypes.CDLL(library).board_claim
+    claim.argtypes = (ctypes.POINTER(Board), ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    claim.restype = Grant
+    return claim
+
+
+@SHARES
+def test_workers_divide_all_cores_by_their_weights(claim, num_cores, theirs, ours):
+    memory = ctypes.create_string_buffer(256)
+    boards = [Board(ctypes.addressof(memory), 2, own) for own in range(2)]
+    workers = list(zip([int(256 * ours), 256 * theirs], boards, strict=True))
+    _, *grants = (
+        [claim(board, num_cores, weight, now_ns).num_cores for weight, board in workers]
+        for now_ns in range(1, 160_000_000, 10_000)
+    )
+    assert {sum(pair) for pair in grants} == {num_cores}
+    share = fmean(first for first, _ in grants) / num_cores
+    assert share == pytest.approx(ours / (ours + theirs), abs=0.002)
+
+
+@SHARES
+def test_a_worker_has_all_cores_alone_and_fewer_in_company_with_the_same_bits(
     board, num_cores, theirs, ours
 ):
     alone = CpuKernels(1)
@@ -72,7 +112,9 @@ def test_a_worker_has_all_cores_alone_and_its_share_in_company_with_the_same_bit
     assert run(kernels, matrix)[1] == 1
     with claiming(board, theirs):
         results, shares = zip(*(run(kernels, matrix, ours) for _ in range(5)), strict=True)
-    assert median(shares) == pytest.approx(ours / (ours + theirs), abs=0.1)
+    # How much less depends on when a busy machine lets this process run.
+    assert 0 < median(shares) < 1
+    assert int.from_bytes(os.pread(board, 4, 8), sys.byteorder) == 256 * ours
     assert torch.equal(results[-1], expected)
     run(kernels, matrix)
     assert run(kernels, matrix)[1] == 1

@@ -102,7 +102,9 @@ def compile_for(card, dtype, changes):
     spec = replace(TINY, config=TINY.config | {"num_attention_heads": 4} | changes).model_spec()
     zeros = mock.MagicMock(
         take=lambda name, *shape: torch.zeros(shape),
-        take_weight=lambda name, *shape, is_transposed: lambda: Weight.of(torch.zeros(shape)),
+        take_weight=lambda name, *shape, is_transposed: (
+            lambda *index: Weight.of(torch.zeros(shape)[index])
+        ),
     )
     decoder = Decoder(spec, kernels, zeros, dtype)
     limits = Limits(

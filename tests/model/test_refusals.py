@@ -69,7 +69,7 @@ def test_a_tensor_of_another_dtype_is_named(model):
     ("file", "missing", "cut"),
     [
         ("config.json", "has no config.json", "Cannot read config.json"),
-        ("model.safetensors", "reads safetensors only", "Cannot read .*model.safetensors"),
+        ("model.safetensors", "reads safetensors and GGUF", "Cannot read .*model.safetensors"),
         ("tokenizer.json", "tokenizer", "Cannot load the tokenizer"),
     ],
 )

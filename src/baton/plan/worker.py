@@ -47,6 +47,10 @@ class _KnownCosts(StepCosts):
         self._costs = costs
         self._speedup = speedup
 
+    @property
+    def is_known(self) -> bool:
+        return True
+
     def predict(self, terms: Terms) -> float:
         if terms.steps:
             return self._costs.predict(terms) / self._speedup

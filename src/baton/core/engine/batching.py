@@ -109,7 +109,7 @@ class Batcher:
         limits, predict = self._limits, self._costs.predict
         if limits.num_sharing == 1 or not (num_streams := sum(r.is_streaming for r in slices)):
             return 1.0
-        if not self._costs.recent:
+        if not self._costs.is_known:
             return MAX_WEIGHT  # On few cores, a step of unknown cost could outlast its timeout.
         if limits.target_step_s:
             streams_per_prompt, gap_s = 0.0, _AIM * limits.target_step_s

@@ -73,6 +73,10 @@ class StepCosts:
             self._rates = Terms(*fit_rates(self._products, self._sums))
         return self._rates
 
+    @property
+    def is_known(self) -> bool:
+        return bool(self.recent)
+
     def predict(self, terms: Terms) -> float:
         return self._drift * float(sum(map(mul, self.rates, terms)))
 

@@ -29,10 +29,9 @@ class Experts:
         self._kernels = kernels = load.kernels
         count = spec.num_experts
         # The router keeps the checkpoint's dtype, since rounding it would change its choices.
-        self._router = kernels.pack(
-            load.take(f"{_ROUTER}.weight", count, spec.hidden_size),
-            load.take(f"{_ROUTER}.bias", count) if spec.has_biases else None,
-        )
+        router = load.take(f"{_ROUTER}.weight", count, spec.hidden_size)
+        bias = load.take(f"{_ROUTER}.bias", count) if spec.has_biases else None
+        self._router = kernels.keep(partial(kernels.pack, router, bias))
         self._choice_bias = load.vector(spec.choice_bias, count) if spec.choice_bias else None
         self._experts = kernels.pack_experts(list(_pack_each(spec, load)))
         self._shared = Mlp(spec.shared, load) if spec.shared else None
