@@ -16,7 +16,7 @@ from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.runner.runner import Runner
 from baton.settings import Settings
-from tests.steps import begin_at, step_of
+from tests.steps import begin_at, planes_of, step_of
 
 BLOCK_SIZE = 16
 GREEDY = Sampling()
@@ -103,7 +103,7 @@ def main() -> None:
     )
     runner, _ = load_runner(settings, Checkpoint.find(args.model))
     # Pages that were never written all map to one page of zeros, which reads too fast.
-    for half in runner.own_pool.planes:
+    for half in planes_of(runner):
         half[:] = torch.randn(half.shape[2:])
     print(f"{args.model} on {runner.decoder.kernels.name}, threads: {args.threads}")
     print(f"{'case':<16}{'median ms':>10}{'best ms':>10}")

@@ -54,11 +54,11 @@ class Streamed:
             return self.events[-1]["error"]["code"]
         return self.choices[-1]["finish_reason"]
 
-    async def started(self):
+    async def started(self, within_s=60):
         async def has_begun():
             return self.events or self.task.done()
 
-        await eventually(has_begun)
+        await eventually(has_begun, within_s)
         return self
 
     async def finished(self):

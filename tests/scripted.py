@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from baton.core.protocol.events import Log, Send
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Labels
+from baton.sim.model import PLAIN
 from baton.sim.scenario import FAULTS, LONG_S, Scenario, WorkerTraits, make_generation
 from baton.sim.simulation import Simulation
 
@@ -37,7 +38,9 @@ class Script(Simulation):
     """One decode and one prefill worker, unless others are given. Without `faulty`, any timer
     that has to act is a violation."""
 
-    def __init__(self, *workers, faulty=False, gateways=1, supervised=True, seed=0, **timeouts):
+    def __init__(
+        self, *workers, model=PLAIN, faulty=False, gateways=1, supervised=True, seed=0, **timeouts
+    ):
         scenario = Scenario(
             seed=seed,
             workers=list(workers) or [worker("decode-0"), worker("prefill-0")],
@@ -45,6 +48,7 @@ class Script(Simulation):
             timeouts=replace(TIMEOUTS, **timeouts),
             homes=(None,) * gateways,
             supervised=supervised,
+            model=model,
             troubles=((0, faulty if faulty in FAULTS else "crash"),) if faulty else (),
         )
         super().__init__(scenario, traced=True)

@@ -1,6 +1,7 @@
 """Tiny random checkpoints and their tokenizers, made without the network."""
 
 import json
+import re
 from copy import deepcopy
 
 import torch
@@ -51,6 +52,32 @@ VISION = {
     "num_attention_heads": 2,
 }
 VISION |= {"image_size": 28, "patch_size": 14}
+
+SIGMOID_EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+SIGMOID_EXPERTS |= {"moe_intermediate_size": 24, "routed_scaling_factor": 1.5}
+LATENT = SIGMOID_EXPERTS | {"num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 40}
+LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 20}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 40}
+GEMMA_4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 11, "pad_token_id": 2}
+GEMMA_4 |= {"tie_word_embeddings": False, "vocab_size_per_layer_input": VOCAB_SIZE}
+VISIONS = {
+    "gemma3": VISION,
+    "mistral3": VISION | {"model_type": "pixtral"},
+    "gemma4": None,
+    "kimi_k25": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    | {"num_attention_heads": 2},
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
 
 # Each row is a model type and the options that set it apart. Every test of families takes each row.
 FAMILIES = {
@@ -108,6 +135,54 @@ FAMILIES = {
         | {"moe_intermediate_size": 24, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
         | {"attention_bias": True, "use_qk_norm": True},
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT
+        | {"first_k_dense_replace": 1}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "kimi_k25": ("kimi_k25", {"text_model": "deepseek_v3", "tie_word_embeddings": False}),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": None, "attention_bias": True}),
+    "qwen3_next": ("qwen3_next", DELTA | SHARED_EXPERT | {"mlp_only_layers": [0]}),
+    "qwen3_5_text": ("qwen3_5_text", DELTA),
+    "qwen3_5": ("qwen3_5", {"text_model": "qwen3_5_text"}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", DELTA | SHARED_EXPERT | {"linear_num_key_heads": 1}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_model": "qwen3_5_moe_text"}),
+    "lfm2": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8, "conv_bias": True},
+    ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        MULTIPLIERS
+        | EXPERTS
+        | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 40}
+        | {"mamba_n_heads": 8, "mamba_d_state": 8, "position_embedding_type": "rope"},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        SIGMOID_EXPERTS
+        | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"]}
+        | {"num_hidden_layers": 4, "head_dim": 16, "moe_shared_expert_intermediate_size": 40}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 8}
+        | {"moe_latent_size": 32, "time_step_limit": [0.3, 0.9]},
+    ),
+    "gemma4_text": (
+        "gemma4_text",
+        GEMMA_4
+        | {"layer_types": GEMMA["layer_types"], "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 2}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+        | {"moe_intermediate_size": 24},
+    ),
+    "gemma4-small": (
+        "gemma4_text",
+        GEMMA_4
+        | {"layer_types": GEMMA["layer_types"] * 2, "num_hidden_layers": 4}
+        | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True, "final_logit_softcapping": 6.0},
+    ),
+    "gemma4": ("gemma4", {"text_model": "gemma4-small", "tie_word_embeddings": False}),
 }
 # One row of each model type, for the tests that vary the options themselves.
 MODEL_TYPES = [name for name, (model_type, _) in FAMILIES.items() if name == model_type]
@@ -117,7 +192,7 @@ def make_config(family, **overrides):
     model_type, options = deepcopy(FAMILIES[family])
     if text_model := options.pop("text_model", None):
         text = make_config(text_model, **overrides).to_dict()
-        vision = VISION | ({"model_type": "pixtral"} if model_type == "mistral3" else {})
+        vision = VISIONS.get(model_type, QWEN_VISION)
         return transformers.AutoConfig.for_model(
             model_type, text_config=text, vision_config=vision, **options
         )
@@ -154,11 +229,13 @@ def load_oracle(folder):
 def random_model(config, seed=0):
     model = auto_model(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    choice_biases = [(name, b) for name, b in model.named_buffers() if "correction_bias" in name]
+    buffers = [pair for pair in model.named_buffers() if re.search("_bias$|_scalar$", pair[0])]
     with torch.no_grad():
         # Large weights, so that a wrong position, bias or norm changes the output.
-        for name, tensor in [*model.named_parameters(), *choice_biases]:
-            tensor.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
+        for name, tensor in [*model.named_parameters(), *buffers]:
+            tensor.normal_(1.0 if re.search("norm|scal", name) else 0.0, 0.2, generator=generator)
+            if name.endswith("A_log"):
+                tensor.sub_(3)  # The state must last for many tokens.
     return model.eval()
 
 

@@ -86,10 +86,11 @@ static void check_matrices(Coding coding, int group) {
 }
 
 // One long chunk, and then a lone token, which takes the path with two jobs.
-static void check_attention(DType dtype) {
+static void check_attention(DType dtype, bool is_latent) {
     enum { LENGTH = 300, WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM };
-    Cache cache = {dtype, 1, BLOCKS, BLOCK_SIZE, KV_HEADS, HEAD_DIM};
-    cache.pages = bytes(BLOCKS * BLOCK_SIZE * KV_HEADS * slot_bytes(&cache), 0);
+    Cache cache = {dtype, 1, BLOCKS, BLOCK_SIZE, is_latent ? 1 : KV_HEADS, HEAD_DIM, 0, is_latent};
+    cache.block_bytes = BLOCK_SIZE * cache.num_heads * slot_bytes(&cache);
+    cache.pages = bytes(BLOCKS * cache.block_bytes, 0);
     int32_t table[BLOCKS];
     Row rows[LENGTH + 1];
     for (int i = 0; i < BLOCKS; i++) table[i] = i * 5 % BLOCKS;
@@ -98,12 +99,30 @@ static void check_attention(DType dtype) {
         Plan plan = {cache, count, 1, (int32_t[]){0, count}, rows + first};
         Norm norm = {floats(HEAD_DIM), 1e-6f};
         Attention job = {&plan, 0, HEADS, .window = 280, .num_pairs = 10, .scale = 0.3f};
-        job.q_norm = job.k_norm = norm, job.sinks = floats(HEADS);
+        if (!is_latent) job.q_norm = job.k_norm = norm, job.sinks = floats(HEADS);
         job.rotations = floats(count * 20), job.qkv = floats(count * WIDTH);
         job.out = floats(count * WIDTH);
         KERNELS.attend(pool, &job);
-        print("attention", dtype, job.out, count * HEADS * HEAD_DIM);
+        print(is_latent ? "latent" : "attention", dtype, job.out, count * HEADS * HEAD_DIM);
     }
+}
+
+// One sequence, whose state lies in two blocks and is saved after its last row.
+static void check_recurrence(bool is_delta) {
+    enum { KEY_DIM = 20, CHANNELS = 2 * KV_HEADS * KEY_DIM + HEADS * HEAD_DIM, TAPS = 4 };
+    enum { WIDTH = CHANNELS + HEADS * (HEAD_DIM + 2), STATE = HEADS * KEY_DIM * HEAD_DIM };
+    int32_t blocks[] = {1, 0}, starts[] = {0, ROWS}, length = ROWS + 1, last = ROWS - 1;
+    States states = {(char *)floats(STATE), 2 * STATE, 0, 1, 1, 2, starts, &length, blocks, &last,
+                     blocks};
+    float *x = floats(ROWS * WIDTH), *qkv = floats(ROWS * CHANNELS), *out = floats(ROWS * WIDTH);
+    KERNELS.convolve(pool, &(Convolution){states, TAPS, CHANNELS, WIDTH, true,
+                                          floats(TAPS * CHANNELS), floats(CHANNELS), x, qkv});
+    float rates[HEADS] = {0.1f, 0.2f, 0.5f, 1, 2, 4};
+    Norm norm = {is_delta ? floats(HEAD_DIM) : NULL, 1e-6f};
+    KERNELS.scan(pool, &(Recurrence){states, HEADS, KV_HEADS, KEY_DIM, HEAD_DIM, WIDTH, rates,
+                                     floats(HEADS), is_delta ? NULL : floats(HEADS), 0, INFINITY,
+                                     norm, qkv, x, out});
+    print("recurrence", is_delta, out, ROWS * HEADS * HEAD_DIM);
 }
 
 int main(void) {
@@ -112,5 +131,8 @@ int main(void) {
         check_matrices(coding, SMALL_GROUP);
         if (coding != E4M3) check_matrices(coding, LARGE_GROUP);
     }
-    for (DType dtype = BFLOAT16; dtype <= INT8; dtype++) check_attention(dtype);
+    for (DType dtype = BFLOAT16; dtype <= INT8; dtype++) check_attention(dtype, false);
+    for (DType dtype = BFLOAT16; dtype < INT8; dtype++) check_attention(dtype, true);
+    check_recurrence(true);
+    check_recurrence(false);
 }

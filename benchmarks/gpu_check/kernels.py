@@ -11,18 +11,10 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cuda import CudaKernels
-from baton.kernels.interface import (
-    Backend,
-    Batch,
-    Cache,
-    Heads,
-    Norm,
-    Plan,
-    SamplingParams,
-    StepShape,
-)
+from baton.kernels.interface import Backend, Heads, Norm, SamplingParams
 from baton.kernels.options import GELU_TANH, SILU, Activation
 from baton.kernels.reference import ReferenceKernels
+from baton.kernels.steps import Batch, Cache, Plan, StepShape
 from benchmarks.gpu_check.report import Report
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -69,7 +61,7 @@ def check_attention(case: Paged, device: torch.device) -> str:
 
     reference, kernels = ReferenceKernels(device, F32), CudaKernels(device, case.dtype)
     expected = attend(reference, [reference.plan(batch, expected_cache)])
-    largest = StepShape(8, 8, batch.block_tables.shape[1], num_heads * head_dim)
+    largest = StepShape(8, 8, batch.block_tables.shape[2], num_heads * head_dim)
     actual = kernels.bind(partial(attend, kernels), [cache], largest)(moved)
 
     tolerance = max(TOLERANCES[case.dtype], TOLERANCES[case.kv_dtype])
@@ -148,7 +140,7 @@ def _scatter_history(case: Paged, device: torch.device) -> tuple[Batch, Cache]:
         kv[:, 0, torch.tensor(table[places]), torch.tensor(offsets)] = history.to(kv.dtype)
     rows = np.arange(new.sum(), dtype=np.int32)
     row_starts = np.array([0, *new.cumsum()], np.int32)
-    return Batch(rows, row_starts, cached + new, tables, rows), _cache(kv[0], kv[1])
+    return Batch(rows, row_starts, cached + new, tables[None], rows), _cache(kv[0], kv[1])
 
 
 def _copy_cache(source: Cache, case: Paged) -> tuple[Cache, Cache, int]:

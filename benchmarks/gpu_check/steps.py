@@ -14,7 +14,7 @@ from baton.runner.runner import Runner
 from baton.settings import Settings
 from benchmarks.gpu_check import traffic
 from benchmarks.gpu_check.report import Report
-from tests.steps import begin_at, next_step, step_of
+from tests.steps import begin_at, next_step, planes_of, step_of
 from tests.tiny import VOCAB_SIZE, write_checkpoint
 
 _TOLERANCE = 2e-4
@@ -111,7 +111,7 @@ class Twins:
         assert [token.id for token in tokens] == [token.id for token in expected]
         errors = [abs(a - b) for a, b in zip(_logprobs(tokens), _logprobs(expected), strict=True)]
         assert all(error < _TOLERANCE for error in errors), f"errors of up to {max(errors)}"
-        pools = ([half.cpu() for half in runner.own_pool.planes] for runner in runners)
+        pools = ([half.cpu() for half in planes_of(runner)] for runner in runners)
         torch.testing.assert_close(*pools, rtol=0, atol=_TOLERANCE, equal_nan=True)
         return max(errors, default=0)
 
@@ -131,7 +131,7 @@ def _load(model: Path, kernels: str, device: torch.device, num_seats: int) -> Ru
     )
     runner, _ = load_runner(settings, Checkpoint.find(str(model)))
     traffic.allow_grammars(runner)
-    for half in runner.own_pool.planes:
+    for half in planes_of(runner):
         half.fill_(torch.nan)
     return runner
 

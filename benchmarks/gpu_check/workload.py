@@ -82,7 +82,7 @@ TINY = Workload(LLAMA_8B.config | _TINY_SHAPE, (8,), (1, 2), (4,), num_prefills=
 
 def prefill_flops(spec: ModelSpec, num_tokens: int) -> int:
     """The matrix products, with the causal half of attention and the logits of one token."""
-    query_width = sum(layer.mixer.num_heads * layer.mixer.head_dim for layer in spec.layers)
+    query_width = sum(mixer.output.num_inputs for mixer in spec.mixers)
     products = num_tokens * _layer_parameters(spec) + spec.vocab_size * spec.hidden_size
     return 2 * (products + num_tokens**2 * query_width)
 

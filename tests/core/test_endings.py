@@ -5,7 +5,7 @@ import pytest
 from baton.core.protocol.context import Deadlines
 from baton.core.protocol.events import Answered, Drain, StreamEnded
 from baton.core.protocol.messages import Abort, Continue, Flush, Pause
-from baton.sim.device import expected_output
+from baton.sim.model import expected_output
 from baton.sim.scenario import make_generation
 from tests.scripted import Script, prompt, worker
 

@@ -4,7 +4,7 @@ import pytest
 
 from baton.core.protocol.events import Drain
 from baton.core.protocol.messages import Continue, Fetch, Flush, Offer, Pause, SetRole
-from baton.sim.device import expected_output
+from baton.sim.model import expected_output
 from baton.sim.scenario import make_generation
 from tests.scripted import Script, prompt, worker
 

@@ -88,7 +88,7 @@ def strand_a_read():
     reads = script.record("decode-0", ReadKV)
     script["decode-0"].reader.hangs = True
     script.until(lambda: handoffs(script) == (0, 1), 4.1)
-    return script, client, {block for read in reads for block in read.blocks}
+    return script, client, {block for read in reads for block in read.blocks.all}
 
 
 def test_only_the_blocks_under_an_endless_read_stay_held_and_they_show():

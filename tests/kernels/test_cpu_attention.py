@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from baton.kernels.cpu import CpuKernels, instruction_sets
-from baton.kernels.interface import Batch, Heads, Norm
+from baton.kernels.interface import Heads, Norm
 from baton.kernels.reference import ReferenceKernels
+from baton.kernels.steps import Batch
 from tests.kernels.caches import new_cache
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
@@ -47,7 +48,7 @@ def random_sequences(attention, lengths):
 
 def make_batch(starts, ends, tables):
     row_starts = [0, *accumulate(end - start for start, end in zip(starts, ends, strict=True))]
-    arrays = [[0] * row_starts[-1], row_starts, ends, tables, []]
+    arrays = [[0] * row_starts[-1], row_starts, ends, [tables], []]
     return Batch(*(np.array(values, np.int32) for values in arrays))
 
 

@@ -14,8 +14,9 @@ import pytest
 import torch
 
 from baton.kernels.cpu import CpuKernels, instruction_sets
-from baton.kernels.interface import Batch, Cache, Heads, Norm, SamplingParams
+from baton.kernels.interface import Heads, Norm, SamplingParams
 from baton.kernels.options import SILU
+from baton.kernels.steps import Batch, Cache
 from tests.kernels.caches import new_cache
 
 ATTENTION = Heads(4, 2, 8, 1.0)
@@ -33,6 +34,7 @@ def kernels():
 def make_plan(kernels, cache=None, **changes):
     fields = {"tokens": [0, 1], "row_starts": [0, 2], "lengths": [6], "block_tables": [[2, 0]]}
     fields |= {"logit_rows": [1], **changes}
+    fields["block_tables"] = [fields["block_tables"]]
     batch = Batch(**{name: np.array(values, np.int32) for name, values in fields.items()})
     cache = cache or new_cache(kernels, CACHE_SHAPE, torch.float16)
     return kernels.plan(batch, cache)
@@ -49,7 +51,7 @@ def make_plan(kernels, cache=None, **changes):
         ({"row_starts": [0, -1]}, "cannot have -1 rows"),
         ({"row_starts": [1, 2]}, "begin with 0"),
         ({"row_starts": [0]}, "row_starts has size 1"),
-        ({"cache": Cache({"keys": torch.empty(CACHE_SHAPE)})}, "new_cache"),
+        ({"cache": Cache({"keys": torch.empty(CACHE_SHAPE)})}, "view_cache"),
     ],
 )
 def test_a_bad_batch_is_refused(kernels, changes, message):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from baton.kernels.cuda import plan
 from baton.kernels.cuda.device_info import DeviceInfo
-from baton.kernels.interface import Batch, Cache
+from baton.kernels.steps import Batch, Cache
 
 H100 = DeviceInfo(capability=90, num_multiprocessors=132, shared_memory=227 << 10)
 BLOCK_SIZE = 1024
@@ -24,7 +24,7 @@ def list_work(slices, num_kv_heads):
         tokens=np.zeros(num_new.sum(), np.int32),
         row_starts=np.array([0, *num_new.cumsum()], np.int32),
         lengths=num_cached + num_new,
-        block_tables=np.zeros((len(slices), 128), np.int32),
+        block_tables=np.zeros((1, len(slices), 128), np.int32),
         logit_rows=np.arange(len(slices), dtype=np.int32),
     )
     cache = Cache({"keys": torch.empty(1, 1, BLOCK_SIZE, num_kv_heads, 2)})

@@ -2,13 +2,16 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
-from baton.kernels.interface import Batch
+from baton.kernels.steps import Batch
 from baton.model.checkpoint import Checkpoint
 from baton.model.parts.forward import Forward
 from baton.runner.load import load_runner
+from baton.runner.pool import KVPool
 from baton.settings import Settings
 from tests.client import token_prompt
+from tests.steps import LIMITS, scatter_blocks
 
 TOKENS = token_prompt(80)  # longer than the windows and original contexts of the tiny models
 _BLOCK_SIZE = 16
@@ -16,26 +19,31 @@ _BLOCK_SIZE = 16
 
 def load_decoder(folder, **settings):
     settings = Settings(
-        model=str(folder), device="cpu", threads=1, num_kv_blocks=8, max_model_len=100, **settings
+        model=str(folder), device="cpu", threads=1, num_kv_blocks=64, max_model_len=100, **settings
     )
     return load_runner(settings, Checkpoint.find(settings.model))[0].decoder
 
 
 def plan_pass(decoder):
     """One pass over all of `TOKENS`, with a new cache for the decoder's share of the model."""
-    count, kernels = len(TOKENS), decoder.kernels
-    num_blocks = -(-count // _BLOCK_SIZE)
+    count, kernels, whole = len(TOKENS), decoder.kernels, decoder.spec.cache("float32")
+    blocks = scatter_blocks(whole, count, _BLOCK_SIZE)
+    limits = replace(LIMITS, block_size=_BLOCK_SIZE, state_blocks=len(blocks.state))
+    pool = KVPool(kernels, decoder.shard.cache(decoder.spec, "float32"), limits, len(blocks.all))
     batch = Batch(
         tokens=np.int32(TOKENS),
         row_starts=np.int32([0, count]),
         lengths=np.int32([count]),
-        block_tables=np.int32([range(num_blocks)]),
+        block_tables=np.int32(blocks.tables)[:, None],
         logit_rows=np.int32(range(count)),
+        state_sources=np.int32([blocks.state]),
+        state_targets=np.int32([blocks.state])[:0],
     )
-    groups = decoder.shard.cache(decoder.spec, "float32").groups
-    plans = [kernels.plan(batch, kernels.new_cache(g, num_blocks, _BLOCK_SIZE)) for g in groups]
-    is_long = count > (decoder.spec.short_context or count)
-    return Forward(plans, long_rows=torch.arange(count) if is_long else None)
+    return Forward(
+        [kernels.plan(batch, cache) for cache in pool.caches],
+        kernels.plan_state(batch, pool.memory) if blocks.state else None,
+        long_rows=torch.arange(count) if count > (decoder.spec.short_context or count) else None,
+    )
 
 
 def baton_logprobs(folder, **settings):

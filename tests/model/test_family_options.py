@@ -14,12 +14,17 @@ from baton.errors import SetupError
 from tests.model.logprobs import are_close, baton_logprobs, oracle_logprobs
 from tests.tiny import MODEL_TYPES, YARN, make_config, random_model
 
+WITH_ROPE = [family for family in MODEL_TYPES if family != "nemotron_h"]
+
 # These concern training, generation's defaults, images or transformers' own outputs.
 WITHOUT_EFFECT_ON_LOGITS = set(transformers.PreTrainedConfig().to_dict()) | {
     *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "initializer_range"),
     *("output_router_logits", "router_aux_loss_coef", "vision_config"),
     *("image_token_index", "boi_token_index", "eoi_token_index", "mm_tokens_per_image"),
     *("projector_hidden_act", "vision_feature_layer", "spatial_merge_size"),
+    *("audio_config", "image_token_id", "video_token_id", "audio_token_id", "boi_token_id"),
+    *("eoi_token_id", "boa_token_id", "eoa_token_index", "vision_start_token_id"),
+    *("vision_end_token_id", "projection_hidden_size", "projection_layer_norm_eps"),
 }
 
 # Values to try. Any other option must be a flag or a number, for which `values_for` has a rule.
@@ -29,7 +34,24 @@ VALUES = {
     "hidden_activation": ["silu", "relu"],
     "head_dim": [32],
     "sliding_window": [None, 5],
-    "layer_types": [["full_attention", "sliding_attention"]],
+    "layer_types": [
+        ["full_attention", kind] for kind in ("sliding_attention", "linear_attention", "conv")
+    ],
+    "layers_block_type": [["full_attention", "linear_attention", "linear_attention", "mlp"]],
+    "mlp_layer_types": [["sparse", "dense"]],
+    "mtp_layers_block_type": [["full_attention"]],
+    "full_attn_idxs": [[0]],
+    "q_lora_rank": [None, 16],
+    "moe_latent_size": [None],
+    "position_embedding_type": [None, "nope"],
+    "time_step_limit": [[0.6, 0.7]],
+    "mlp_hidden_act": ["silu"],
+    "mamba_hidden_act": ["relu"],
+    "mamba_ssm_cache_dtype": ["bfloat16"],
+    "use_bidirectional_attention": ["vision", "all", True],
+    "num_experts": [4],
+    "top_k_experts": [1],
+    "moe_intermediate_size": [48],
     "no_rope_layers": [[0, 1]],
     "mlp_only_layers": [[], [1]],
     "first_k_dense_replace": [0],
@@ -106,20 +128,26 @@ def test_each_option_is_served_as_by_transformers_or_refused_by_name(tmp_path, f
             if name not in str(error):
                 problems.append(f"With another {name}, the error does not name it: {error}")
     assert problems == []
-    assert {"hidden_size", "rms_norm_eps", "rope_theta"} <= served
+    # Granite 4's hidden size must match the size of its Mamba heads, so it cannot change alone.
+    assert ("mamba_d_state" if family == "granitemoehybrid" else "hidden_size") in served
+    assert served & {"rms_norm_eps", "norm_eps", "layer_norm_epsilon"}
+    assert ("rope_theta" in served) == (family in WITH_ROPE)
 
 
 @pytest.mark.parametrize("scaling", ["yarn", "longrope"])
-@pytest.mark.parametrize("family", MODEL_TYPES)
+@pytest.mark.parametrize("family", WITH_ROPE)
 def test_each_family_stretches_its_context_as_transformers_does(tmp_path, family, scaling):
     if (family, scaling) == ("phi3", "yarn"):
         scaling = "su"  # Phi-3's config has no YaRN, but it does have an old name for long rope.
     options = make_config(family).to_dict()
     text = options.get("text_config", options)
     rope = text["rope_parameters"].get("full_attention", text["rope_parameters"])
+    if family.startswith("gemma4"):  # It has no long rope, and only its own kind rotates partly.
+        scaling = "proportional" if scaling == "longrope" else scaling
+        rope["partial_rotary_factor"] = 1 if scaling == "yarn" else 0.25
     rope |= YARN | {"rope_type": scaling}
     text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
-    if scaling != "yarn":
+    if scaling in ("longrope", "su"):
         pairs = range(int(text["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2)
         rope |= {"short_factor": [1.0 for _ in pairs], "long_factor": [1.5 + i for i in pairs]}
         text["original_max_position_embeddings"] = rope["original_max_position_embeddings"]

@@ -4,6 +4,7 @@ Ranks are threads here, because a process takes seconds to start. tests/server/t
 a few families on real processes.
 """
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -28,7 +29,13 @@ from tests.tiny import FAMILIES, load_oracle, write_adapter, write_checkpoint
 def dense_projections(folder):
     """Their full names, because PEFT extends a short name such as up_proj to the experts."""
     modules = load_oracle(folder).named_modules()
-    return [n for n, m in modules if isinstance(m, torch.nn.Linear) and n.endswith("_proj")]
+    names = [name for name, module in modules if isinstance(module, torch.nn.Linear)]
+    wanted = (
+        r"(layers\.\d.*proj(ection|_\w+)?|feed_forward\.w\d|shared_mlp.*|_gate|model_projection)$"
+    )
+    # PEFT refuses Mamba's output projection, and latent attention absorbs kv_b_proj.
+    left_out = r"tower|kv_b_proj|router|(mixer|mamba)\.out_proj"
+    return [name for name in names if re.search(wanted, name) and not re.search(left_out, name)]
 
 
 def load_ranks(folder, tensor_size, num_stages):
@@ -63,7 +70,7 @@ def run_stage(decoders, x, adapter_rows):
 
 def run_ranks(ranks, adapter_rows=()):
     head, forward = ranks[0], plan_pass(ranks[0])
-    x = head.embed(forward)
+    x = head.embed(forward).clone()
     for stage in range(head.shard.num_stages):
         x = run_stage([rank for rank in ranks if rank.shard.stage == stage], x, adapter_rows)
     return head.logits(x, forward).log_softmax(dim=-1)
@@ -77,7 +84,8 @@ def test_whole_and_sharded_models_match_transformers_and_peft(tmp_path, family):
     with oracle.disable_adapter():
         base = oracle_logprobs(oracle)
     assert not are_close(adapted, base)
-    for tensor_size, num_stages in [(1, 1), (2, 2)]:
+    can_have_stages = not read_config(Checkpoint.find(str(model))).layer_inputs
+    for tensor_size, num_stages in [(1, 1), (2, 1 + can_have_stages)]:
         ranks = load_ranks(model, tensor_size, num_stages)
         for rank in ranks:
             rank.put_adapter(0, AdapterFiles.read(str(adapter)).factors(rank.spec))

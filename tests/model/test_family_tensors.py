@@ -10,9 +10,10 @@ import torch
 from baton.errors import SetupError
 from baton.model import families
 from tests.model.logprobs import are_close, baton_logprobs, load_decoder, oracle_logprobs
+from tests.quantized import change_config
 from tests.tiny import FAMILIES, MODEL_TYPES, load_oracle, write_checkpoint
 
-VISION = re.compile("vision_tower|multi_modal_projector")
+VISION = re.compile("vision_tower|visual|projector")
 
 
 def read_tensors(folder):
@@ -30,9 +31,15 @@ def one_of_each_kind(names):
 
 
 def test_each_family_has_a_row_in_the_tests_and_in_the_docs():
-    assert sorted(MODEL_TYPES) == families.NAMES
+    assert sorted([*MODEL_TYPES, "kimi_k2"]) == families.NAMES  # See the next test.
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert sorted(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == families.NAMES
+
+
+def test_kimi_k2_which_transformers_lacks_is_deepseek_under_another_name(tmp_path):
+    expected = baton_logprobs(write_checkpoint(tmp_path, "deepseek_v3"))
+    change_config(tmp_path, model_type="kimi_k2")
+    assert baton_logprobs(tmp_path).equal(expected)
 
 
 @pytest.mark.parametrize("name", families.NAMES)
@@ -52,6 +59,14 @@ def test_a_family_takes_under_60_lines(name):
         ("minimax_m2", "model.layers.1.block_sparse_moe.e_score_correction_bias"),
         ("qwen3_moe", "model.layers.1.mlp.experts.5.up_proj.weight"),
         ("glm4_moe", "model.layers.1.mlp.experts.11.up_proj.weight"),
+        ("deepseek_v3", "model.layers.1.mlp.experts.11.up_proj.weight"),
+        ("kimi_k25", "language_model.model.embed_tokens.weight"),
+        ("qwen3_next", "model.layers.0.linear_attn.in_proj_qkvz.weight"),
+        ("qwen3_5", "model.language_model.layers.0.linear_attn.in_proj_qkv.weight"),
+        ("lfm2", "model.layers.0.conv.conv.weight"),
+        ("granitemoehybrid", "model.layers.0.block_sparse_moe.input_linear.weight"),
+        ("nemotron_h", "backbone.layers.3.mixer.experts.11.up_proj.weight"),
+        ("gemma4", "model.language_model.embed_tokens_per_layer.weight"),
         ("gpt_oss", "model.layers.1.mlp.experts.gate_up_proj_bias"),
     ],
 )

@@ -12,13 +12,11 @@ from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
 from baton.model.tokenizer import Tokenizer
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_files import FAMILIES, convert, write_gguf
 from tests.model.logprobs import are_close, baton_logprobs, oracle_logprobs
 from tests.model.test_hub import NAME, repository  # noqa: F401 (a fixture)
 from tests.tiny import REAL_MODEL, load_oracle, write_sentencepiece_checkpoint
 
-FAMILIES = ["llama", "llama-biased-tied", "llama3", "mixtral", "qwen2", "qwen3", "qwen3-yarn"]
-FAMILIES += ["qwen3_moe", "granite", "granitemoe", "gemma3_text"]
 TEXTS = [
     "the baton is passed on",
     "  It's 12345 +  67 \n\n\tnaïve 世界 🙂 ",
@@ -41,7 +39,9 @@ def test_each_architecture_matches_transformers(tmp_path, family):
     expected = oracle_logprobs(load_oracle(twin))
     assert are_close(baton_logprobs(model, kernels="reference"), expected)
     # Rounded activations now and then change a router's choice, and Gemma's norms magnify them.
-    assert (baton_logprobs(model) - expected).abs().mean() < 0.12
+    # The random Qwen3.5 MoE magnifies any rounding four times as much, that of float32 too.
+    bound = 0.25 if family == "qwen3_5_moe_text" else 0.12
+    assert (baton_logprobs(model) - expected).abs().mean() < bound
 
 
 def test_the_attention_factor_of_yarn_is_ignored_as_in_llama_cpp(tmp_path):

@@ -10,6 +10,7 @@ from baton.core.protocol.step import NewSeat, Sampling, Slice, Step
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings
+from tests.steps import scatter_blocks
 from tests.tiny import FAMILIES, REAL_MODEL, VOCAB_SIZE, load_oracle, write_checkpoint
 
 TOLERANCE = 1e-3
@@ -21,7 +22,7 @@ def generate(model, kernels, prompt, num_tokens, chunk):
         model=str(model), device="cpu", kernels=kernels, kv_cache_dtype="float32", num_kv_blocks=32
     )
     runner, _ = load_runner(settings, Checkpoint.find(str(model)))
-    blocks = tuple(random.Random(0).sample(range(32), 32))
+    blocks = scatter_blocks(runner.cache_spec, len(prompt) + num_tokens, runner.limits.block_size)
     new = NewSeat(
         seat=0, tokens=prompt, num_prompt_tokens=len(prompt), sampling=Sampling(logprobs=5)
     )

@@ -4,10 +4,12 @@ import base64
 import json
 
 import pytest
+import tiktoken
 import transformers
 from llguidance import LLMatcher
 
 from baton.model.checkpoint import Checkpoint
+from baton.model.formats import kimi_tokenizer
 from baton.model.tokenizer import Tokenizer
 from tests.tiny import CHAT_TEMPLATE, VOCAB_SIZE, write_checkpoint, write_sentencepiece_checkpoint
 
@@ -94,3 +96,27 @@ def test_a_chat_template_that_only_the_processor_has_is_used(tmp_path):
     assert load(tmp_path).pretrained.chat_template is None
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
     assert load(tmp_path).pretrained.chat_template == CHAT_TEMPLATE
+
+
+def test_kimi_is_tokenized_from_its_tiktoken_file_as_tiktoken_does(tmp_path):
+    pieces = [bytes([byte]) for byte in range(256)] + [b"ab", b"abC", "世".encode()[:2]]
+    pieces += ["世".encode(), "a世".encode(), b"12", b"123", b"1234", b" ab"]
+    ranks = {piece: rank for rank, piece in enumerate(pieces)}
+    named = {len(ranks): "[BOS]", len(ranks) + 1: "[EOS]", len(ranks) + 4: "<|im_end|>"}
+    write_checkpoint(tmp_path, "deepseek_v3", vocab_size=272)
+    (tmp_path / "tokenizer.json").unlink()
+    lines = (base64.b64encode(piece) + b" %d\n" % rank for piece, rank in ranks.items())
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    options = {"tokenizer_class": "TikTokenTokenizer", "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    options["added_tokens_decoder"] = {id: {"content": text} for id, text in named.items()}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(options))
+    specials = {text: id for id, text in named.items()}
+    oracle = tiktoken.Encoding(
+        "kimi", pat_str=kimi_tokenizer.PATTERN, mergeable_ranks=ranks, special_tokens=specials
+    )
+    ours, text = Tokenizer(Checkpoint.find(str(tmp_path)), 272), "abCd a世界 ab's 12345<|im_end|>\n"
+    ids = ours.encode(text, add_special_tokens=True)
+    assert ids == oracle.encode(text, allowed_special="all")
+    assert not {ranks[b"abC"], ranks["a世".encode()], ranks[b"1234"]} & {*ids}
+    assert b"".join(map(ours.bytes_of, ids)).decode() == text
+    assert ours.pretrained.chat_template == CHAT_TEMPLATE and specials["[EOS]"] in ours.eos_ids

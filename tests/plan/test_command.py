@@ -1,6 +1,7 @@
 """`baton plan` as its users meet it."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from baton.errors import SetupError
 from baton.plan.measure import measure
@@ -125,10 +127,16 @@ def test_a_profile_of_version_1_opens_whole(profile, tmp_path):
     assert read_profile(resaved) == profile
 
 
+def test_a_profile_of_version_2_opens_whole(profile, tmp_path):
+    saved = json.loads(VERSION_1.read_text()) | {"version": 2, "workers_sharing_cores": 2}
+    (file := tmp_path / "profile.json").write_text(json.dumps(saved))
+    assert read_profile(file) == replace(profile, version=2, workers_sharing_cores=2)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "problem"),
     [
-        ('"version": 1', '"version": 3', "has version 3 .* Upgrade Baton"),
+        ('"version": 1', '"version": 4', "has version 4 .* Upgrade Baton"),
         ("baton-profile", "baton-bench", "its format is 'baton-bench'"),
         ("target_itl_ms", "target_itl", "unknown field `target_itl`"),
         ('"step_s": 0.01', '"step_s": -1', "costs.step_s"),

@@ -11,7 +11,7 @@ from baton.bench.workloads import Lane, Request
 from baton.core.engine.costs import Terms
 from baton.plan import trial, worker
 from baton.plan.fit import fit_costs
-from baton.plan.profile import Costs, override, parse_overrides
+from baton.plan.profile import CacheShape, Costs, override, parse_overrides
 from baton.plan.trial import Question, Split, Trial, try_split
 
 
@@ -31,6 +31,34 @@ def test_a_handoff_adds_its_bytes_and_a_step_on_decode(profile):
     summary = try_split(ask(profile, [Request(Shape(105), 2)], bandwidth=1e6), Split(1, 1))
     assert summary.latency_ms["ttft"].max == pytest.approx(2 + 110 + 104 + 10, abs=1.5)
     assert summary.attainment == 0
+
+
+@pytest.mark.parametrize(
+    ("cache", "num_bytes"),
+    [
+        (CacheShape(), 256_000),
+        (CacheShape(windows=(None, 32, 32, 32)), 256 * 250 + 32 * 750),
+        (CacheShape(state_bytes=64_000, handoff_snapshot_interval=1024), 256_000 + 64_000),
+    ],
+    ids=["full", "windows", "state"],
+)
+def test_a_handoff_takes_the_time_of_what_its_groups_send(profile, cache, num_bytes):
+    def ttft_ms(bandwidth):
+        question = ask(replace(profile, cache=cache), [Request(Shape(257), 1)], bandwidth=bandwidth)
+        return try_split(question, Split(1, 1)).latency_ms["ttft"].max
+
+    assert ttft_ms(1e6) - ttft_ms(1e12) == pytest.approx(num_bytes / 1000, rel=0.02)
+
+
+def test_windows_let_more_requests_share_a_pool(profile):
+    def longest_ttft_ms(*windows):
+        own = replace(profile, cache=CacheShape(windows=windows))
+        limits = ("num_kv_blocks=80", "max_num_batched_tokens=32")
+        question = ask(own, [Request(Shape(800), 400)] * 2, *limits)
+        return try_split(question, Split(0, 1)).latency_ms["ttft"].max
+
+    # With full attention, the second request waits for the 400 steps of the first.
+    assert longest_ttft_ms(None, 32, 32, 32) < 4000 < longest_ttft_ms(None)
 
 
 def test_shared_blocks_are_cached_and_other_tokens_are_not(profile):

@@ -1,14 +1,29 @@
 """A seeded request gives the same tokens and logprobs, bit for bit, however it is computed."""
 
 import asyncio
+import itertools
 
 import pytest
+import torch
+from msgspec.structs import replace
 
-from tests.client import token_prompt
+from baton.model.checkpoint import Checkpoint
+from baton.model.config import read_config
+from baton.runner.sizing import fit_limits
+from tests.client import completion, token_prompt
 from tests.tiny import MODEL_TYPES, REAL_MODEL, write_checkpoint
 
 PROMPT = token_prompt(75)
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "top_k": 40, "seed": 7, "logprobs": 3}
+
+
+def count_blocks(num_tokens, servers, values):
+    """The smallest --num-kv-blocks that holds a sequence of this length."""
+    settings = servers.settings(**values)
+    spec = read_config(Checkpoint.find(settings.model))
+    limits = fit_limits(settings, spec, torch.device("cpu"), "float16", 0)
+    pools = (replace(limits, num_blocks=n * len(limits.windows)) for n in itertools.count())
+    return next(n for n, pool in enumerate(pools) if pool.pool_tokens >= num_tokens)
 
 
 @pytest.mark.parametrize("family", [REAL_MODEL, *MODEL_TYPES])
@@ -25,13 +40,18 @@ async def test_output_is_the_same_in_every_circumstance(servers, family, tmp_pat
     alone = await ask(plain)
     assert len(set(alone["token_ids"])) > 5
     assert await ask(plain) == alone, "from the prefix cache"
+    again = await plain.post("/v1/completions", completion(PROMPT, 1))
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
     await plain.post("/flush_cache")
     among_others, *_ = await asyncio.gather(ask(plain), *company(plain, 16, 20))
     assert among_others == alone
 
-    small = {"max_num_batched_tokens": 7, "block_size": 5, "num_kv_blocks": 22}
-    cramped = await servers.worker("decode", **small, **model)
+    small = {"max_num_batched_tokens": 7, "block_size": 5, "snapshot_interval": 20} | model
+    cramped = await servers.worker(
+        "decode", num_kv_blocks=count_blocks(110, servers, small), **small
+    )
     assert await ask(cramped) == alone, "in other chunks and blocks"
+    await cramped.post("/flush_cache")  # A cached snapshot would keep the second request out.
     await cramped.post("/pause_generation", {"mode": "in_place"})
     both = asyncio.gather(ask(cramped, priority=1), *company(cramped, 1, 50))
     await cramped.until(lambda workers: workers["decode-1"]["requests"]["waiting"] == 2)

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from baton.model.adapters import AdapterFiles
-from baton.model.decoder import Layer
+from baton.model.parts.blocks import Block
 from baton.runner import grammars
 from tests.client import completion, token_prompt
 from tests.tiny import VOCAB_SIZE, write_adapter
@@ -71,7 +71,7 @@ async def test_slow_masks_are_computed_beside_the_steps(servers, monkeypatch, ga
 async def test_the_steps_of_an_aborted_request_stop_after_their_present_layer(
     servers, monkeypatch, gate
 ):
-    gateway, run_layer, layers = await servers.cluster(prefill=False), Layer.__call__, []
+    gateway, run_layer, layers = await servers.cluster(prefill=False), Block.add_to, []
     expected = await gateway.generate(token_prompt(40), cache_salt="other")
 
     def slow_layer(*arguments):
@@ -79,13 +79,13 @@ async def test_the_steps_of_an_aborted_request_stop_after_their_present_layer(
         gate.wait()
         run_layer(*arguments)
 
-    monkeypatch.setattr(Layer, "__call__", slow_layer)
+    monkeypatch.setattr(Block, "add_to", slow_layer)
     stream = gateway.stream(completion(token_prompt(2000)))
     await gateway.until(lambda _: layers)
     assert await gateway.post("/abort_request", {"abort_all": True}) == {"aborted": 1}
     gate.set()
     await gateway.idle()
-    assert len(layers) == 1, "of two layers in each of two steps"
+    assert len(layers) == 1, "of the blocks of two layers in each of two steps"
     await stream.finished()
     assert await gateway.generate(token_prompt(40)) == expected
 

@@ -15,7 +15,7 @@ from baton.runner.ranks import group, joining
 from tests.client import completion, token_prompt
 from tests.commands import Command, is_running
 
-STEP, COPY = "baton.model.decoder.Decoder.run_layers", "baton.runner.pool.KVPool.read"
+STEP, COPY = "baton.model.decoder.Decoder.run_layers", "baton.runner.pool.KVPool.copy"
 SITECUSTOMIZE = """
 import pkgutil, sys, threading
 

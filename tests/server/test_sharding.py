@@ -42,6 +42,13 @@ async def test_the_real_model_with_two_stages_on_prefill_and_three_shards_on_dec
         ("qwen2", "cpu", (2, 2), (1, 1)),
         ("qwen3", "reference", (2, 1), (1, 2)),
         ("gpt_oss", "cpu", (1, 2), (2, 1)),  # experts, sinks, and two groups in the cache
+        ("deepseek_v3", "cpu", (2, 1), (2, 2)),  # a latent, which the shards pass on
+        ("qwen3_5_moe_text", "cpu", (2, 2), (1, 1)),  # state, and a stage without attention
+        ("qwen3_next", "reference", (1, 1), (2, 1)),
+        ("granitemoehybrid", "cpu", (1, 2), (2, 1)),  # a part of the state is on every shard
+        ("nemotron_h", "cpu", (2, 1), (1, 2)),
+        ("lfm2", "cpu", (2, 1), (1, 1)),
+        ("gemma4", "cpu", (1, 1), (2, 1)),
         ("minimax_m2", "cpu", (2, 1), (1, 1)),  # norms that sum over the shards
     ],
 )
@@ -49,7 +56,7 @@ async def test_any_two_shardings_hand_over(servers, tmp_path, family, kernels, p
     write_checkpoint(tmp_path, family)
     settings = {"model": str(tmp_path), "kernels": kernels, "kv_cache_dtype": "float32"}
     whole = await servers.cluster(prefill=False, **settings)
-    sharded = await servers.cluster(sizes(*prefill), sizes(*decode), **settings)
+    sharded = await servers.cluster(sizes(*prefill) | {"block_size": 6}, sizes(*decode), **settings)
     assert_close(await ask_several(sharded), await ask_several(whole))
     assert (await sharded.idle())["decode-1"]["handoffs"]["completed"] == 3
 

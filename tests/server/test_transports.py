@@ -78,9 +78,9 @@ async def test_ranks_read_their_own_shards_from_each_other(servers, transport):
     expected = await ask(await servers.cluster(prefill=False, **sharded))
     client, num_bytes, read = await servers.cluster(**sharded), [], SOURCES[transport].read
 
-    def count(source, index, region, theirs, pages, ours):
-        num_bytes.append(len(theirs) * region.format.num_bytes)
-        read(source, index, region, theirs, pages, ours)
+    def count(source, pool, spans, memory):
+        num_bytes.append(spans.lengths.sum())
+        read(source, pool, spans, memory)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SOURCES[transport], "read", count)
@@ -105,8 +105,7 @@ async def test_kv_that_changed_after_its_offer_was_withdrawn_is_not_used(
             link.send = lambda message: None
         for request in engine._machine.table:
             engine._machine.scheduler.finish(request, outcomes.SHUTTING_DOWN)
-        for region in engine._perform.__self__._transfers._endpoint._regions:
-            region.memory.fill_(7)
+        engine._perform.__self__._transfers._endpoint._memory.fill_(7)
 
     def torn(*arguments):
         asyncio.run_coroutine_threadsafe(reuse_the_blocks(), loop).result()

@@ -4,6 +4,7 @@ import math
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from baton.core.engine import batching, engine, kv_cache
 from baton.core.engine.adapters import AdapterSlots
@@ -13,12 +14,13 @@ from baton.core.engine.blocks import OWNER, BlockPool
 from baton.core.engine.costs import StepCosts, Terms
 from baton.core.engine.engine import Engine
 from baton.core.engine.in_flight import CopyKind, InFlight
-from baton.core.engine.offload import HostTier
+from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.preparation import Preparation
 from baton.core.engine.reads import Reads
 from baton.core.engine.receiver import Receiver
 from baton.core.engine.request import Request
 from baton.core.engine.scheduler import Scheduler
+from baton.core.engine.snapshots import Snapshots
 from baton.core.protocol import limits
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import AbandonStep, ReadKV
@@ -28,6 +30,8 @@ from baton.core.router import streams
 from baton.core.router.placement import Worker
 from baton.core.router.streams import Streams
 from baton.sim import cluster
+from baton.sim.device import Device
+from baton.sim.model import Model
 from baton.sim.simulation import simulate
 from baton.sim.world import Violation
 from tests.core.test_preparation import pass_an_adapter_request
@@ -204,6 +208,7 @@ def test_a_free_before_the_last_hold_ends_is_caught_at_the_device(plant, without
 
 def test_a_free_before_the_last_hold_ends_shows_as_wrong_tokens(plant, without_audit, monkeypatch):
     plant(BlockPool, "drop_hold")(free_at_once)
+    plant(InFlight, "begin_copy")(lambda begin_copy, *arguments: begin_copy(*arguments[:-1], ()))
     monkeypatch.setattr(cluster, "check_memory", lambda *arguments: None)
     # KV for a request that has left lands in the blocks that the next request was given.
     script = Script(worker("decode-0", copy_s=0.1, min_remote_tokens=8), worker("prefill-0"))
@@ -220,7 +225,7 @@ def test_caching_blocks_before_they_are_written_shows_as_wrong_tokens(plant, wit
     def _(try_admit, admission, request, kept):
         shortage = try_admit(admission, request, kept)
         if request.allocation:
-            admission._cache.pool.publish(request.allocation, request.hashes, len(request.hashes))
+            admission._cache._publish(request, range(len(request.hashes)))
         return shortage
 
     assert_caught("got the wrong tokens")
@@ -325,19 +330,21 @@ def test_an_adapter_slot_that_is_never_given_back_shows_as_a_hang(plant, without
 
 def test_freeing_a_block_before_its_store_ends_is_caught_at_the_device(plant, without_audit):
     @plant(InFlight, "begin_copy")
-    def _(begin_copy, in_flight, kind, request, end):
-        id, blocks = begin_copy(in_flight, kind, request, end)
-        if kind is CopyKind.STORE:
-            request.allocation.holds.remove(f"copy {id}")
-        return id, blocks
+    def _(begin_copy, in_flight, kind, request, end, blocks):
+        if kind is not CopyKind.STORE:
+            return begin_copy(in_flight, kind, request, end, blocks)
+        id = begin_copy(in_flight, kind, request, end, ())
+        request.allocation.holds.remove(f"copy {id}")
+        return id
 
     assert_caught("while a step or copy uses it")
 
 
 def test_a_restore_from_the_wrong_slot_shows_as_wrong_tokens(plant):
-    @plant(HostTier, "match")
-    def _(match, tier, hashes):
-        return [(slot + 1) % tier.num_slots for slot in match(tier, hashes)]
+    @plant(KVCache, "match")
+    def _(match, cache, *arguments):
+        prefix = match(cache, *arguments)
+        return replace(prefix, host_slots=[slot - 1 for slot in prefix.host_slots])
 
     assert_caught("got the wrong tokens")
 
@@ -482,7 +489,11 @@ def test_staying_in_the_blocks_of_a_late_read_shows_as_wrong_tokens(plant, witho
 
 
 def test_freeing_the_blocks_under_an_endless_read_is_caught_at_the_device(plant, without_audit):
-    plant(BlockPool, "pin")(lambda *arguments: None)
+    @plant(Reads, "_strand")
+    def _(strand, reads, read):
+        read.blocks = ()
+        strand(reads, read)
+
     assert_caught("while a step or copy uses it")
 
 
@@ -505,3 +516,68 @@ def test_waiting_for_the_blocks_of_an_endless_read_shows_as_a_hang(plant):
 def test_sizing_steps_as_if_lent_cores_were_never_taken_back_is_caught(plant):
     plant(batching, "share_of")(lambda *arguments, **named: 1)
     assert_caught("slow, but not stuck")
+
+
+def test_a_stale_snapshot_shows_as_wrong_tokens(plant, without_audit):
+    @plant(Snapshots, "publish")
+    def _(publish, snapshots, allocation, hashes, rows):
+        publish(snapshots, allocation, [*hashes[1:], b"none"], rows)  # one block too late
+
+    assert_caught("got the wrong tokens")
+
+
+def test_a_snapshot_that_no_step_has_written_shows_as_wrong_tokens(plant):
+    @plant(Snapshots, "plan")
+    def _(plan, snapshots, request, num_rows):
+        return tuple(s for s in plan(snapshots, request, num_rows) if s.position < num_rows)
+
+    assert_caught("got the wrong tokens")
+
+
+def test_a_state_that_advances_twice_over_missed_drafts_shows_as_wrong_tokens(plant):
+    plant(Device, "_keep_states")(lambda keep, device, s, all, end: keep(device, s, all, max(all)))
+    assert_caught("got the wrong tokens")
+
+
+def test_a_state_that_advances_twice_after_a_handoff_shows_as_wrong_tokens(plant):
+    @plant(Snapshots, "find")
+    def _(find, snapshots, request, position):
+        return request.allocation.blocks.state  # Later steps have advanced it past `position`.
+
+    assert_caught("got the wrong tokens")
+
+
+def test_a_block_that_leaves_its_window_too_early_shows_as_wrong_tokens(
+    plant, without_audit, monkeypatch
+):
+    @plant(limits.Limits, "window_starts")
+    def _(window_starts, limits, position, block_size=None):
+        # The next token attends to `window - 1` earlier ones, so this keeps one too few.
+        shorter = tuple(window and max(1, window - 2) for window in limits.windows)
+        return window_starts(replace(limits, windows=shorter), position, block_size)
+
+    monkeypatch.setattr(cluster, "check_memory", lambda *arguments: None)
+    assert_caught("got the wrong tokens")
+
+
+def test_a_block_that_never_leaves_its_window_is_caught(plant):
+    plant(KVCache, "_slide_windows")(lambda *arguments: None)
+    assert_caught("holds a block that has left its window")
+
+
+def test_going_on_midway_through_a_handoff_of_state_shows_as_wrong_tokens(monkeypatch):
+    def lose_prefill_midway():
+        state = {"blocks_per_snapshot": 16}
+        workers = worker("decode-0", **state), worker("prefill-0", step_s=1, **state)
+        script = Script(*workers, model=Model(state_size=2), faulty=True)
+        client = script.send(prompt(60), 9)
+        script.until(lambda: script.phase("decode-0", client) == "receiving")
+        request = script.request("decode-0", client)
+        script.until(lambda: 0 < request.num_computed == request.num_scheduled < 59)
+        script["prefill-0"].kill()
+        script.finish(client)
+
+    lose_prefill_midway()
+    monkeypatch.setattr(limits.Limits, "can_resume_anywhere", True)
+    with pytest.raises(Violation, match="got the wrong tokens"):
+        lose_prefill_midway()

@@ -1,5 +1,6 @@
 """Pages move between any two pools, and only for callers that hold the secret."""
 
+import math
 import queue
 import socket
 import threading
@@ -11,10 +12,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 
-from baton.cache_spec import CacheGroup, CacheSpec, Plane, key_value_planes
+from baton.cache_spec import CacheGroup, CacheSpec, Plane, key_value_planes, latent_planes
 from baton.core.protocol.events import CloseReader, ExpectReads, OpenReader, ReadKV
 from baton.core.protocol.messages import Offer
+from baton.core.protocol.step import Blocks
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.reference import ReferenceKernels
 from baton.runner.endpoints import open_endpoint
@@ -23,13 +26,16 @@ from baton.settings import Settings
 from baton.transport.frames import PAGES_MAGIC
 from baton.transport.kv import tcp
 from baton.transport.kv.doors import OwnDoor
+from tests.steps import LIMITS
 
 REFERENCE, CPU = ReferenceKernels(torch.device("cpu"), torch.float32), CpuKernels(1)
 HEADS = key_value_planes(6, 8, "float16")
-OTHERS = Plane("latent", (10,), "bfloat16", is_sharded=False), Plane("scale", (6, 1), "float32")
-PLAIN = CacheSpec((CacheGroup(HEADS, None, (0, 2, 3)), CacheGroup(HEADS, 5, (1, 4, 5))))
-MIXED = CacheSpec((CacheGroup(HEADS, None, (0, 2, 3)), CacheGroup(OTHERS, None, (1, 4, 5))))
-URL, NUM_TOKENS = "http://127.0.0.1:1", 40
+PLAIN = CacheSpec((CacheGroup(HEADS, None, (0, 2, 3)), CacheGroup(HEADS, 5, (1, 4, 5), 1)))
+LATENT = CacheGroup(latent_planes(10, "bfloat16"), None, (1, 4, 5), 1)
+MIXED = CacheSpec((CacheGroup(HEADS, None, (0, 2, 3)), LATENT))
+STATE = Plane("shared", (5, 3), "float32", is_sharded=False), Plane("state", (6, 7, 9), "float32")
+HYBRID = CacheSpec((CacheGroup(HEADS, None, (1, 4)), CacheGroup(STATE, None, (0, 2, 3, 5), None)))
+URL, NUM_TOKENS, NUM_BLOCKS = "http://127.0.0.1:1", 40, 60
 
 
 class Worker:
@@ -37,13 +43,15 @@ class Worker:
 
     def __init__(self, stack, spec, kernels=CPU, block_size=4, shards=1, stages=1, **settings):
         self.block_size, self.done, self.ranks = block_size, queue.Queue(), []
-        self.blocks = tuple(np.random.default_rng(block_size).permutation(20).tolist())
+        blocks = tuple(np.random.default_rng(block_size).permutation(NUM_BLOCKS).tolist())
+        self.tables = (blocks[:20], blocks[20:40])[: len(spec.windows)]
+        self.state = blocks[40:][: spec.count_state_blocks(block_size)]
+        limits = replace(LIMITS, block_size=block_size, state_blocks=len(self.state))
         settings = Settings(model="m", **{"cluster_secret": "secret"} | settings)
         for stage, shard in product(range(stages), range(shards)):
             own = spec.narrow(range(stage * 6 // stages, (stage + 1) * 6 // stages), shards)
-            pool = KVPool(own, [kernels.new_cache(group, 20, block_size) for group in own.groups])
-            for plane in pool.planes:
-                plane.zero_()
+            pool = KVPool(kernels, own, limits, NUM_BLOCKS)
+            pool.memory.zero_()
             door = OwnDoor("127.0.0.1", "127.0.0.1")
             endpoint = open_endpoint(settings, pool, shard, door, self.done.put)
             stack.callback(endpoint.close)
@@ -52,24 +60,44 @@ class Worker:
     def contents(self):
         """Each plane, and for each token the values that name its layer, position and head."""
         for pool, shard, _ in self.ranks:
-            for (group, plane), tensor in zip(pool.spec.planes, pool.planes, strict=True):
+            pairs = zip(pool.spec.paged, pool.caches, strict=True)
+            for group, plane, tensor in (
+                (g, p, c.planes[p.name]) for g, c in pairs for p in g.planes
+            ):
                 heads = torch.arange(plane.shape[0]) + shard * plane.shape[0] * plane.is_sharded
                 layers, tokens = torch.tensor(group.layers), torch.arange(NUM_TOKENS)
                 values = (41 * layers[:, None, None] + 7 * tokens[:, None] + 3 * heads) % 251
                 values = 1 + (values + len(plane.name))[(..., *[None] * (len(plane.shape) - 1))]
                 slots = (
-                    torch.tensor(self.blocks)[tokens // self.block_size],
+                    torch.tensor(self.tables[group.table])[tokens // self.block_size],
                     tokens % self.block_size,
                 )
                 yield tensor, slots, values.to(tensor.dtype).expand(-1, -1, *plane.shape)
 
+    def states(self):
+        """Each rank's memory, and the bytes of a state whose values name their place in it."""
+        for pool, shard, _ in self.ranks:
+            parts = [torch.empty(0)]
+            for layer in pool.spec.groups[-1].layers if pool.spec.state_bytes else ():
+                shared, state = (torch.arange(math.prod(p.shape)) + 1000.0 * layer for p in STATE)
+                parts += [
+                    shared,
+                    -state.view(-1, math.prod(pool.spec.groups[-1].planes[1].shape))[shard],
+                ]
+            yield pool.memory, torch.cat(parts).view(torch.uint8)
+
     def fill(self):
         for tensor, slots, values in self.contents():
             tensor[:, slots[0], slots[1]] = values
+        for memory, data in self.states():
+            for block, part in zip(self.state, data.split(memory.shape[1]), strict=False):
+                memory[block, : len(part)] = part
         return self
 
-    def holding(self, start, end):
-        return self.blocks[start // self.block_size : -(-end // self.block_size)]
+    def holding(self, starts, end):
+        size, pairs = self.block_size, zip(self.tables, starts, strict=True)
+        tables = (table[start // size : -(-end // size) * (start < end)] for table, start in pairs)
+        return Blocks(tuple(tables), self.state if end == NUM_TOKENS else ())
 
     def perform(self, effect):
         for _, _, endpoint in self.ranks:
@@ -80,9 +108,11 @@ class Worker:
         self.perform(OpenReader(URL, msgspec.msgpack.encode([e.pool for _, _, e in source.ranks])))
         return self
 
-    def begin(self, source, start, end, blocks=None):
-        offer = Offer(1, start, end, blocks or source.holding(start, end), 0)
-        self.perform(ReadKV(1, URL, offer, self.holding(start, end)))
+    def begin(self, source, start, end, blocks=None, starts=None):
+        starts = starts or (start,) * len(self.tables)
+        offered = Blocks((blocks,) * len(starts)) if blocks else source.holding(starts, end)
+        offer = Offer(1, start, end, offered, 0)
+        self.perform(ReadKV(1, URL, offer, starts, self.holding(starts, end)))
 
     def read(self, *arguments):
         self.begin(*arguments)
@@ -106,6 +136,7 @@ def new():
         (PLAIN, {"shards": 2, "stages": 3}, {"shards": 2, "stages": 2}),
         (PLAIN, {"shards": 3}, {"shards": 2, "stages": 2, "block_size": 7}),
         (MIXED, {"kernels": REFERENCE, "shards": 2}, {"kernels": REFERENCE, "shards": 2}),
+        (MIXED, {"block_size": 7}, {"shards": 3}),
         (MIXED, {"kernels": REFERENCE, "shards": 3}, {"kernels": REFERENCE, "stages": 2}),
     ],
 )
@@ -118,7 +149,41 @@ def test_a_range_arrives_on_every_rank_and_touches_nothing_before_it(
         assert target.read(source, start, end) == {None}
     for tensor, slots, values in target.contents():
         assert torch.equal(tensor[:, slots[0], slots[1]][:, 6:39], values[:, 6:39])
-        assert tensor.count_nonzero() in (values[:, 6:39].numel(), values[:, 6:].numel())
+        own = tensor[:, slots[0].unique()]  # The other blocks belong to other tables.
+        assert own.count_nonzero() in (values[:, 6:39].numel(), values[:, 6:].numel())
+    for pool, _, _ in target.ranks:
+        assert not pool.memory[sorted({*range(NUM_BLOCKS)} - {*sum(target.tables, ())})].any()
+
+
+@pytest.mark.parametrize("kv_transport", ["tcp", "nixl"])
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({}, {}),
+        ({"block_size": 5}, {"block_size": 3}),
+        ({"shards": 3, "stages": 2}, {"shards": 2, "block_size": 7}),
+        ({"shards": 2}, {"stages": 3}),
+    ],
+)
+def test_recurrent_state_arrives_between_any_block_sizes_and_shardings(
+    new, kv_transport, theirs, ours
+):
+    source = new(HYBRID, kv_transport=kv_transport, **theirs).fill()
+    target = new(HYBRID, kv_transport=kv_transport, **ours).open(source)
+    assert target.read(source, 0, NUM_TOKENS) == {None}
+    for memory, expected in target.states():
+        assert memory[list(target.state)].flatten()[: len(expected)].equal(expected)
+    assert all(torch.equal(t[:, s[0], s[1]], values) for t, s, values in target.contents())
+
+
+@pytest.mark.parametrize("block_size", [4, 5])
+def test_a_windowed_table_gets_nothing_before_its_start(new, block_size):
+    source = new(PLAIN, block_size=block_size).fill()
+    target = new(PLAIN).open(source)
+    for start, end in [(0, 20), (20, 40)]:
+        assert target.read(source, start, end, None, (start, 32)) == {None}
+    full, _, windowed, _ = (tensor[:, s[0], s[1]] != 0 for tensor, s, _ in target.contents())
+    assert full.all() and windowed[:, 32:].all() and not windowed[:, :32].any()
 
 
 def test_pages_survive_sends_and_receives_that_move_only_some_bytes(new, monkeypatch):
@@ -157,8 +222,8 @@ def test_a_reader_without_the_secret_gets_no_page(new):
 
 def test_an_offer_of_a_block_beyond_the_pool_fails_its_read(new):
     source = new(PLAIN).fill()
-    (problem,) = new(PLAIN).open(source).read(source, 0, 8, (3, 20))
-    assert "has no block 20" in problem
+    (problem,) = new(PLAIN).open(source).read(source, 0, 8, (3, 60))
+    assert "has no block 60" in problem
 
 
 def test_closing_a_reader_ends_its_reads_from_a_source_that_says_nothing(new, monkeypatch):

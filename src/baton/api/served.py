@@ -4,15 +4,17 @@ The methods that are not coroutines render and tokenize, so they must run off th
 """
 
 import dataclasses
+import operator
 import secrets
 import time
 from collections.abc import Collection
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from baton.api.adapters import Adapters
 from baton.api.assistant import THINK, ParserConfig
-from baton.api.conversation import Conversation
+from baton.api.conversation import ChatMessage, Conversation
 from baton.api.echo import make_echo
 from baton.api.errors import ApiError
 from baton.api.grammar_trials import GrammarTrials
@@ -44,6 +46,7 @@ class ServedModel:
             "vocabulary size": str(config.vocab_size),
         }
         self._trials = GrammarTrials(self.tokenizer.describe_for_grammars)
+        self._has_state = config.cache("float32").state_bytes > 0
         self._max_positions = config.max_positions
         # "qwen3" and "deepseek_r1" are vLLM's names, and select the same parser as "auto".
         self._parses_reasoning = settings.reasoning_parser != "none"
@@ -81,8 +84,11 @@ class ServedModel:
             many_calls=conversation.allows_many_calls,
             id_length=tool_format.id_length,
         )
+        prepared = self._prepare(prompts, params, labels, adapter, constraint, logprobs)
+        length = self._measure_system_prompt(conversation, prompts[0], params)
         return dataclasses.replace(
-            self._prepare(prompts, params, labels, adapter, constraint, logprobs),
+            prepared,
+            generations=[replace(own, system_length=length) for own in prepared.generations],
             parser_config=config,
             # The first space matters if the reply continues a message or must match a grammar.
             strips_first_space=not (conversation.continue_final_message or constraint),
@@ -140,6 +146,25 @@ class ServedModel:
             if not 0 <= id <= last:
                 problem = f"{param}: token id {id!s:.30} is not between 0 and {last}."
                 raise ApiError(400, problem, param=param)
+
+    def _measure_system_prompt(
+        self, conversation: Conversation, prompt: list[int], params: GenerationParams
+    ) -> int:
+        """The tokens that another chat with these instructions and tools would share.
+
+        Only a model with recurrent state needs to know, so as to keep a snapshot there.
+        """
+        system = list(takewhile(lambda own: own.role == "system", conversation.messages))
+        if not (self._has_state and (system or conversation.tools)):
+            return 0
+        question = ChatMessage.model_construct(role="user", content="?")
+        update = {"messages": [*system, question], "continue_final_message": False}
+        try:
+            text = self.template.render(conversation.model_copy(update=update))
+            other = self.encode(text, "messages", bool(params.add_special_tokens))
+        except ApiError:
+            return 0
+        return sum(takewhile(bool, map(operator.eq, prompt, other)))
 
     def _encode_all(
         self, sent: list[Prompt], param: str, add_special_tokens: bool, num_copies: int

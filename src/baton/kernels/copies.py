@@ -1,11 +1,14 @@
 """Runs copies of KV beside the steps."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+Runs = list[tuple[int, int]]
+"""Runs of bytes, each as its first byte and its length."""
 
 
 class CopyStream:
@@ -45,3 +48,27 @@ class CopyStream:
         if self._stream is not None:
             torch.cuda.set_device(self.device)
         return torch.empty(shape, dtype=torch.uint8, pin_memory=self._stream is not None)
+
+    def gather(self, memory: Tensor, runs: Runs) -> Tensor:
+        """These runs of the device's flat memory, one after the other in host memory."""
+        buffer = self.new_buffer(sum(length for _, length in runs))
+        self.copy(zip(_split(buffer, runs), _select(memory, runs), strict=True))
+        return buffer
+
+    def scatter(self, memory: Tensor, runs: Runs, buffer: Tensor) -> None:
+        """The reverse of `gather`."""
+        self.copy(zip(_select(memory, runs), _split(buffer, runs), strict=True))
+
+    def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Copy the second tensor of each pair to the first."""
+        with self.copying():
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+
+
+def _select(memory: Tensor, runs: Runs) -> Iterator[Tensor]:
+    return (memory[start : start + length] for start, length in runs)
+
+
+def _split(buffer: Tensor, runs: Runs) -> Iterable[Tensor]:
+    return torch.split(buffer, [length for _, length in runs])

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from baton.cache_spec import CacheGroup
 from baton.kernels.options import Activation, Routing
+from baton.kernels.steps import Batch, Cache, Plan, StatePlan, StepShape
 from baton.kernels.weight import Weight
 
 Matrix = TypeVar("Matrix")
@@ -24,32 +25,10 @@ Matrix = TypeVar("Matrix")
 ExpertSet = TypeVar("ExpertSet")
 """The matrices of all experts of a layer."""
 
+OwnPlan = TypeVar("OwnPlan", bound=Plan)
 
-@dataclass(frozen=True)
-class Batch:
-    """The rows of one step, in host memory. A sequence's rows are its newest tokens, in order."""
-
-    tokens: NDArray[np.int32]  # [rows]
-    row_starts: NDArray[np.int32]  # [sequences + 1]
-    lengths: NDArray[np.int32]  # [sequences], the tokens in each, this step's included
-    block_tables: NDArray[np.int32]  # [sequences, width]; entries past a length mean nothing
-    logit_rows: NDArray[np.int32]  # the rows whose logits are wanted; may be empty
-
-    def positions(self) -> NDArray[np.int32]:
-        if len(self.tokens) == len(self.lengths):  # Most steps have one row for each sequence.
-            return self.lengths - np.int32(1)
-        offsets = np.repeat(self.lengths - self.row_starts[1:], np.diff(self.row_starts))
-        return (np.arange(len(self.tokens)) + offsets).astype(np.int32)
-
-
-@dataclass(frozen=True)
-class StepShape:
-    """The largest step there can be, for back ends that set buffers aside."""
-
-    num_rows: int
-    num_sequences: int
-    table_width: int
-    vocab_size: int
+HEAD_ALIGNMENT = 32
+"""In `linear_by_head`, the outputs of each head are a multiple of this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,38 +51,47 @@ class Heads:
     q_norm: Norm | None = None  # applied to each head, before the rotation
     k_norm: Norm | None = None
     sinks: Tensor | None = None  # float32; for each head, one more score whose value is zero
+    writes: bool = True  # Otherwise it only reads the KV that an earlier layer has written.
 
 
-@dataclass(frozen=True)
-class Cache:
-    """The paged memory of one `CacheGroup`. Each plane is [layers, blocks, block_size, *shape].
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """For each channel, a weighted sum of its newest inputs. Its tensors are float32.
 
-    The strides are the back end's choice. A slot that was never written may hold anything, NaN
-    included.
+    Its state is the inputs before the newest, as [channel, tap].
     """
 
-    planes: dict[str, Tensor]
-
-    @property
-    def keys(self) -> Tensor:
-        return self.planes["keys"]
-
-    @property
-    def values(self) -> Tensor:
-        return self.planes["values"]
+    weight: Tensor  # [taps, channels], the oldest input first
+    bias: Tensor
+    has_silu: bool  # on its output
+    offset: int  # the byte at which it begins in the recurrent state
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A batch on the device, for one cache. A back end adds what it derives once for all layers."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrence:
+    """Linear attention, in which each head has a state S of [key_dim, value_dim] in float32.
 
-    cache: Cache
-    tokens: Tensor
-    positions: Tensor
-    logit_rows: Tensor
+    With step = softplus(a + step_bias), clipped to `step_limits`, each token does this:
 
+        S = exp(-rate * step) * S
+        Mamba 2:        S += outer(k, step * v)                    y = q @ S + skip * v
+        the delta rule: S += outer(k, sigmoid(b) * (v - k @ S))    y = norm(q @ S)
+        the output is y * silu(z)
 
-OwnPlan = TypeVar("OwnPlan", bound=Plan)
+    The delta rule first scales k to length 1, and q to length 1 / sqrt(key_dim). Head h uses the q
+    and k of key head h // (num_heads // num_key_heads). The tensors have a float32 for each head.
+    """
+
+    num_heads: int
+    num_key_heads: int
+    key_dim: int
+    value_dim: int
+    rate: Tensor
+    step_bias: Tensor
+    step_limits: tuple[float, float]
+    skip: Tensor | None  # Mamba 2 has this,
+    norm: Norm | None  # and the delta rule has this.
+    offset: int  # the byte at which it begins in the recurrent state
 
 
 @dataclass(frozen=True)
@@ -153,19 +141,24 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     def pack_experts(self, experts: Sequence[tuple[Matrix, Matrix]]) -> ExpertSet:
         """Take over the gated matrix and the down matrix of each expert."""
 
-    def new_cache(self, group: CacheGroup, num_blocks: int, block_size: int) -> Cache:
-        slots = (len(group.layers), num_blocks, block_size)
-        return Cache(
-            {
-                p.name: torch.empty(
-                    *slots, *p.shape, dtype=getattr(torch, p.dtype), device=self.device
-                )
-                for p in group.planes
-            }
-        )
+    def new_memory(self, num_blocks: int, block_bytes: int) -> Tensor:
+        """The bytes of a pool, as [block, byte]."""
+        return torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=self.device)
+
+    def view_cache(self, group: CacheGroup, pages: Tensor) -> Cache:
+        """Lay the planes out in a group's pages, which are [layer, block, byte] of `new_memory`."""
+        block_size, planes = pages.shape[2] // group.layer_bytes, {}
+        parts = pages.split([block_size * plane.num_bytes for plane in group.planes], dim=2)
+        for plane, part in zip(group.planes, parts, strict=True):
+            typed = part.view(getattr(torch, plane.dtype))
+            planes[plane.name] = typed.unflatten(2, (block_size, *plane.shape))
+        return Cache(planes, group.table or 0)
 
     def bind(
-        self, forward: Callable[[list[OwnPlan]], Tensor], caches: list[Cache], largest: StepShape
+        self,
+        forward: Callable[[Sequence[OwnPlan]], Tensor],
+        caches: list[Cache],
+        largest: StepShape,
     ) -> Callable[[Batch], Tensor]:
         """A function that plans a batch and runs `forward` on it, perhaps as a CUDA graph.
 
@@ -191,6 +184,11 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     @abstractmethod
     def plan(self, batch: Batch, cache: Cache) -> OwnPlan: ...
 
+    def plan_state(self, batch: Batch, memory: Tensor) -> StatePlan:
+        tokens, positions, logit_rows = batch.tokens, batch.positions(), batch.logit_rows
+        upload = self.upload
+        return StatePlan(upload(tokens), upload(positions), upload(logit_rows), batch, memory)
+
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         """The rows of `table` for a plan's tokens."""
@@ -204,7 +202,11 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        """matrix(x). Only a gated matrix takes an activation, which is then applied."""
+        """matrix(x), and then any activation. A gated activation needs a gated matrix."""
+
+    @abstractmethod
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Multiply each head of [rows, heads, inputs] with its share of a dense matrix."""
 
     @abstractmethod
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -213,6 +215,14 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     @abstractmethod
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Combine the two halves of each row, as `linear` does with an activation."""
+
+    def apply(self, y: Tensor, activation: Activation) -> Tensor:
+        """The activation of what `linear` has given without one."""
+        return self.activate(y if activation.is_gated else y.repeat(1, 2), activation)
+
+    @abstractmethod
+    def sigmoid(self, x: Tensor) -> Tensor:
+        """In a new tensor. `x` need not be contiguous."""
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -239,9 +249,18 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
         """Rotate queries and keys, write K and V to the cache, and attend to what it holds.
 
         A row of `qkv` is the query heads, the key heads and the value heads; it may be overwritten.
-        A row of `rotation` is n cosines and n sines, by which elements i and i + n of each head
-        turn together. The elements from 2n on stay as they are.
+        With a latent cache it has no value heads, since the key is also the value. A row of
+        `rotation` is n cosines and n sines, by which elements i and i + n of each head turn
+        together. The elements from 2n on stay as they are.
         """
+
+    @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, plan: StatePlan) -> Tensor:
+        """The channels are the leading columns of `x`."""
+
+    @abstractmethod
+    def scan(self, qkv: Tensor, x: Tensor, recurrence: Recurrence, plan: StatePlan) -> Tensor:
+        """A row of `qkv` is all q, all k and all v. A row of `x` ends with z, any b, and a."""
 
     @abstractmethod
     def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:

@@ -8,18 +8,21 @@ from dataclasses import dataclass
 class Activation:
     """g * sigmoid(g * (alpha + beta * g^2)) * (u + offset), for a gate g and an up projection u.
 
-    Before that, g is clipped to at most `limit`, and u to between -limit and limit.
+    Before that, g is clipped to at most `limit`, and u to between -limit and limit. An MLP without
+    a gate has one projection, which serves as both.
     """
 
     alpha: float = 1.0
     beta: float = 0.0
     offset: float = 0.0
     limit: float = math.inf
+    is_gated: bool = True
 
 
 SILU = Activation()
 # (1 + tanh(z)) / 2 equals sigmoid(2z), which gives GELU's tanh approximation this form too.
 GELU_TANH = Activation(alpha=math.sqrt(8 / math.pi), beta=0.044715 * math.sqrt(8 / math.pi))
+RELU_SQUARED = Activation(alpha=1e30, is_gated=False)  # So steep a sigmoid is a step.
 
 
 @dataclass(frozen=True, kw_only=True)

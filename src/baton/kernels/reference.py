@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.kernels import recurrent
 from baton.kernels.interface import (
-    Batch,
-    Cache,
+    Convolution,
     Heads,
     Kernels,
     Norm,
     OwnPlan,
-    Plan,
+    Recurrence,
     SamplingParams,
 )
 from baton.kernels.options import Activation, Routing
+from baton.kernels.steps import Batch, Cache, Plan, StatePlan
 from baton.kernels.weight import Weight
 
 _WORD = 0xFFFFFFFF
@@ -35,7 +36,7 @@ TorchExperts = Sequence[tuple[TorchMatrix, TorchMatrix]]
 
 
 class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
-    """The operations that need no plan. The cuda back end keeps those that it has no kernel for."""
+    """All but attention and sampling. The cuda back end keeps those that it has no kernel for."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -64,7 +65,11 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
         self, x: Tensor, matrix: TorchMatrix, activation: Activation | None = None
     ) -> Tensor:
         y = functional.linear(x, matrix.weight.dequantize(self.dtype), matrix.bias)
-        return y if activation is None else self.activate(y, activation)
+        return y if activation is None else self.apply(y, activation)
+
+    def linear_by_head(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        weights = matrix.weight.codes.unflatten(0, (x.shape[1], -1))
+        return torch.bmm(x.transpose(0, 1), weights.mT).transpose(0, 1)
 
     def logits(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         return self.linear(x, matrix).float()
@@ -74,6 +79,15 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         opening = torch.sigmoid(gate * (activation.alpha + activation.beta * gate * gate))
         return (gate * opening * (up + activation.offset)).to(gate_up.dtype)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def convolve(self, x: Tensor, convolution: Convolution, plan: StatePlan) -> Tensor:
+        return recurrent.convolve(x, convolution, plan)
+
+    def scan(self, qkv: Tensor, x: Tensor, recurrence: Recurrence, plan: StatePlan) -> Tensor:
+        return recurrent.scan(qkv, x, recurrence, plan)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
@@ -106,6 +120,7 @@ class _Context:
     """Where one sequence's rows are in the step, and its positions in the cache."""
 
     rows: slice
+    start: int  # the position of its first row
     blocks: Tensor  # the block of each position so far
     offsets: Tensor  # and its place in that block
 
@@ -120,37 +135,41 @@ class ReferenceKernels(TorchKernels[ReferencePlan]):
 
     def plan(self, batch: Batch, cache: Cache) -> ReferencePlan:
         block_size = cache.keys.shape[2]
-        tables = self._indices(batch.block_tables)
+        tables = self._indices(batch.block_tables[cache.table])
         contexts = []
         for i, length in enumerate(batch.lengths.tolist()):
             seen = torch.arange(length, device=self.device)
             rows = slice(int(batch.row_starts[i]), int(batch.row_starts[i + 1]))
-            contexts.append(_Context(rows, tables[i, seen // block_size], seen % block_size))
+            start, blocks = length - (rows.stop - rows.start), tables[i, seen // block_size]
+            contexts.append(_Context(rows, start, blocks, seen % block_size))
         tokens, positions = self._indices(batch.tokens), self._indices(batch.positions())
-        return ReferencePlan(cache, tokens, positions, self._indices(batch.logit_rows), contexts)
+        return ReferencePlan(tokens, positions, self._indices(batch.logit_rows), cache, contexts)
 
     def attend(
         self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: ReferencePlan, layer: int
     ) -> Tensor:
-        counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+        cache = plan.cache
+        counts = [heads.num_heads, heads.num_kv_heads, 0 if cache.is_latent else heads.num_kv_heads]
         q, k, v = qkv.unflatten(1, (-1, heads.head_dim)).split(counts, dim=1)
         q = _rotate(_normalize(q, heads.q_norm), rotation)
         k = _rotate(_normalize(k, heads.k_norm), rotation)
-        planes = {name: plane[layer] for name, plane in plan.cache.planes.items()}
+        keys = _Plane(cache.keys, cache.planes.get("key scales"), layer)
+        values = _Plane(cache.values, cache.planes.get("value scales"), layer)
         mixed = torch.empty_like(q)
         for context in plan.contexts:
-            rows, seen = context.rows, (context.blocks, context.offsets)
-            positions = plan.positions[rows]
-            new = (context.blocks[positions], context.offsets[positions])
-            keys = _write_and_read(planes["keys"], planes.get("key scales"), k[rows], new, seen)
-            values = _write_and_read(
-                planes["values"], planes.get("value scales"), v[rows], new, seen
-            )
-            distance = positions[:, None] - torch.arange(len(context.blocks), device=self.device)
+            rows, start = context.rows, context.start
+            if heads.writes:
+                new = (context.blocks[start:], context.offsets[start:])
+                keys.write(new, k[rows])
+                values.write(new, k[rows] if cache.is_latent else v[rows])
+            first = max(0, start + 1 - heads.window) if heads.window else 0
+            seen = (context.blocks[first:], context.offsets[first:])
+            positions = torch.arange(first, len(context.blocks), device=self.device)
+            distance = plan.positions[rows, None] - positions
             visible = distance >= 0
             if heads.window is not None:
                 visible &= distance < heads.window
-            mixed[rows] = _attend(q[rows], keys, values, visible, heads)
+            mixed[rows] = _attend(q[rows], keys.read(seen), values.read(seen), visible, heads)
         return mixed.flatten(1)
 
     def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
@@ -207,17 +226,22 @@ def _rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
 
 
-def _write_and_read(
-    plane: Tensor, scales: Tensor | None, heads: Tensor, new: _Slots, seen: _Slots
-) -> Tensor:
-    """Writes keys or values to the `new` slots of one layer, and returns those that are `seen`."""
-    if scales is None:
-        plane[new] = heads.to(plane.dtype)
-        return plane[seen]
-    peaks = heads.float().abs().amax(dim=-1, keepdim=True)
-    plane[new] = (heads * (127 / peaks)).nan_to_num(0, 0, 0).round().to(torch.int8)
-    scales[new] = peaks[..., 0] / 127
-    return plane[seen] * scales[seen][..., None]
+class _Plane:
+    """The keys or the values of one layer."""
+
+    def __init__(self, codes: Tensor, scales: Tensor | None, layer: int) -> None:
+        self._codes, self._scales = codes[layer], None if scales is None else scales[layer]
+
+    def write(self, slots: _Slots, heads: Tensor) -> None:
+        if self._scales is not None:
+            peaks = heads.float().abs().amax(dim=-1, keepdim=True)
+            heads = (heads * (127 / peaks)).nan_to_num(0, 0, 0).round()
+            self._scales[slots] = peaks[..., 0] / 127
+        self._codes[slots] = heads.to(self._codes.dtype)
+
+    def read(self, slots: _Slots) -> Tensor:
+        codes = self._codes[slots]
+        return codes if self._scales is None else codes * self._scales[slots][..., None]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:

@@ -18,7 +18,7 @@ from baton.model.spec import ModelSpec
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\b")
+_EXPERTS = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\b")
 _REFUSED_OPTIONS = (
     "use_dora",
     "use_qalora",

@@ -65,7 +65,7 @@ class Checkpoint:
         if self.gguf:
             return self._describe_gguf(self.gguf, file)
         try:
-            content = json.loads((self.folder / file).read_bytes())
+            content = json.loads((self.folder / file).read_bytes(), object_hook=_untag_float)
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
@@ -142,3 +142,8 @@ class Checkpoint:
 
 def _is_missing_file(name: str) -> bool:
     return name.lower().endswith(".gguf") and ":" not in name
+
+
+def _untag_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}, since JSON has no such number."""
+    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value

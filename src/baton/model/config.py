@@ -10,7 +10,7 @@ from baton.model.checkpoint import Checkpoint
 from baton.model.formats.scheme import read_scheme
 from baton.model.spec import ModelSpec
 
-# A checkpoint with one of these needs more than its family's file provides.
+# A checkpoint with one of these is refused, unless its family lists the option in `OPTIONS`.
 _REFUSED_OPTIONS = {
     "kv_lora_rank": "latent attention",
     "dual_chunk_attention_config": "dual chunk attention",
@@ -28,7 +28,8 @@ def read_config(checkpoint: Checkpoint) -> ModelSpec:
     try:
         family = _find_family(raw)
         read_scheme(raw)
-        return family.describe(AutoConfig.for_model(**raw))
+        model_type = getattr(family, "CONFIG_TYPE", raw["model_type"])
+        return family.describe(AutoConfig.for_model(**raw | {"model_type": model_type}))
     except SetupError as error:
         raise SetupError(f"Cannot serve {checkpoint.name}: {error}") from None
     except KeyError as error:
@@ -51,5 +52,6 @@ def _find_family(raw: dict[str, Any]) -> families.Family:
             f"the language models of these model types: {', '.join(families.NAMES)}."
         )
     for name, feature in features.items():
-        raise Unsupported(f"{name} ({feature})")
+        if name not in getattr(family, "OPTIONS", ()):
+            raise Unsupported(f"{name} ({feature})")
     return family

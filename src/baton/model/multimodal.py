@@ -1,4 +1,4 @@
-"""Finds the text model within a checkpoint that also has a vision tower."""
+"""Finds the text model within a checkpoint that also has a vision or an audio tower."""
 
 from dataclasses import replace
 
@@ -8,12 +8,15 @@ from baton.model.builders import Config
 from baton.model.spec import ModelSpec, TensorNames
 
 # Published checkpoints have the first two prefixes, and transformers' modules have the third.
-_RENAMES = (
+RENAMES = (
     (r"^language_model\.model\.", "model."),
     (r"^language_model\.lm_head\.", "lm_head."),
     (r"^model\.language_model\.", "model."),
 )
-_VISION = r"^(model\.)?(vision_tower|multi_modal_projector)\."
+TOWERS = (
+    r"^(model\.)?(vision_tower|visual|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|mm_projector)\."
+)
 
 
 def describe_text_model(config: Config) -> ModelSpec:
@@ -21,5 +24,5 @@ def describe_text_model(config: Config) -> ModelSpec:
     if (family := families.find(text.model_type)) is None:
         raise Unsupported(f"a text model of type {text.model_type}")
     spec = family.describe(text)
-    names = TensorNames((*_RENAMES, *spec.names.renames), (_VISION, *spec.names.unused))
+    names = TensorNames((*RENAMES, *spec.names.renames), (TOWERS, *spec.names.unused))
     return replace(spec, names=names, tied_embeddings=config.tie_word_embeddings)

@@ -7,6 +7,7 @@ each frequency by a number of its own, and multiplying the result by one magnitu
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from baton.errors import Unsupported
@@ -37,15 +38,24 @@ class Rope:
 
 def read_rope(options: Options, head_dim: int, max_positions: int) -> Rope:
     """`options` are a config's rope_parameters."""
+    kind = options.get("rope_type", "default")
     width = int(head_dim * (options.get("partial_rotary_factor") or 1))
     if width % 2 or not 0 < width <= head_dim:
         raise Unsupported(f"head_dim {head_dim}, of which {width} elements rotate,")
-    kind = options.get("rope_type", "default")
+    if kind == "proportional":  # All elements form pairs, but only the first pairs turn.
+        turning = (float(options.get("factor") or 1),) * (width // 2)
+        divisors = turning + (math.inf,) * ((head_dim - width) // 2)
+        return Rope(head_dim // 2, float(options["rope_theta"]), kind, divisors)
     if kind not in _SCALINGS:
         raise Unsupported(f"rope_type {kind!r}")
     if kind != "default" and options.get("factor") is None:
         options = options | {"factor": max_positions / options["original_max_position_embeddings"]}
     return _SCALINGS[kind](Rope(width // 2, float(options["rope_theta"]), kind), options)
+
+
+def yarn_boost(factor: float, strength: float) -> float:
+    """How much YaRN enlarges queries and keys, to keep attention sharp in a stretched context."""
+    return 1 + strength * math.log(max(factor, 1)) / 10
 
 
 def _linear(rope: Rope, options: Options) -> Rope:
@@ -67,9 +77,7 @@ def _yarn(rope: Rope, options: Options) -> Rope:
     def pair_with(turns: float) -> float:
         return rope.num_pairs * math.log(context / (2 * math.pi * turns), rope.theta)
 
-    def boost(strength: float) -> float:
-        return 1 + strength * math.log(max(factor, 1)) / 10
-
+    boost = partial(yarn_boost, factor)
     first, last = (
         pair_with(options.get("beta_fast") or 32),
         pair_with(options.get("beta_slow") or 1),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from baton.cache_spec import CacheSpec
 from baton.errors import SetupError
+from baton.model.part_specs import AttentionSpec, MixerSpec
 from baton.model.spec import ModelSpec, layer_of
 
 if TYPE_CHECKING:  # The launcher checks a layout without importing torch.
@@ -47,22 +48,40 @@ class Shard:
 
     def check(self, spec: ModelSpec) -> None:
         """Refuse sizes that do not divide the model."""
-        kv_heads = math.gcd(*(layer.mixer.num_kv_heads for layer in spec.layers))
-        widths = sorted({width for layer in spec.layers for width in layer.ffn.widths})
+        heads = math.gcd(*(mixer.divisible for mixer in spec.mixers))
+        parts = (p for layer in spec.layers for p in layer.parts if not isinstance(p, MixerSpec))
+        widths = sorted({part.divisible for part in parts} - {0})
         listed = " and ".join(f"{width:,}" for width in widths)
-        for flag, size, whole, parts in (
+        kind = "KV heads" if spec.has_only_attention else "groups of heads"
+        for flag, size, whole, what in (
             (
                 "--tensor-parallel-size",
                 self.tensor_size,
-                math.gcd(kv_heads, *widths),
-                f"{kv_heads} KV heads and MLP width of {listed}",
+                math.gcd(heads, *widths),
+                f"{heads} {kind} and MLP width of {listed}",
             ),
             ("--pipeline-parallel-size", self.num_stages, len(spec.layers), None),
         ):
             if whole % size:
                 sizes = ", ".join(str(n) for n in range(1, whole + 1) if whole % n == 0)
-                parts = parts or f"{whole} layers"
-                raise SetupError(f"{flag} {size} does not divide the model's {parts}; {sizes} do.")
+                what = what or f"{whole} layers"
+                raise SetupError(f"{flag} {size} does not divide the model's {what}; {sizes} do.")
+        for shard in self.all_ranks[:: self.tensor_size] if self.num_stages > 1 else ():
+            if problem := shard._find_obstacle(spec):
+                raise SetupError(
+                    f"--pipeline-parallel-size {self.num_stages} is too large: {problem}."
+                )
+
+    def _find_obstacle(self, spec: ModelSpec) -> str | None:
+        """Why this stage cannot run apart from the others."""
+        layers = self.layers(spec)
+        mixers = [mixer for index in layers if (mixer := spec.layers[index].mixer)]
+        sources = (mixer.kv_layer for mixer in mixers if isinstance(mixer, AttentionSpec))
+        if spec.layer_inputs:
+            return "each layer of this model needs the embedding"
+        if any(source is not None and source not in layers for source in sources):
+            return f"stage {self.stage} would need the KV of an earlier stage"
+        return None if mixers else f"stage {self.stage} would have only MLPs"
 
     def layers(self, spec: ModelSpec) -> range:
         count = len(spec.layers) // self.num_stages

@@ -1,135 +1,41 @@
-"""A model as plain data: which parts its layers have, their sizes, and their tensors' names.
-
-A family turns a config.json into a `ModelSpec`, and `model.parts` has a class that runs each kind
-of part. Tensor names are relative to their layer, and are those that Llama uses wherever Llama has
-such a tensor. `TensorNames` maps a checkpoint's names to them.
-"""
+"""A model as plain data. A family turns a config.json into a `ModelSpec`."""
 
 import re
 from dataclasses import dataclass, field, replace
-from enum import Enum
 
 import xxhash
 
-from baton.cache_spec import CacheGroup, CacheSpec, key_value_planes
-from baton.kernels.options import Activation, Routing
-from baton.model.rope import Rope
-
-
-class Split(Enum):
-    """What the tensor shards divide. The value is the axis of the weight."""
-
-    OUTPUTS = 0
-    INPUTS = 1
-
-
-@dataclass(frozen=True)
-class NormSpec:
-    """An RMS norm, whose gain is its weight plus `offset`."""
-
-    name: str
-    width: int
-    eps: float
-    offset: float = 0.0
+from baton.cache_spec import CacheSpec
+from baton.model.part_specs import (
+    AttentionSpec,
+    BlockSpec,
+    ExpertsSpec,
+    MixerSpec,
+    PartSpec,
+)
+from baton.model.tensor_specs import LinearSpec, NormSpec
 
 
 @dataclass(frozen=True)
-class Projection:
-    """One weight in a checkpoint. It may stack sections, such as queries, keys and values."""
-
-    name: str
-    sections: tuple[int, ...]  # the number of outputs of each
-
-
-@dataclass(frozen=True)
-class LinearSpec:
-    """Projections of one input, which run as one matrix."""
-
-    projections: tuple[Projection, ...]
-    num_inputs: int
-    has_bias: bool
-    split: Split
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, int]]:
-        return {p.name: (sum(p.sections), self.num_inputs) for p in self.projections}
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    qkv: LinearSpec
-    output: LinearSpec
-    scale: float  # of the scores
-    window: int | None  # A token sees this many positions, its own included.
-    rope: Rope | None
-    head_norms: tuple[NormSpec, NormSpec] | None = None  # on each query head and each key head
-    row_norms: tuple[NormSpec, NormSpec] | None = None  # on all query heads and all key heads
-    sinks: str | None = None  # the tensor of attention sinks: one more softmax logit for each head
-    # With (beta, period), queries grow by the factor 1 + beta * ln(1 + position // period).
-    query_growth: tuple[float, int] | None = None
-
-    @property
-    def linears(self) -> tuple[LinearSpec, ...]:
-        return self.qkv, self.output
-
-    def cache_group(self, layer: int, dtype: str) -> CacheGroup:
-        planes = key_value_planes(self.num_kv_heads, self.head_dim, dtype)
-        return CacheGroup(planes, self.window, (layer,))
-
-
-@dataclass(frozen=True)
-class MlpSpec:
-    """down(activation(gate(x), up(x)))"""
-
-    gate_up: LinearSpec
-    down: LinearSpec
-    activation: Activation
-
-    @property
-    def linears(self) -> tuple[LinearSpec, ...]:
-        return self.gate_up, self.down
-
-    @property
-    def widths(self) -> set[int]:
-        return {self.down.num_inputs}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExpertsSpec:
-    """A mixture of experts: a router gives each token a weighted sum of a few MLPs."""
-
-    num_experts: int
-    hidden_size: int
-    width: int  # of each expert
-    activation: Activation
-    routing: Routing
-    choice_bias: str | None = None  # It changes which experts are chosen, but not their weights.
-    has_biases: bool = False  # on the router and on the experts
-    is_input_major: bool = False  # Weights are [expert, input, output], gate and up interleaved.
-    shared: MlpSpec | None = None  # It runs for every token.
-
-    @property
-    def linears(self) -> tuple[LinearSpec, ...]:
-        return self.shared.linears if self.shared else ()
-
-    @property
-    def widths(self) -> set[int]:
-        return {self.width} | (self.shared.widths if self.shared else set())
-
-
-@dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """The mixer combines positions, and the feed-forward part works on each position alone."""
+    blocks: tuple[BlockSpec, ...]  # usually a mixer and then an MLP; never two mixers
 
-    mixer: AttentionSpec
-    ffn: MlpSpec | ExpertsSpec
-    mixer_norm: NormSpec
-    ffn_norm: NormSpec
-    mixer_post_norm: NormSpec | None = None
-    ffn_post_norm: NormSpec | None = None
+    @property
+    def parts(self) -> list[PartSpec]:
+        return [part for block in self.blocks for part in block.part.parts]
+
+    @property
+    def mixer(self) -> MixerSpec | None:
+        return next((b.part for b in self.blocks if isinstance(b.part, MixerSpec)), None)
+
+
+@dataclass(frozen=True)
+class LayerInputsSpec:
+    """Gives each token an input for each layer, from a table and from the token's embedding."""
+
+    table: str
+    projection: LinearSpec
+    norm: NormSpec
 
 
 @dataclass(frozen=True)
@@ -157,18 +63,34 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # on what each part adds to the residual stream
     logit_divisor: float = 1.0
+    logit_cap: float | None = None  # The logits become cap * tanh(logits / cap).
+    layer_inputs: LayerInputsSpec | None = None
     names: TensorNames = field(default_factory=TensorNames)
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        return [layer.mixer for layer in self.layers if layer.mixer]
+
+    @property
+    def has_only_attention(self) -> bool:
+        return all(isinstance(mixer, AttentionSpec) for mixer in self.mixers)
+
+    @property
+    def has_fixed_launches(self) -> bool:
+        """Whether a pass launches the same kernels for any batch, so a CUDA graph can record it."""
+        parts = (part for layer in self.layers for part in layer.parts)
+        return self.has_only_attention and not any(isinstance(part, ExpertsSpec) for part in parts)
 
     @property
     def short_context(self) -> int | None:
         """With long rope, a sequence that outgrows this length needs all its KV computed anew."""
-        ropes = (layer.mixer.rope for layer in self.layers)
+        ropes = (mixer.rope for mixer in self.mixers)
         return next((rope.short_context for rope in ropes if rope and rope.short_context), None)
 
     @property
     def fingerprint(self) -> dict[str, str]:
         """All that decides the output, besides the weights and the dtypes."""
-        positions = (f"{layer.mixer.rope}, window {layer.mixer.window}" for layer in self.layers)
+        positions = (f"{mixer.rope}, window {mixer.window}" for mixer in self.mixers)
         computation = replace(self, max_positions=0, tied_embeddings=False, names=TensorNames())
         return {
             "positions": " and ".join(dict.fromkeys(positions)),
@@ -176,15 +98,17 @@ class ModelSpec:
         }
 
     def cache(self, dtype: str) -> CacheSpec:
-        groups = [layer.mixer.cache_group(index, dtype) for index, layer in enumerate(self.layers)]
-        return CacheSpec.merge(groups)
+        mixers = ((index, layer.mixer) for index, layer in enumerate(self.layers))
+        groups = (mixer.cache_group(index, dtype) for index, mixer in mixers if mixer)
+        return CacheSpec.arrange(filter(None, groups))
 
     def adaptable_shapes(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each projection that an adapter may change, by its name."""
-        return {
+        return (self.layer_inputs.projection.shapes if self.layer_inputs else {}) | {
             layer_prefix(index) + name: shape
             for index, layer in enumerate(self.layers)
-            for linear in (*layer.mixer.linears, *layer.ffn.linears)
+            for part in layer.parts
+            for linear in part.linears
             for name, shape in linear.shapes.items()
         }
 

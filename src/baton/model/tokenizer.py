@@ -13,6 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
+from baton.model.formats import kimi_tokenizer
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -142,6 +143,9 @@ def _load_pretrained(checkpoint: Checkpoint) -> Any:
         from baton.model.formats.gguf.tokenizer import build_tokenizer
 
         return build_tokenizer(checkpoint.gguf)
+    named = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
+    if named == "TikTokenTokenizer" and not checkpoint.has("tokenizer.json"):
+        return kimi_tokenizer.build_tokenizer(checkpoint)
     if checkpoint.has("tokenizer.json") or not checkpoint.has("tekken.json"):
         return AutoTokenizer.from_pretrained(
             checkpoint.folder, trust_remote_code=False, mistral_format=False

@@ -1,5 +1,6 @@
 """Hands out a checkpoint's tensors by the spec's names, and digests their content on the way."""
 
+import re
 from collections.abc import Callable
 from copy import copy
 from functools import partial
@@ -18,6 +19,7 @@ from baton.model.formats.stored import Inconsistent, Parts, Stored
 from baton.model.spec import ModelSpec
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_IN_FLOAT32 = r"\.(gate|conv|conv1d)\.weight$"
 _REPACKING = 1.15  # Scales and padding may take this much more room in memory than in a file.
 
 
@@ -152,8 +154,9 @@ class Weights:
         return rounding.quantize(decoded, kind)
 
     def _kind_for(self, name: str) -> str:
-        """The embedding and the head lose too much at 4 bits."""
-        return "int8" if name in (_EMBEDDING, _HEAD) else self._quantization or ""
+        """The embeddings and the head lose too much at 4 bits."""
+        is_table = name == _HEAD or name.startswith("model.embed_tokens")
+        return "int8" if is_table else self._quantization or ""
 
     def _is_idle_bias(self, name: str) -> bool:
         """AutoGPTQ saves a bias of zeros for a matrix that has none."""
@@ -166,11 +169,11 @@ class Weights:
 
 
 def _find_dtype(tensors: dict[str, Stored]) -> torch.dtype:
-    """That of the largest dense matrix. Routers do not count, since GGUF has them in float32."""
+    """That of the largest dense matrix. Small ones that GGUF has in float32 do not count."""
     matrices = (
         stored
         for name, stored in tensors.items()
-        if stored.dtype and len(stored.shape or ()) > 1 and not name.endswith(".gate.weight")
+        if stored.dtype and len(stored.shape or ()) > 1 and not re.search(_IN_FLOAT32, name)
     )
     largest = max(matrices, key=lambda stored: stored.num_elements, default=None)
     return (largest and largest.dtype) or torch.bfloat16

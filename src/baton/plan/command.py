@@ -108,7 +108,7 @@ def _build_workload(load: BenchOptions) -> Workload:
 
 def _check_fit(workload: Workload, profile: Profile) -> None:
     limit = min(profile.prefill.max_model_len, profile.decode.max_model_len)
-    pool = profile.decode.num_kv_blocks * profile.decode.block_size
+    pool = profile.limits(profile.decode).pool_tokens
     name, room = ("max_model_len", limit) if limit <= pool else ("num_kv_blocks", pool)
     lengths = [shape_of(request).length + request.output_len for request in workload.requests]
     count = sum(length > room for length in lengths)

@@ -18,7 +18,7 @@ from baton.core.engine.costs import Terms
 from baton.core.protocol.state import StepRecord
 from baton.errors import SetupError
 from baton.plan.fit import fit_costs
-from baton.plan.profile import FORMAT, VERSION, Capacity, Profile
+from baton.plan.profile import FORMAT, VERSION, CacheShape, Capacity, Profile
 
 _TIMEOUT_S = 600
 _VOCAB_SIZE = 256  # A token's id changes no cost, and every model has these.
@@ -32,6 +32,24 @@ class _Limits(Capacity, frozen=True, kw_only=True, forbid_unknown_fields=False):
     workers_sharing_cores: int = 1
 
 
+class _Cache(Struct, frozen=True):
+    block_bytes: int = 0
+    windows: tuple[int | None, ...] = (None,)
+    state_blocks: int = 0
+    snapshot_interval: int = 0
+    handoff_snapshot_interval: int = 0
+    longest_sequence: int = sys.maxsize
+
+    @property
+    def shape(self) -> CacheShape:
+        return CacheShape(
+            windows=self.windows,
+            state_bytes=self.state_blocks * self.block_bytes,
+            snapshot_interval=self.snapshot_interval or 1,
+            handoff_snapshot_interval=self.handoff_snapshot_interval or 1,
+        )
+
+
 class _Worker(Struct):
     id: str
     role: str
@@ -40,6 +58,7 @@ class _Worker(Struct):
     steps: int = 0
     limits: _Limits | None = None
     kv_bytes_per_token: int = 0
+    cache: _Cache = _Cache()
     recent_steps: list[StepRecord] = []
 
 
@@ -79,6 +98,7 @@ async def measure(url: str, api_key: str | None) -> Profile:
         kernels=before[0].kernels or "",
         date=datetime.now().astimezone().isoformat(timespec="seconds"),
         kv_bytes_per_token=before[0].kv_bytes_per_token,
+        cache=before[0].cache.shape,
         request_s=round(max(0.0, ping_s - costs.predict(Terms(1, 1, 1, 1))), 6),
         costs=costs,
         prefill=prefill,
@@ -114,7 +134,8 @@ def _capacity_of(workers: list[_Worker], role: str) -> Capacity:
 
 def _rounds(workers: list[_Worker], prefill: Capacity, decode: Capacity) -> list[list[Lane]]:
     """A round's lanes run at once."""
-    room = min(min(c.max_model_len, c.num_kv_blocks * c.block_size) for c in (prefill, decode))
+    room = min(prefill.max_model_len, decode.max_model_len)
+    room = min(room, *(worker.cache.longest_sequence for worker in workers))
     num_decoders = max(1, sum(worker.role == "decode" for worker in workers))
 
     def request(length: int, num_out: int, num_shared: int = 0) -> Request:

@@ -1,6 +1,7 @@
 """What a plan knows of a worker, and the JSON file that keeps it."""
 
 import difflib
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -9,11 +10,12 @@ from msgspec import Meta, Struct
 
 from baton.bench.files import Header, read_file, write_file
 from baton.core.engine.costs import Terms
+from baton.core.protocol.limits import Limits
 from baton.errors import SetupError
 from baton.settings.definition import may_differ_by_role
 
 FORMAT = "baton-profile"
-VERSION = 2
+VERSION = 3
 
 _LIMIT = "max_model_len"
 
@@ -61,6 +63,15 @@ class Costs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("row_s must be in the order of its rows")
 
 
+class CacheShape(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a sequence keeps, in the terms of `Limits`."""
+
+    windows: Annotated[tuple[Count | None, ...], Meta(min_length=1, max_length=1024)] = (None,)
+    state_bytes: Annotated[int, Meta(ge=0, lt=2**40)] = 0
+    snapshot_interval: Count = 1
+    handoff_snapshot_interval: Count = 1
+
+
 class Profile(Header, kw_only=True, forbid_unknown_fields=True):
     model: str
     kernels: str
@@ -71,6 +82,31 @@ class Profile(Header, kw_only=True, forbid_unknown_fields=True):
     prefill: Capacity
     decode: Capacity
     workers_sharing_cores: Seats = 1  # The costs are on all their cores. Version 1 lacks this.
+    cache: CacheShape = CacheShape()  # Versions 1 and 2 lack this.
+
+    def limits(self, capacity: Capacity, num_merged: int = 1) -> Limits:
+        """A worker's limits, if so many of its blocks are merged into one."""
+        block_size, cache = capacity.block_size * num_merged, self.cache
+        block_bytes = self.kv_bytes_per_token * block_size / len(cache.windows)
+        interval = math.ceil(cache.snapshot_interval / block_size) * block_size
+        in_handoffs = math.ceil(cache.handoff_snapshot_interval / interval) * interval
+        return Limits(
+            max_model_len=capacity.max_model_len,
+            max_num_seqs=capacity.max_num_seqs,
+            max_num_batched_tokens=capacity.max_num_batched_tokens,
+            block_size=block_size,
+            num_blocks=math.ceil(capacity.num_kv_blocks / num_merged) * len(cache.windows),
+            max_inflight_loads=capacity.max_inflight_loads,
+            max_queued_requests=capacity.max_queued_requests,
+            min_remote_tokens=capacity.min_remote_tokens,
+            steps_in_flight=2,
+            lookahead=True,
+            target_step_s=capacity.target_itl_ms and capacity.target_itl_ms / 1000,
+            windows=tuple(sorted(cache.windows, key=lambda window: window or 0)),
+            state_blocks=math.ceil(cache.state_bytes / block_bytes),
+            snapshot_interval=interval if cache.state_bytes else 0,
+            handoff_snapshot_interval=in_handoffs if cache.state_bytes else 0,
+        )
 
 
 def write_profile(path: Path, profile: Profile) -> None:

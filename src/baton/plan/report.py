@@ -1,5 +1,7 @@
 """Prints a plan."""
 
+from statistics import fmean
+
 from baton.bench.report import describe_failures, figure, new_table, print_table
 from baton.bench.summary import Summary, describe_targets
 from baton.core.engine.costs import Terms
@@ -25,7 +27,9 @@ def print_profile(profile: Profile) -> None:
 
 def print_bandwidth(question: Question) -> None:
     profile, chunk = question.profile, question.profile.prefill.max_num_batched_tokens
-    send_ms = 1000 * chunk * profile.kv_bytes_per_token / question.kv_bytes_per_s
+    num_slots = fmean(min(chunk, window or chunk) for window in profile.cache.windows)
+    num_bytes = num_slots * profile.kv_bytes_per_token + profile.cache.state_bytes
+    send_ms = 1000 * num_bytes / question.kv_bytes_per_s
     rate = f"{question.kv_bytes_per_s / 1e9:.3g} GB/s"
     print(f"At an assumed {rate}, sending the KV of as many takes {figure(send_ms)} ms.")
     if send_ms > _time_chunk_ms(profile):

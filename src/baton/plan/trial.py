@@ -7,7 +7,7 @@ from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple, cast
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from baton.bench.results import Run, Sample
 from baton.bench.summary import Summary, summarize
@@ -30,6 +30,7 @@ _HOP_S = 0.0002
 _NEVER_S = 1e12  # Nothing fails here, and heartbeats would outnumber all other events.
 _BLOCKS_IN_A_PROMPT = 16  # on average, once blocks are merged
 _LEAST_BLOCKS = 256
+_LEAST_SPAN = 8
 _LEAST_IN_A_QUARTER = 25
 _GROWTH = 1.4  # A queue that grows evenly gives 2.3.
 _LEAST_LAG = 0.02  # of the span; a load 4% beyond capacity gives that
@@ -137,7 +138,8 @@ class Trial:
     def _add(self, name: str, role: Role) -> TimedWorker:
         profile = self._question.profile
         capacity = profile.prefill if role == "prefill" else profile.decode
-        hello = _hello(name, _limits(capacity, self._mean_length, self._num_sharing))
+        limits = _limits(profile, capacity, self._mean_length)
+        hello = _hello(name, replace(limits, num_sharing=self._num_sharing))
         send_s = profile.kv_bytes_per_token / self._question.kv_bytes_per_s
         worker = TimedWorker(
             role,
@@ -216,22 +218,12 @@ def _timeouts(capacity: Capacity) -> Timeouts:
     )
 
 
-def _limits(capacity: Capacity, mean_length: float, num_sharing: int) -> Limits:
+def _limits(profile: Profile, capacity: Capacity, mean_length: float) -> Limits:
     """Long prompts get fewer and larger blocks, since each block takes time to simulate."""
     wanted = int(mean_length / _BLOCKS_IN_A_PROMPT / capacity.block_size)
-    most = max(1, min(wanted, capacity.num_kv_blocks // _LEAST_BLOCKS))
-    num_merged = 1 << (most.bit_length() - 1)
-    return Limits(
-        max_model_len=capacity.max_model_len,
-        max_num_seqs=capacity.max_num_seqs,
-        max_num_batched_tokens=capacity.max_num_batched_tokens,
-        block_size=capacity.block_size * num_merged,
-        num_blocks=-(-capacity.num_kv_blocks // num_merged),
-        max_inflight_loads=capacity.max_inflight_loads,
-        max_queued_requests=capacity.max_queued_requests,
-        min_remote_tokens=capacity.min_remote_tokens,
-        steps_in_flight=2,
-        lookahead=True,
-        num_sharing=num_sharing,
-        target_step_s=capacity.target_itl_ms and capacity.target_itl_ms / 1000,
-    )
+    exact = profile.limits(capacity)
+    # A window or a state must still span several blocks, or rounding would add to its memory.
+    spans = [exact.blocks_for(window) for window in exact.windows if window]
+    spans += [exact.state_blocks] if exact.state_blocks else []
+    most = min(wanted, capacity.num_kv_blocks // _LEAST_BLOCKS, *(n // _LEAST_SPAN for n in spans))
+    return profile.limits(capacity, 1 << (max(1, most).bit_length() - 1))

@@ -108,7 +108,7 @@ class TimedWorker(Process):
             if self._steps:
                 self._begin_step()
 
-    def send_kv(self, num_tokens: int) -> float:
+    def send_kv(self, num_tokens: float) -> float:
         """Queue a peer's read behind the earlier ones, and return when it will end."""
         self._sends_end_at = max(self._sends_end_at, self._world.now) + num_tokens * self._send_s
         return self._sends_end_at
@@ -120,13 +120,19 @@ class TimedWorker(Process):
                 self._steps.append(effect.step)  # It begins when those before it have ended.
             case AbandonStep():
                 pass  # Simulated clients never leave, so at most a step of one row could be saved.
-            case ReadKV(offer=offer):
+            case ReadKV():
                 sender = self._network.hosts[effect.link]
                 assert isinstance(sender, TimedWorker)
-                ends_at = sender.send_kv(offer.end - offer.start)
+                ends_at = sender.send_kv(self._count_sent(effect))
                 world.at(ends_at, lambda: self.feed(ReadDone(effect.id)))
             case _:
                 super()._carry_out(effect)
+
+    def _count_sent(self, read: ReadKV) -> float:
+        """The size of a read, in tokens of all layers."""
+        limits = self.engine.limits
+        num_slots = sum(max(0, read.offer.end - start) for start in read.starts)
+        return (num_slots + len(read.blocks.state) * limits.block_size) / len(limits.windows)
 
     def _claim_cores(self, weight: float) -> None:
         if self._cores and (weight or self._weight):

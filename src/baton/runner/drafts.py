@@ -7,7 +7,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from baton.core.protocol.limits import Limits
-from baton.runner.paged import PagedModel, Span
+from baton.core.protocol.step import Snapshot
+from baton.runner.batches import Span, StateUse
+from baton.runner.paged import PagedModel
 from baton.runner.sampler import sample
 from baton.runner.seats import SeatState
 
@@ -63,13 +65,18 @@ class NgramDrafter:
 class ModelDrafter:
     """Samples from a smaller model, with the random numbers that the real one will use.
 
-    Its KV cache uses the same block numbers as the real model's, so the engine's holds cover both.
+    Its KV cache uses the block numbers of the real model's first table, so the engine's holds cover
+    both. If that table has a window, the draft model sees wrong KV before it, and guesses worse.
     Neither a cache hit nor a handoff fills it, so the draft model reads each sequence from its
     start, a part in each step.
+
+    Any recurrent state uses the numbers of the real model's state blocks, and holds only true
+    tokens. Each pass for a further guess therefore runs all the guesses so far.
     """
 
     def __init__(self, model: PagedModel, limits: Limits) -> None:
         self.model = model
+        self._has_state = model.pool.spec.state_bytes > 0
         self._max_rows = limits.max_num_batched_tokens
         # By seat: how many true tokens have KV here, and the drafts that have KV after those.
         self._read: dict[int, tuple[int, list[int]]] = {}
@@ -89,14 +96,22 @@ class ModelDrafter:
                 ends, sample(self.model.decoder.kernels, logits, rows), strict=True
             ):
                 state, num_drafts = wants[i]
-                self._read[state.seat] = (len(state.tokens), drafts[i].copy())
+                kept = [] if self._has_state else drafts[i].copy()
+                self._read[state.seat] = (len(state.tokens), kept)
                 drafts[i].append(token.id)
                 if token.id >= 0 and len(drafts[i]) < num_drafts:
-                    spans[i] = Span(state.seat, ends[i], [token.id], range(1))
+                    spans[i] = self._span(
+                        state, len(state.tokens) + len(kept), drafts[i][len(kept) :], True
+                    )
         return drafts
 
     def release(self, seat: int) -> None:
         self._read.pop(seat, None)
+
+    def warm_up(self, lengths: list[tuple[SeatState, int]]) -> None:
+        spans = [self._span(state, 0, [0] * length, True) for state, length in lengths]
+        rows = [(state.sampling, 0) for state, _ in lengths]
+        sample(self.model.decoder.kernels, self.model.begin(spans).finish(), rows)
 
     def _catch_up(self, wants: Wants) -> dict[int, Span]:
         """A sequence that keeps up lacks one token, or two if all its drafts hit."""
@@ -113,6 +128,12 @@ class ModelDrafter:
             spare -= max(0, len(tokens) - 2)
             self._read[state.seat] = (start + len(tokens), [])
             is_level = start + len(tokens) == len(state.tokens)
-            logit_rows = range(len(tokens) - is_level, len(tokens))
-            spans[i] = Span(state.seat, start, tokens, logit_rows)
+            spans[i] = self._span(state, start, tokens, is_level)
         return spans
+
+    def _span(self, state: SeatState, start: int, tokens: list[int], samples: bool) -> Span:
+        use, end = None, start + len(tokens)
+        if self._has_state:
+            saves = [Snapshot(end, state.state_blocks)] if end <= len(state.tokens) else []
+            use = StateUse(state.state_blocks, 0, 0, saves)
+        return Span(state.seat, start, tokens, range(len(tokens) - samples, len(tokens)), state=use)

@@ -9,7 +9,7 @@ from baton.transport.kv.doors import Door
 from baton.transport.kv.endpoint import Endpoint
 from baton.transport.kv.interface import Transport
 from baton.transport.kv.nixl import NixlTransport
-from baton.transport.kv.pages import find_regions
+from baton.transport.kv.pages import describe_pool
 from baton.transport.kv.tcp import TcpTransport
 
 
@@ -20,11 +20,11 @@ def open_endpoint(
     door: Door,
     on_done: Callable[[ReadDone], None],
 ) -> Endpoint:
-    regions = find_regions(pool.spec, pool.planes, tensor_index)
+    layout = describe_pool(pool.spec, pool.memory, pool.caches, tensor_index)
     transport: Transport
     if settings.kv_transport == "nixl":
-        transport = NixlTransport(regions, on_loopback=door.is_loopback)
+        transport = NixlTransport(pool.memory, on_loopback=door.is_loopback)
     else:
         secret = settings.cluster_secret or ""
-        transport = TcpTransport(regions, pool.stream, secret, settings.peer_timeout, door)
-    return Endpoint(regions, pool.stream, transport, on_done)
+        transport = TcpTransport(pool.memory, pool.stream, secret, settings.peer_timeout, door)
+    return Endpoint(layout, pool.memory, pool.stream, transport, on_done)

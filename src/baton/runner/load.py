@@ -64,7 +64,7 @@ def load_runner(
     return_free_memory()  # Decoding the tensors leaves hundreds of megabytes in the heap.
     dtype = _name(_weight_dtype(settings, weights, device))
     fingerprint = weights.fingerprint | {"weights": weights.close(), "dtype": dtype}
-    return runner, fingerprint | spec.fingerprint | runner.pool.spec.fingerprint
+    return runner, fingerprint | spec.fingerprint | runner.cache_spec.fingerprint
 
 
 def start_runner(
@@ -87,6 +87,10 @@ def start_runner(
             raise SetupError(
                 "The cuda kernels do not support --kv-cache-dtype int8. Leave it out, or use the "
                 "slow --kernels reference."
+            )
+        if kernels.name == "cuda" and not spec.has_only_attention:
+            log.warning(
+                "On a GPU, latent attention and recurrent layers run on the slow reference kernels."
             )
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
         shard = group.shard if group else WHOLE

@@ -3,6 +3,7 @@
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
+from baton.model.part_specs import LatentSpec
 from baton.model.shards import Shard
 from baton.model.spec import ModelSpec
 from baton.settings import Settings
@@ -25,6 +26,7 @@ def check_model(settings: Settings, checkpoint: Checkpoint) -> ModelSpec:
             f"{checkpoint.name} is quantized already, so leave --quantization out, or serve a "
             "16-bit checkpoint."
         )
+    _check_kv_dtype(settings, checkpoint, spec)
     return spec
 
 
@@ -36,7 +38,18 @@ def check_draft(settings: Settings, target: Checkpoint) -> tuple[Checkpoint, Mod
     fewer, more = sorted((_read_vocabulary(target), _read_vocabulary(draft)), key=len)
     if not fewer <= more:
         raise SetupError(f"{name} cannot draft for {target.name}: their vocabularies differ.")
-    return draft, read_config(draft)
+    spec = read_config(draft)
+    if spec.cache("float32").state_bytes and not read_config(target).cache("float32").state_bytes:
+        raise SetupError(f"{name} cannot draft for {target.name}, which has no recurrent layers.")
+    _check_kv_dtype(settings, draft, spec)
+    return draft, spec
+
+
+def _check_kv_dtype(settings: Settings, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    if settings.kv_cache_dtype == "int8" and any(isinstance(m, LatentSpec) for m in spec.mixers):
+        raise SetupError(
+            f"{checkpoint.name} has latent attention, which does not support --kv-cache-dtype int8."
+        )
 
 
 def _read_vocabulary(checkpoint: Checkpoint) -> set[tuple[str, int]]:

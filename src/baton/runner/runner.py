@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.step import Failure, NewSeat, Result, Sampling, Slice, Step, Token
+from baton.core.protocol.step import Blocks, Failure, NewSeat, Result, Sampling, Slice, Step, Token
 from baton.model.decoder import Decoder
+from baton.runner.batches import BlockTables, Span
 from baton.runner.drafts import Drafter, ModelDrafter, NgramDrafter
 from baton.runner.grammars import Grammars, Mask
-from baton.runner.paged import BlockTables, PagedModel, PendingStep, Span
+from baton.runner.paged import PagedModel, PendingStep
 from baton.runner.ranks.group import Group
 from baton.runner.sampler import NO_TOKEN, sample
 from baton.runner.seats import SeatState
@@ -35,13 +36,15 @@ class _Rows:
     masks: list[Mask] = field(default_factory=list)  # under a grammar, one for each sampled row
     first_logit_row: int = 0
 
-    @property
-    def span(self) -> Span:
+    def plan_span(self) -> Span:
         """Rows with prompt logprobs lead a slice. If it also samples, they run up to that row."""
         tokens, num_logprobs = self.tokens + self.drafts, self.slice.num_prompt_logprobs
         first = 0 if num_logprobs else len(self.tokens) - 1
         logit_rows = range(first, len(tokens) if self.samples else num_logprobs)
-        return Span(self.state.seat, self.start, tokens, logit_rows, self.state.variant)
+        use, end = None, self.start + len(self.tokens)
+        if self.slice.blocks.state:
+            use = self.state.use_state(self.slice, self.start, end, len(self.drafts))
+        return Span(self.state.seat, self.start, tokens, logit_rows, self.state.variant, use)
 
     def skip_sampling(self) -> None:
         self.samples = False
@@ -68,11 +71,16 @@ class Runner:
         self._seats: dict[int, SeatState] = {}
         self._tables = BlockTables(limits)
         self._model = PagedModel(decoder, self._tables, limits, kv_dtype, num_blocks, group)
-        self.pool, self.own_pool = self._model.pool, self._model.own_pool
+        self.pool = self._model.pool
+        self.cache_spec = decoder.spec.cache(kv_dtype)  # of the whole model
+        # A table that has fewer layers than the others takes as much memory.
+        self.kv_bytes_per_token = self.cache_spec.block_bytes(1) * len(limits.windows)
         self.load_adapter = self._model.load_adapter
         self._drafter: Drafter = NgramDrafter()
         if draft_decoder is not None:
-            draft_model = PagedModel(draft_decoder, self._tables, limits, kv_dtype, num_blocks)
+            draft_model = PagedModel(
+                draft_decoder, self._tables, limits, kv_dtype, num_blocks, is_draft=True
+            )
             self._drafter = ModelDrafter(draft_model, limits)
 
     @property
@@ -109,7 +117,7 @@ class Runner:
             results = [_accept(part, []) for part in parts]
             return PendingStep(lambda: results)
         self._draft(live)
-        forward = self._model.begin([part.span for part in live], is_abandoned)
+        forward = self._model.begin([part.plan_span() for part in live], is_abandoned)
         return PendingStep(partial(self._finish, forward, parts, live), forward.wait)
 
     @torch.no_grad()
@@ -123,7 +131,8 @@ class Runner:
         """Compile every kernel and take the memory of the largest step. It overwrites block 0."""
         limits = self.limits
         longest = min(limits.max_model_len, limits.pool_tokens)
-        blocks = (0,) * limits.max_blocks_per_seat
+        table = (0,) * limits.max_blocks_per_seat
+        blocks = Blocks((table,) * len(limits.windows), (0,) * limits.state_blocks)
         sampling = Sampling(temperature=1.0, logprobs=20)
 
         def run(slices: list[Slice]) -> None:
@@ -143,9 +152,7 @@ class Runner:
             lengths = [min(share, longest) for share in shares]
             run([Slice(seat, blocks, 0, n, samples=True) for seat, n in enumerate(lengths)])
             if isinstance(self._drafter, ModelDrafter):
-                spans = [Span(seat, 0, [0] * n, range(1)) for seat, n in enumerate(lengths)]
-                logits = self._drafter.model.begin(spans).finish()
-                sample(self.decoder.kernels, logits, [(sampling, 0)] * len(spans))
+                self._drafter.warm_up([(self._seats[seat], n) for seat, n in enumerate(lengths)])
 
         num_tokens = limits.max_num_batched_tokens
         rehearse(limits.max_running, num_tokens)
@@ -155,7 +162,6 @@ class Runner:
             rehearse(1, num_tokens)
             num_tokens //= 2
         self.run(Step(released=tuple(self._seats)))
-        self.pool.write(blocks, 0, 1, self.pool.read(blocks, 0, 1))
 
     def _release(self, seat: int) -> None:
         if (state := self._seats.pop(seat, None)) and state.grammar:
@@ -167,7 +173,8 @@ class Runner:
         state = self._seats[s.seat]
         if state.has_ended:
             return _Rows(s, state, s.start, [], samples=False)
-        self._tables.update(s.seat, s.blocks)
+        self._tables.update(s.seat, s.blocks.tables)
+        state.state_blocks = s.blocks.state
         start = min(s.start, len(state.tokens) - 1)
         part = _Rows(s, state, start, state.tokens[start : start + s.num_tokens], s.samples)
         if s.samples and state.grammar:

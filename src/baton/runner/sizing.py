@@ -1,7 +1,11 @@
 """Fits a worker's limits to its model and to the memory there is."""
 
-import torch
+import math
 
+import torch
+from msgspec.structs import replace
+
+from baton.cache_spec import CacheSpec
 from baton.core.protocol.limits import Limits
 from baton.errors import SetupError
 from baton.host import PROCESS_BYTES, available_memory, count_cores
@@ -11,6 +15,9 @@ from baton.settings import Settings
 from baton.system import describe_size
 
 _MAX_DEFAULT_CPU_POOL = 4 << 30
+_LEAST_SNAPSHOT_INTERVAL = 64
+_SNAPSHOTS_PER_KV = 4  # By default, a sequence's snapshots take up to this many times its KV.
+_KV_PER_HANDOFF_SNAPSHOT = 8  # The snapshots in a handoff add an eighth to its KV.
 
 
 def count_threads(settings: Settings) -> int:
@@ -40,22 +47,20 @@ def fit_limits(
 ) -> Limits:
     """The limits of one rank, which needs `working_bytes` beside its weights and its KV pool."""
     on_cpu = device.type == "cpu"
+    cache, block_size = spec.cache(kv_dtype), settings.block_size
+    state_blocks, num_tables = cache.count_state_blocks(block_size), len(cache.windows)
     shares = (shard.cache(spec, kv_dtype) for shard in shard_of(settings).all_ranks)
-    token_bytes = max(share.bytes_per_token for share in shares)
-    token_bytes += draft.cache(kv_dtype).bytes_per_token if draft else 0
-    block_bytes = token_bytes * settings.block_size
-    whole_block_bytes = spec.cache(kv_dtype).bytes_per_token * settings.block_size
+    sizes = [share.block_bytes(block_size, state_blocks) for share in shares]
+    block_bytes = max(sizes)
+    if draft:
+        block_bytes += draft.cache(kv_dtype).in_first_table().block_bytes(block_size, state_blocks)
     _check_offload(settings, device)
     budget = memory_budget(settings, device)
     spare = budget - weight_bytes - working_bytes
     default_bytes = min(spare // 2, _MAX_DEFAULT_CPU_POOL) if on_cpu else spare
     pool_bytes = settings.kv_cache_memory or max(default_bytes, block_bytes)
-    num_blocks = settings.num_kv_blocks or pool_bytes // block_bytes
-    if num_blocks * settings.block_size < 2:
-        raise SetupError(
-            f"Too little memory: a KV pool of {num_blocks} blocks ({describe_size(block_bytes)} "
-            "each) holds no request. Raise --kv-cache-memory or --num-kv-blocks."
-        )
+    # The setting counts blocks of all layers, each of which is a block of each table.
+    num_blocks = (settings.num_kv_blocks or pool_bytes // block_bytes // num_tables) * num_tables
     if num_blocks * block_bytes > spare:
         working = f", the working memory ({describe_size(working_bytes)})" if working_bytes else ""
         knobs = " or --max-num-batched-tokens, a larger --gpu-memory-utilization"
@@ -67,9 +72,9 @@ def fit_limits(
             f"{describe_size(budget)} on {device}. Use a smaller --kv-cache-memory{knobs}, fewer "
             "workers or a smaller model."
         )
-    pool_tokens, num_stages = num_blocks * settings.block_size, settings.pipeline_parallel_size
-    return Limits(
-        max_model_len=settings.max_model_len or min(spec.max_positions, pool_tokens),
+    num_stages = settings.pipeline_parallel_size
+    limits = Limits(
+        max_model_len=settings.max_model_len or spec.max_positions,
         max_num_seqs=settings.max_num_seqs or (64 if on_cpu else 256),
         max_num_batched_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 8192),
         block_size=settings.block_size,
@@ -82,12 +87,33 @@ def fit_limits(
         steps_in_flight=max(2, num_stages),
         pipeline_parallel_size=num_stages,
         lookahead=num_stages == 1,
-        num_host_blocks=_count_host_blocks(settings, whole_block_bytes),
+        num_host_blocks=_count_host_blocks(settings, sum(sizes)),
         max_loras=settings.max_loras,
         short_context=spec.short_context,
         max_drafts=settings.max_drafts,
         target_step_s=settings.target_itl_ms and settings.target_itl_ms / 1000,
+        windows=cache.windows,
+        state_blocks=state_blocks,
     )
+    if limits.pool_tokens < 2:
+        state = f" Its recurrent state takes {state_blocks:,}, twice." if state_blocks else ""
+        raise SetupError(
+            f"Too little memory: a KV pool of {num_blocks} blocks ({describe_size(block_bytes)} "
+            f"each) holds no request.{state} Raise --kv-cache-memory or --num-kv-blocks."
+        )
+    max_model_len = settings.max_model_len or min(spec.max_positions, limits.pool_tokens)
+    limits = replace(limits, max_model_len=max_model_len)
+    return _space_snapshots(settings, cache, limits) if state_blocks else limits
+
+
+def _space_snapshots(settings: Settings, cache: CacheSpec, limits: Limits) -> Limits:
+    num_tokens = cache.state_bytes / cache.bytes_per_token  # Their KV is as large as a snapshot.
+    default = max(
+        _LEAST_SNAPSHOT_INTERVAL, 2 ** math.ceil(math.log2(num_tokens / _SNAPSHOTS_PER_KV))
+    )
+    interval = limits.blocks_for(settings.snapshot_interval or default) * limits.block_size
+    in_handoffs = math.ceil(_KV_PER_HANDOFF_SNAPSHOT * num_tokens / interval) * interval
+    return replace(limits, snapshot_interval=interval, handoff_snapshot_interval=in_handoffs)
 
 
 def _count_host_blocks(settings: Settings, block_bytes: int) -> int:

@@ -36,7 +36,6 @@ from baton.core.protocol.messages import Hello, Role
 from baton.core.protocol.step import Result, Step
 from baton.errors import SetupError
 from baton.runner.grammars import compile_grammar
-from baton.runner.offload import HostMemory
 from baton.runner.paged import PendingStep
 from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
@@ -66,7 +65,7 @@ class EngineShell:
             role,
             runner.limits,
             settings.timeouts,
-            runner.pool.spec.bytes_per_token,
+            runner.kv_bytes_per_token,
             pool_description=transfers.description,
         )
         self.driver = EngineDriver(
@@ -82,7 +81,6 @@ class EngineShell:
         self._vocabulary = vocabulary
         self._group = group
         self._working = group.working if group else nullcontext
-        self._host = HostMemory(runner.pool, runner.limits)
         self._step_thread = step_thread
         self._copy_thread = ThreadPoolExecutor(1, "copy")
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING, "grammar")
@@ -159,8 +157,10 @@ class EngineShell:
         self._loop.call_soon_threadsafe(self.driver.feed, loaded)
 
     def _copy(self, effect: StoreKV | RestoreKV) -> None:
-        copy = self._host.store if isinstance(effect, StoreKV) else self._host.restore
-        copy(effect.blocks, effect.slots)
+        with self._group.copy_clock.running() if self._group else nullcontext():
+            self._runner.pool.copy(effect)
+        if self._group:
+            self._group.call_all(effect)
         self._loop.call_soon_threadsafe(self.driver.feed, CopyDone(effect.id))
 
     def _guard(self, work: Callable[..., Any], *arguments: Any) -> None:

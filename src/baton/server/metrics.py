@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from aiohttp import web
+from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -166,7 +167,14 @@ class Metrics:
             add("vllm:num_requests_waiting", "Requests not yet running.", num_waiting, **of)
             add("vllm:kv_cache_usage_perc", "The held fraction of the KV pool.", usage, **of)
             add("vllm:num_preemptions_total", "Preemptions.", counters.preemptions, **of)
-            pool = {"block_size": limits.block_size, "num_gpu_blocks": limits.num_blocks}
+            block_bytes = limits.block_bytes(state.kv_bytes_per_token)
+            for kind, count in asdict(state.held_blocks).items():
+                text = "The memory that requests hold in the KV pool."
+                add("baton:kv_held_bytes", text, count * block_bytes, **of, kind=kind)
+            received = counters.blocks_received * block_bytes
+            add("baton:handoff_bytes_total", "Blocks that handoffs have filled.", received, **of)
+            num_blocks = limits.num_blocks // len(limits.windows)
+            pool = {"block_size": limits.block_size, "num_gpu_blocks": num_blocks}
             add(
                 "vllm:cache_config_info",
                 "The KV pool.",

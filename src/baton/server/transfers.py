@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
+from ipaddress import ip_address
 
 import msgspec
+from yarl import URL
 
-from baton.core.protocol.events import ReadDone, Transfer
+from baton.core.protocol.events import OpenReader, ReadDone, Transfer
 from baton.runner.endpoints import open_endpoint
 from baton.runner.pool import KVPool
 from baton.runner.ranks.group import Group
@@ -15,8 +17,11 @@ from baton.transport.kv.doors import Door
 
 
 class Transfers:
-    def __init__(self, settings: Settings, pool: KVPool, host: str, group: Group | None) -> None:
-        """`host` is the address to which the worker's port is bound. This blocks."""
+    def __init__(
+        self, settings: Settings, pool: KVPool, address: tuple[str, int], group: Group | None
+    ) -> None:
+        """The worker's port is bound to `address`. This blocks."""
+        host, port = address
         self.door = Door(host)
         self._post: Callable[[ReadDone], object] = lambda done: None
         followers = group.transfer_channels if group else []
@@ -24,6 +29,10 @@ class Transfers:
         self._endpoint = open_endpoint(settings, pool, 0, self.door, self._ranks.note_done)
         pools = [self._endpoint.pool, *(group.open_pools(host) if group else [])]
         self.description = msgspec.msgpack.encode(pools)
+        if group and pool.spec.is_replicated:
+            own_host = group.address if ip_address(host).is_unspecified else host
+            url = URL.build(scheme="http", host=own_host, port=port)
+            self._ranks.relay(group.shard.tensor_size, OpenReader(str(url), self.description))
 
     def report_to(self, feed: Callable[[ReadDone], None]) -> None:
         """From now on, call `feed` on the running event loop whenever a read ends."""

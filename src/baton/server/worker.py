@@ -61,7 +61,7 @@ async def open_worker(
         if group:
             stack.callback(group.close)
         load = partial(
-            _load, settings, checkpoint, on_progress, group, neighbours, sock.getsockname()[0]
+            _load, settings, checkpoint, on_progress, group, neighbours, sock.getsockname()[:2]
         )
         loading = loop.run_in_executor(step_thread, load)
         if group:  # If a rank is lost while the ranks connect, the loading thread never returns.
@@ -105,12 +105,12 @@ def _load(
     on_progress: Callable[[float], None],
     group: Group | None,
     neighbours: Neighbours,
-    host: str,
+    address: tuple[str, int],
 ) -> tuple[Runner, dict[str, str], Transfers]:
     try:
         with group.working() if group else nullcontext():
             runner, fingerprint = load_runner(settings, checkpoint, on_progress, group, neighbours)
-            transfers = Transfers(settings, runner.own_pool, host, group)
+            transfers = Transfers(settings, runner.pool, address, group)
     except RankLost as error:
         assert group is not None
         raise SetupError(group.explain(error)) from error

@@ -194,6 +194,11 @@ class Settings(BaseModel):
         "Speed", None, "A smaller model that drafts; without one, drafts come from n-gram lookup."
     )
 
+    snapshot_interval: Count | None = _setting(
+        "Speed",
+        None,
+        "Tokens between snapshots of a model's recurrent state, for the prefix cache.",
+    )
     kv_offload_memory: Annotated[ByteSize, Field(ge=0)] | None = _setting(
         "Speed", None, "Host memory for each worker's prefixes that outlast the pool, such as 8GiB."
     )

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton.core.engine.engine import Engine
-from baton.core.protocol.events import Effect, Exit, Launch, Log, Received, Send, Tick
+from baton.core.protocol.events import Copy, Effect, Exit, Launch, Log, ReadKV, Received, Send, Tick
+from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Heartbeat, Submit, find_mismatch
 from baton.core.protocol.state import Phase, Wait
 from baton.core.router.router import Router
@@ -35,10 +36,21 @@ def check_memory(worker: Process, event: Any, effects: list[Effect]) -> None:
     assert isinstance(worker, WorkerProcess)
     pool = worker.engine.cache.pool
     for work in [*worker.in_flight, *(read.effect for read in worker.reader.reads)]:
-        uses = [s.blocks for s in work.step.slices] if isinstance(work, Launch) else [work.blocks]
-        for block in (block for blocks in uses for block in blocks if block not in pool.held):
+        for block in (b for b in _blocks_of(work, worker.spec.limits) if b not in pool.held):
             raise Violation(f"{worker.name} let go of block {block} while a step or copy uses it")
     worker.device.scramble(pool.free)
+
+
+def _blocks_of(work: Launch | Copy | ReadKV, limits: Limits) -> Iterator[int]:
+    """A step does not use what its slices list from before their windows or their start."""
+    if not isinstance(work, Launch):
+        yield from work.blocks.all if isinstance(work, ReadKV) else work.blocks
+        return
+    for s in work.step.slices:
+        for table, window in zip(s.blocks.tables, limits.windows, strict=True):
+            yield from table[max(0, s.start + 1 - window) // limits.block_size if window else 0 :]
+        yield from s.blocks.state
+        yield from (block for at in s.snapshots if at.position >= s.start for block in at.blocks)
 
 
 def check_only_stuck_workers_exit(worker: Process, event: Any, effects: list[Effect]) -> None:
@@ -55,6 +67,8 @@ def check_load_slot_waits(worker: Process, event: Any, effects: list[Effect]) ->
     engine, limits = worker.engine, worker.spec.limits
     if len(engine.table.loads) < limits.max_inflight_loads or engine.status != "serving":
         return
+    if limits.windows[0]:
+        return  # Admission looks for one block, which a short window need not cover.
     for request in engine.table.in_phase[Phase.WAITING]:
         if request.shortage not in (None, Wait.LOAD_SLOT):
             return  # It lacks something else, and those behind it wait for their turn.
@@ -111,7 +125,7 @@ def find_leftovers(process: Process) -> Iterator[str]:
         parts += [machine.receiver, machine.sender, machine.preparation]
         if len(machine.reads.by_id) != len(endless):
             yield f"{len(machine.reads.by_id)} reads"
-        if pool.allocations or pool.held.keys() != {b for read in endless for b in read.blocks}:
+        if pool.allocations or pool.held.keys() != {b for read in endless for b in read.blocks.all}:
             yield f"{len(pool.held)} blocks and {len(pool.allocations)} seats"
     else:
         parts = [machine, machine.streams]

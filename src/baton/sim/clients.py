@@ -1,7 +1,7 @@
 """Sends requests, and holds every answer to the promises."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from baton.core.protocol.events import (
@@ -15,7 +15,7 @@ from baton.core.protocol.events import (
 from baton.core.protocol.messages import Abort, Generation, Outcome, Reason
 from baton.core.router.router import Router
 from baton.core.router.streams import MAX_LOSSES, MAX_STRIKES
-from baton.sim.device import expected_output, expected_prompt_logprobs
+from baton.sim.model import Model, expected_output, expected_prompt_logprobs
 from baton.sim.process import Process
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, Scenario, WorkerTraits
 from baton.sim.world import Violation, World
@@ -57,8 +57,8 @@ class Clients:
         self._streams = count(1)
 
     @property
-    def _models(self) -> set[tuple[int, int | None]]:
-        return {(spec.weights, spec.limits.short_context) for spec in self.booted}
+    def _models(self) -> set[Model]:
+        return {replace(self._scenario.model, weights=spec.weights) for spec in self.booted}
 
     @property
     def unfinished(self) -> list[Client]:
@@ -88,7 +88,7 @@ class Clients:
             if isinstance(effect, DeliverPromptLogprobs):
                 client = self.all[effect.stream]
                 client.is_scored = True
-                expected = [expected_prompt_logprobs(client.generation, *m) for m in self._models]
+                expected = [expected_prompt_logprobs(client.generation, m) for m in self._models]
                 if client.output or effect.tokens not in expected:
                     raise Violation(f"{client.name} got wrong or late scores for its prompt")
             elif isinstance(effect, Deliver | StreamEnded):
@@ -112,9 +112,7 @@ class Clients:
         if effect.tokens:
             client.fed_at = self._world.now
         # All of a reply comes from one version of the weights, whichever that is.
-        expected = [
-            expected_output(client.generation, len(client.output), *m) for m in self._models
-        ]
+        expected = [expected_output(client.generation, len(client.output), m) for m in self._models]
         if client.output not in expected:
             yield f"got the wrong tokens: {client.output}, not one of {expected}"
         is_done = isinstance(effect, StreamEnded) and effect.outcome.reason is Reason.LENGTH
@@ -136,7 +134,7 @@ class Clients:
             return 0
         return max(
             (
-                _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt), *m))
+                _count_common(ours.prompt, g.prompt + expected_output(g, len(ours.prompt), m))
                 for g in (other.generation for other in self.all.values())
                 if g is not ours and (g.salt, g.adapter) == (ours.salt, ours.adapter)
                 for m in self._models

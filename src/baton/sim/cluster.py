@@ -3,8 +3,6 @@
 from dataclasses import replace
 from itertools import count
 
-from msgspec import structs
-
 from baton.core.protocol.events import AddWorker, Effect, Unresponsive
 from baton.core.protocol.messages import Hello, Role
 from baton.core.router.policy import ClusterPolicy, LocalPolicy
@@ -36,6 +34,7 @@ class Cluster:
         self.clients = Clients(self.world, scenario)
         self.workers: dict[str, WorkerProcess] = {}
         self.next_specs: dict[str, WorkerTraits] = {}  # for a scripted worker's next restart
+        self._traits: dict[str, WorkerTraits] = {}  # of each worker's present boot
         self._pids = count(1)
         self._pools: dict[bytes, WorkerProcess] = {}
         self._common_checks = [] if scenario.faults else [check_no_timer_acts]
@@ -71,14 +70,14 @@ class Cluster:
             limits=spec.limits if spec else None,
         )
 
-    def _boot(self, spec: WorkerTraits, role: Role) -> None:
-        spec = replace(
-            spec, limits=structs.replace(spec.limits, short_context=self.scenario.short_context)
-        )
+    def _boot(self, traits: WorkerTraits, role: Role) -> None:
+        model = replace(self.scenario.model, weights=traits.weights)
+        spec = replace(traits, limits=traits.limits_for(model))
+        self._traits[spec.name] = traits
         world, hello = self.world, self._hello(spec.name, spec)
         world.note(spec.name, f"starts as {role} with {spec.limits}")
         timeouts = self.scenario.timeouts
-        worker = WorkerProcess(spec, role, hello, timeouts, world, self.network, self._pools)
+        worker = WorkerProcess(spec, model, role, hello, timeouts, world, self.network, self._pools)
         worker.observers += [check_books, check_memory, check_load_slot_waits]
         worker.observers += [check_fetches_need_a_serving_prefill_worker, FairnessCheck()]
         worker.observers += [check_only_stuck_workers_exit, *self._common_checks]
@@ -92,7 +91,7 @@ class Cluster:
         self.workers[spec.name] = worker
 
     def _restart(self, dead: WorkerProcess) -> None:
-        scenario, spec = self.scenario, self.next_specs.pop(dead.name, dead.spec)
+        scenario, spec = self.scenario, self.next_specs.pop(dead.name, self._traits[dead.name])
         if scenario.restarts_differ:
             spec = draw_worker(self.world.random, spec.name, spec.role, scenario.num_weights)
         self._boot(spec, dead.engine.role)

@@ -1,17 +1,12 @@
-"""A stand-in for the runner, in which wrong KV shows as a wrong token.
-
-Each slot holds a hash of its token, the weights, the adapter and the slot before it. A token is
-drawn from all that its sequence reads back. Python's hashes of integers are the same in every run.
-"""
+"""A stand-in for the runner. It keeps the cache of `model.py` in blocks, as a real one does."""
 
 from dataclasses import dataclass
 
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.messages import Generation
-from baton.core.protocol.step import Adapter, NewSeat, Result, Sampling, Slice, Step, Token
+from baton.core.protocol.step import NO_BLOCK, Adapter, Blocks, NewSeat, Result, Slice, Step, Token
+from baton.sim.model import VOCAB_SIZE, Model, Sequence
 from baton.sim.world import Violation
 
-VOCAB_SIZE = 50
 _GARBAGE = -7
 
 
@@ -23,11 +18,11 @@ class _Seat:
 
 
 class Device:
-    def __init__(self, limits: Limits, acceptance_rate: float, weights: int) -> None:
+    def __init__(self, limits: Limits, acceptance_rate: float, model: Model) -> None:
         self.acceptance_rate = acceptance_rate
         self.adapters: dict[int, Adapter] = {}  # by slot
         self.grammars: set[str] = set()  # those that are compiled
-        self._weights = weights
+        self._model = model
         self.block_size = limits.block_size
         self._memory = [[_GARBAGE] * limits.block_size for _ in range(limits.num_blocks)]
         self._host = [[_GARBAGE] * limits.block_size for _ in range(limits.num_host_blocks)]
@@ -51,7 +46,10 @@ class Device:
         """Stop halfway, and leave wrong KV in the step's rows."""
         self._take_seats(step)
         for s in step.slices:
-            self.spoil(s.blocks, s.start, s.start + s.max_rows)
+            for table in s.blocks.tables:
+                self.spoil(table, s.start, s.start + s.max_rows)
+            unwritten = [b for at in s.snapshots if at.position > s.start for b in at.blocks]
+            self.scramble([*s.blocks.state, *unwritten])
         return [Result()] * len(step.slices)
 
     def _take_seats(self, step: Step) -> None:
@@ -76,55 +74,89 @@ class Device:
         if new.adapter_slot is not None and new.adapter_slot not in self.adapters:
             raise Violation(f"seat {s.seat} needs an adapter that is not loaded")
         adapter = None if new.adapter_slot is None else self.adapters[new.adapter_slot]
-        model = _identify(self._weights, adapter, new.is_long)
         is_deferred = s.samples and _lacks_mask(seat, step_id)
         sampling = new.sampling if s.samples and not is_deferred else None
-        kv = self.read(s.blocks, 0, start)
+        variant = self._model.identify(adapter, new.is_long)
+        sequence = self._load(s.blocks, variant, start, self._first_state(s, start))
+        states = {start: sequence.state}  # by position
         for token in seat.tokens[start : start + s.num_tokens - is_deferred]:
-            _extend(kv, token, model)
-        end, drafts = len(kv), self._draft(new, s.num_drafts if sampling else 0, kv, model)
-        if len(kv) > len(s.blocks) * self.block_size:
-            raise Violation(f"seat {s.seat} has more rows than its blocks hold")
-        self.write(s.blocks, start, kv[start:])
+            sequence.advance(token)
+            states[max(states) + 1] = sequence.state
+        end = max(states)
+        drafts = self._draft(new, s.num_drafts if sampling else 0, sequence, states)
+        for table, kv in zip(s.blocks.tables, sequence.kv, strict=True):
+            if len(kv) > len(table) * self.block_size:
+                raise Violation(f"seat {s.seat} has more rows than its blocks hold")
+            self.write(table, start, kv[start:])
+
+        def read_back(position: int) -> Sequence:
+            return self._load(s.blocks, variant, position, states[position])
+
         positions = range(start + 1, start + 1 + s.num_prompt_logprobs)
-        logprobs = tuple(_score(self.read(s.blocks, 0, at), seat.tokens[at]) for at in positions)
+        logprobs = tuple(read_back(at).score(seat.tokens[at]) for at in positions)
         if sampling is None:
+            self._keep_states(s, states, end)
             return Result(prompt_logprobs=logprobs, is_deferred=is_deferred)
-        sampled = [_draw(self.read(s.blocks, 0, end), sampling)]
+        sampled = [read_back(end).draw(sampling)]
         for draft in drafts:
             if draft != sampled[-1]:
                 break
-            sampled.append(_draw(self.read(s.blocks, 0, end + len(sampled)), sampling))
+            sampled.append(read_back(end + len(sampled)).draw(sampling))
+        self._keep_states(s, states, end + len(sampled) - 1)
         seat.tokens += sampled
         seat.has_ended = sampled[-1] in new.stop_ids
         return Result(tuple(map(Token, sampled)), len(drafts), logprobs)
 
-    def _draft(self, new: NewSeat, num_drafts: int, kv: list[int], model: int) -> list[int]:
-        """Guesses, right as often as `acceptance_rate` says. Right or wrong, they extend `kv`."""
+    def _load(self, blocks: Blocks, variant: int, position: int, state: list[int]) -> Sequence:
+        kv = [self.read(table, 0, position) for table in blocks.tables]
+        return Sequence(self._model, variant, kv, state)
+
+    def _first_state(self, s: Slice, start: int) -> list[int]:
+        source = {at.position: at.blocks for at in s.snapshots}.get(start, s.blocks.state)
+        return self.read_state(source) if start else [0] * self._model.state_size
+
+    def _keep_states(self, s: Slice, states: dict[int, list[int]], end: int) -> None:
+        """`end` is the position after the accepted drafts."""
+        self.write(s.blocks.state, 0, states[end])
+        for position, blocks in ((at.position, at.blocks) for at in s.snapshots):
+            if min(states) < position <= max(states):
+                self.write(blocks, 0, states[position])
+
+    def _draft(
+        self, new: NewSeat, num_drafts: int, sequence: Sequence, states: dict[int, list[int]]
+    ) -> list[int]:
+        """Guesses, right as often as `acceptance_rate` says. Right or wrong, they advance."""
         drafts: list[int] = []
         while new.sampling and len(drafts) < num_drafts:
-            misses = hash((kv[-1], len(drafts))) % 100 >= 100 * self.acceptance_rate
-            draft = (_draw(kv, new.sampling) + misses) % VOCAB_SIZE
+            misses = hash((sequence.kv[0][-1], len(drafts))) % 100 >= 100 * self.acceptance_rate
+            draft = (sequence.draw(new.sampling) + misses) % VOCAB_SIZE
             if draft in new.stop_ids:
                 break
             drafts.append(draft)
-            _extend(kv, draft, model)
+            sequence.advance(draft)
+            states[max(states) + 1] = sequence.state
         return drafts
 
-    def read(self, blocks: tuple[int, ...], start: int, end: int) -> list[int]:
+    def read(self, table: tuple[int, ...], start: int, end: int) -> list[int]:
         size = self.block_size
-        return [self._memory[blocks[at // size]][at % size] for at in range(start, end)]
+        slots = ((table[at // size], at % size) for at in range(start, end))
+        return [_GARBAGE if b == NO_BLOCK else self._memory[b][at] for b, at in slots]
 
-    def write(self, blocks: tuple[int, ...], start: int, kv: list[int]) -> None:
+    def read_state(self, blocks: tuple[int, ...]) -> list[int]:
+        return self.read(blocks, 0, self._model.state_size)
+
+    def write(self, table: tuple[int, ...], start: int, kv: list[int]) -> None:
         for at, value in enumerate(kv, start):
-            self._memory[blocks[at // self.block_size]][at % self.block_size] = value
+            if (block := table[at // self.block_size]) == NO_BLOCK:
+                raise Violation(f"position {at} is written, but has no block")
+            self._memory[block][at % self.block_size] = value
 
     def spoil(self, blocks: tuple[int, ...], start: int, end: int) -> None:
         self.write(blocks, start, [_GARBAGE] * (end - start))
 
     def pad(self, blocks: tuple[int, ...], start: int) -> tuple[int, ...]:
         """Make a whole block table of blocks whose first holds token `start`."""
-        return (len(self._memory),) * (start // self.block_size) + blocks
+        return (NO_BLOCK,) * (start // self.block_size) + blocks
 
     def store(self, blocks: tuple[int, ...], slots: tuple[int, ...]) -> None:
         for block, slot in zip(blocks, slots, strict=True):
@@ -145,53 +177,3 @@ def _lacks_mask(seat: _Seat, step_id: int) -> bool:
     has_grammar = bool(seat.new.sampling and seat.new.sampling.grammar)
     is_first = len(seat.tokens) == seat.new.num_prompt_tokens
     return has_grammar and not is_first and hash((step_id, seat.new.seat)) % 4 == 0
-
-
-def expected_output(
-    generation: Generation, max_tokens: int, weights: int = 0, short_context: int | None = None
-) -> list[int]:
-    """What the request gives with a machine to itself."""
-    output: list[int] = []
-    while len(output) < max_tokens and not (output and output[-1] in generation.stop_ids):
-        tokens = generation.prompt + output
-        if not output or len(tokens) - 1 == short_context:
-            kv, model = _prefill(tokens, generation.adapter, weights, short_context)
-        else:
-            _extend(kv, output[-1], model)
-        output.append(_draw(kv, generation.sampling))
-    return output
-
-
-def expected_prompt_logprobs(
-    generation: Generation, weights: int, short_context: int | None
-) -> tuple[Token, ...]:
-    prompt = generation.prompt
-    kv, _ = _prefill(prompt, generation.adapter, weights, short_context)
-    return tuple(_score(kv[:index], prompt[index]) for index in range(1, len(prompt)))
-
-
-def _prefill(
-    tokens: list[int], adapter: Adapter | None, weights: int, short_context: int | None
-) -> tuple[list[int], int]:
-    """The KV of the tokens, and the model that computed it."""
-    kv: list[int] = []
-    model = _identify(weights, adapter, short_context is not None and len(tokens) > short_context)
-    for token in tokens:
-        _extend(kv, token, model)
-    return kv, model
-
-
-def _identify(weights: int, adapter: Adapter | None, is_long: bool) -> int:
-    return 1000 * is_long + 100 * weights + (int(adapter.digest) if adapter else 0)
-
-
-def _score(kv: list[int], token: int) -> Token:
-    return Token(token, -float(hash((*kv, token)) % 1000))
-
-
-def _extend(kv: list[int], token: int, model: int) -> None:
-    kv.append(hash((kv[-1] if kv else 0, token, model)))
-
-
-def _draw(kv: list[int], sampling: Sampling) -> int:
-    return hash((*kv, sampling.seed, sampling.choice)) % VOCAB_SIZE

@@ -39,6 +39,7 @@ from baton.core.protocol.messages import Hello, Role
 from baton.core.protocol.step import Step
 from baton.core.router.router import Router
 from baton.sim.device import Device
+from baton.sim.model import Model
 from baton.sim.network import End, Network
 from baton.sim.reads import Reader
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerTraits
@@ -145,6 +146,7 @@ class WorkerProcess(Process):
     def __init__(
         self,
         spec: WorkerTraits,
+        model: Model,
         role: Role,
         hello: Hello,
         timeouts: Timeouts,
@@ -159,7 +161,7 @@ class WorkerProcess(Process):
         pools[description] = self
         super().__init__(self.engine, hello, world, network)
         self.spec = spec
-        self.device = Device(spec.limits, spec.acceptance_rate, spec.weights)
+        self.device = Device(spec.limits, spec.acceptance_rate, model)
         self.in_flight: list[Launch | Copy] = []
         self.is_stuck = False
         self.reader = Reader(self, world, network, self.feed, spec.copy_s, spec.can_cancel_reads)

@@ -95,26 +95,39 @@ class Reader:
             self._end(read, "its checksum is wrong")
         else:
             self._copy(read, offer.end)
+            self._copy_state(read)
             self._spoil_rest_of_page(read)
             self._end(read, None)
 
     def _copy(self, read: _Read, end: int) -> None:
-        offer, theirs, ours = read.effect.offer, read.source.device, self._owner.device
-        kv = theirs.read(theirs.pad(offer.blocks, offer.start), read.position, end)
-        ours.write(ours.pad(read.effect.blocks, offer.start), read.position, kv)
+        effect, theirs, ours = read.effect, read.source.device, self._owner.device
+        for start, source, target in zip(
+            effect.starts, effect.offer.blocks.tables, effect.blocks.tables, strict=True
+        ):
+            first = max(start, read.position)
+            kv = theirs.read(theirs.pad(source, start), first, end)
+            ours.write(ours.pad(target, start), first, kv)
         read.position = end
+
+    def _copy_state(self, read: _Read) -> None:
+        if target := read.effect.blocks.state:
+            state = read.source.device.read_state(read.effect.offer.blocks.state)
+            self._owner.device.write(target, 0, state)
 
     def _spoil_rest_of_page(self, read: _Read) -> None:
         """Between equal block sizes whole pages are copied, even past the offer's end."""
-        offer, ours = read.effect.offer, self._owner.device
+        effect, ours = read.effect, self._owner.device
         if (size := ours.block_size) == read.source.device.block_size:
-            blocks = ours.pad(read.effect.blocks, offer.start)
-            ours.spoil(blocks, offer.end, len(blocks) * size)
+            for start, target in zip(effect.starts, effect.blocks.tables, strict=True):
+                table = ours.pad(target, start)
+                ours.spoil(table, max(start, effect.offer.end), len(table) * size)
 
     def _end(self, read: _Read, problem: str | None) -> None:
         if read in self.reads:
             self.reads.remove(read)
-            offer, ours = read.effect.offer, self._owner.device
+            effect, ours = read.effect, self._owner.device
             if problem:
-                ours.spoil(ours.pad(read.effect.blocks, offer.start), offer.start, offer.end)
-            self._on_done(ReadDone(read.effect.id, problem))
+                ours.scramble(list(effect.blocks.state))
+                for start, target in zip(effect.starts, effect.blocks.tables, strict=True):
+                    ours.spoil(ours.pad(target, start), start, effect.offer.end)
+            self._on_done(ReadDone(effect.id, problem))

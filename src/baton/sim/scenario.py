@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Generation, Labels, Role
 from baton.core.protocol.step import Adapter, Sampling
-from baton.sim.device import VOCAB_SIZE, expected_output
+from baton.sim.model import PLAIN, VOCAB_SIZE, Model, expected_output
 
 POISON = VOCAB_SIZE
 """A token that kills whichever worker computes it."""
@@ -49,6 +49,24 @@ class WorkerTraits:
     step_timeout_s: float | None = None  # in place of the scenario's
     prepare_s: float = 0.01  # to compile a grammar or to load an adapter
     weights: int = 0  # Workers with different numbers give different tokens.
+    blocks_per_snapshot: int = 2  # the snapshot interval, if the model has recurrent state
+    snapshots_per_handoff: int = 1  # A handoff includes one in so many of those snapshots.
+
+    def limits_for(self, model: Model) -> Limits:
+        """`limits` describes a pool for one group of layers, which grows by the other groups."""
+        limits = self.limits
+        state_blocks = limits.blocks_for(model.state_size)
+        interval = self.blocks_per_snapshot * limits.block_size if state_blocks else 0
+        return replace(
+            limits,
+            num_blocks=limits.num_blocks * len(model.windows) + 2 * state_blocks,
+            num_host_blocks=limits.num_host_blocks * len(model.windows),
+            short_context=model.short_context,
+            windows=model.windows,
+            state_blocks=state_blocks,
+            snapshot_interval=interval,
+            handoff_snapshot_interval=self.snapshots_per_handoff * interval,
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,7 @@ class Scenario:
     duration_s: float = 2.0  # after this, all trouble is mended
     restarts_differ: bool = False  # A worker may come back with other limits and another speed,
     num_weights: int = 1  # and with any of so many versions of the weights.
-    short_context: int | None = None  # of a model with long rope
+    model: Model = PLAIN
 
     @property
     def faults(self) -> set[str]:
@@ -104,10 +122,11 @@ def draw_scenario(seed: int) -> Scenario:
         step_s=rng.choice([1.0, 3.0]),
         shutdown_s=rng.choice([0.05, 1.0]) if has_faults else LONG_S,
     )
+    model = _draw_model(rng)
     return Scenario(
         seed=seed,
         workers=workers,
-        arrivals=_draw_arrivals(rng, duration_s, len(homes)),
+        arrivals=_draw_arrivals(rng, model, duration_s, len(homes)),
         timeouts=timeouts,
         homes=homes,
         supervised=rng.random() < 0.75,
@@ -116,8 +135,20 @@ def draw_scenario(seed: int) -> Scenario:
         duration_s=duration_s,
         restarts_differ=rng.random() < 0.6,
         num_weights=num_weights,
-        short_context=rng.choice([None, None, None, 9, 16]),
+        model=model,
     )
+
+
+def _draw_model(rng: random.Random) -> Model:
+    """Half of the models have only full attention. The others have windows, state, or both."""
+    short_context = rng.choice([None, None, None, 9, 16])
+    if rng.random() < 0.5:
+        return Model(short_context=short_context)
+    window, state_size = rng.choice([1, 2, 5, 8, 13]), rng.choice([0, 0, 1, 3, 5])
+    mixes: list[tuple[int | None, ...]]
+    mixes = [(None, window), (None, window, window), (None, None, window, 3), (window,)]
+    mixes += [(None,), (None,), (None,), (None, None)] if state_size else []
+    return Model(rng.choice(mixes), state_size, short_context)
 
 
 def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> WorkerTraits:
@@ -153,10 +184,14 @@ def draw_worker(rng: random.Random, name: str, role: Role, num_weights: int) -> 
         acceptance_rate=rng.choice([0.2, 0.7, 1.0]),
         prepare_s=rng.choice([0.001, 0.05, 1.5]),
         weights=rng.randrange(num_weights),
+        blocks_per_snapshot=rng.choice([1, 2, 3, 8]),
+        snapshots_per_handoff=rng.choice([1, 1, 2, 100]),
     )
 
 
-def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> list[Arrival]:
+def _draw_arrivals(
+    rng: random.Random, model: Model, duration_s: float, num_gateways: int
+) -> list[Arrival]:
     stems = [rng.choices(range(VOCAB_SIZE), k=32) for _ in range(3)]
     bursts = [rng.uniform(0, duration_s) for _ in range(rng.randint(1, 5))]
     adapters = [None, *(Adapter(f"adapter-{n}", "", str(n)) for n in (1, 2, 3))]
@@ -172,6 +207,7 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
             stop_ids=frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 2, 10]))),
             priority=rng.choice([0, 0, 0, -1, 1]),
             salt=rng.choice(["", "", "", "tenant"]),
+            system_length=index % 7 * 3,
             sampling=Sampling(temperature=1, seed=rng.randint(0, 2), grammar=rng.choice(grammars)),
             wants_prompt_logprobs=rng.random() < 0.1,
             adapter=rng.choice(adapters),
@@ -181,7 +217,7 @@ def _draw_arrivals(rng: random.Random, duration_s: float, num_gateways: int) -> 
         if arrivals and rng.random() < 0.25:  # The next turn of a chat reads what decoding cached.
             earlier = rng.choice(arrivals)
             last = earlier.generation
-            turn = last.prompt + expected_output(last, last.max_tokens or 8) + prompt[:2]
+            turn = last.prompt + expected_output(last, last.max_tokens or 8, model) + prompt[:2]
             generation = replace(generation, prompt=turn, salt=last.salt, adapter=last.adapter)
             at_s = earlier.at_s + rng.uniform(0, duration_s)
         gateway, num_choices = rng.randrange(num_gateways), rng.choice([1] * 7 + [3])

@@ -15,7 +15,7 @@ from baton.core.protocol.events import (
     Tick,
 )
 from baton.core.protocol.messages import Fetch, Finished, Heartbeat, Output, Submit
-from baton.core.protocol.step import Slice, Token
+from baton.core.protocol.step import Blocks, Slice, Token
 
 
 def describe(item: object) -> str | None:
@@ -47,14 +47,20 @@ def describe(item: object) -> str | None:
             return f"launch step {step.id}: {'; '.join(map(_describe_slice, step.slices))}"
         case StepDone():
             return f"step done: {[_ids(result.tokens) for result in item.results]}"
-        case ReadKV(id, link, offer, blocks):
-            return f"copy {id}: read {offer.start}..{offer.end} from {link} into {list(blocks)}"
+        case ReadKV(id, link, offer, _, blocks):
+            return f"copy {id}: read {offer.start}..{offer.end} from {link} into {_blocks(blocks)}"
     return repr(item)
 
 
 def _describe_slice(s: Slice) -> str:
     drafts = f" and {s.num_drafts} drafts" if s.num_drafts else ""
-    return f"seat {s.seat} {s.start}..{s.end}{drafts} in {list(s.blocks)}"
+    snapshots = "".join(f", snapshot {at.position} in {list(at.blocks)}" for at in s.snapshots)
+    return f"seat {s.seat} {s.start}..{s.end}{drafts} in {_blocks(s.blocks)}{snapshots}"
+
+
+def _blocks(blocks: Blocks) -> str:
+    state = f", state in {list(blocks.state)}" if blocks.state else ""
+    return " ".join(str(list(table)) for table in blocks.tables) + state
 
 
 def _ids(tokens: tuple[Token, ...]) -> list[int]:

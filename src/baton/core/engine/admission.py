@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from baton.core.engine.kv_cache import UNCACHEABLE, KVCache, Prefix
 from baton.core.engine.preparation import Preparation
-from baton.core.engine.receiver import Receiver
+from baton.core.engine.receiver import Receiver, handoff_end
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import EngineEffect, Log
@@ -123,7 +123,10 @@ class Admission:
 
     def _plan_sources(self, request: Request, prefix: Prefix) -> Sources:
         peers = request.peers if request.may_hand_off else ()
-        return Sources(prefix, self._receiver.choose_peer(request, prefix.length, peers))
+        peer = self._receiver.choose_peer(request, prefix.length, peers)
+        if peer and not self._limits.can_resume_anywhere:
+            prefix = self._cache.match(request, handoff_end(request))
+        return Sources(prefix, peer)
 
     def _commit(self, request: Request, sources: Sources) -> Wait | None:
         """Reserve the request's memory, and start whatever fills it."""

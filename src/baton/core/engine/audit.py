@@ -1,14 +1,16 @@
 """Recomputes a worker's bookkeeping from its requests, and lists every disagreement."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from baton.core.engine.blocks import OWNER, Allocation
 from baton.core.engine.in_flight import CopyKind
+from baton.core.engine.matching import key_of
 from baton.core.engine.request import Request, by_order
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.state import QUEUED, Phase
+from baton.core.protocol.step import NO_BLOCK
 
 if TYPE_CHECKING:
     from baton.core.engine.engine import Engine
@@ -102,7 +104,8 @@ def _holds(engine: "Engine", requests: list[Request]) -> Iterator[str]:
 
 def _blocks(engine: "Engine") -> Iterator[str]:
     pool = engine.cache.pool
-    tables = [a.blocks for a in pool.allocations.values()]
+    tables: list[Sequence[int]] = [a.held for a in pool.allocations.values()]
+    tables += [copy.blocks for copy in engine.in_flight.copies.values()]
     tables += [read.blocks for read in engine.reads.stranded]
     if Counter(block for table in tables for block in table) != Counter(pool.held):
         yield "the counts of held blocks differ from the allocations"
@@ -193,7 +196,7 @@ def _rows(engine: "Engine") -> Iterator[str]:
 
 
 def _progress(engine: "Engine", request: Request) -> Iterator[str]:
-    allocation, block_size = request.allocation, engine.limits.block_size
+    allocation = request.allocation
     if (allocation is None) != (request.phase in QUEUED):
         yield "has memory" if allocation else "has no memory"
     known, most = len(request.tokens), max(len(request.tokens), request.max_length - 1)
@@ -201,12 +204,30 @@ def _progress(engine: "Engine", request: Request) -> Iterator[str]:
         yield f"has {request.num_computed} tokens computed and {request.num_scheduled} scheduled"
     if allocation is None:
         return
-    if request.num_scheduled > len(allocation.blocks) * block_size:
+    if request.num_scheduled > engine.cache.capacity(request):
         yield "has more tokens scheduled than its blocks hold"
-    for index, block in enumerate(allocation.blocks):
-        digest = engine.cache.pool.hash_of.get(block)
-        if index >= request.num_computed // block_size:
-            if digest is not None or engine.cache.pool.held.get(block, 0) > 1:
-                yield f"shares block {block} before it is written"
-        elif digest is not None and [digest] != request.hashes[index : index + 1]:
+    yield from _contents(engine, request, allocation)
+
+
+def _contents(engine: "Engine", request: Request, allocation: Allocation) -> Iterator[str]:
+    """A block is in the prefix cache only once it is written, and only under its own key."""
+    limits, hash_of = engine.limits, engine.cache.pool.hash_of
+    restores = engine.in_flight.copies_of(CopyKind.RESTORE, request).values()
+    # The blocks between those that are being restored may come from the pool.
+    num_known = max([request.num_computed, *(copy.end for copy in restores if copy.is_current)])
+    tables = allocation.blocks.tables
+    cells = [(row, i, block) for i, table in enumerate(tables) for row, block in enumerate(table)]
+    for position, blocks in allocation.snapshots.items():
+        row = position // limits.block_size - 1
+        cells += [(row, i, block) for i, block in enumerate(blocks, len(tables))]
+    for row, column, block in (cell for cell in cells if cell[2] in hash_of):
+        if row >= num_known // limits.block_size:
+            yield f"shares block {block} before it is written"
+        elif hash_of[block] != key_of(request.hashes[row], column):
             yield f"holds block {block}, which is another prefix's"
+    if not hash_of.keys().isdisjoint(allocation.blocks.state):
+        yield "shares the state that its steps overwrite"
+    starts = limits.window_starts(request.num_computed)
+    for table, start in zip(tables, map(min, starts, request.wanted_from or starts), strict=True):
+        if any(block != NO_BLOCK for block in table[: start // limits.block_size]):
+            yield "holds a block that has left its window"

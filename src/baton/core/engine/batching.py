@@ -102,7 +102,7 @@ class Batcher:
         drafts = self._take_drafts(requests, budget) if self._limits.max_drafts else {}
         for request in requests:
             request.scheduled_at = self._context.now
-        return {r: _slice(r, 1 + extras.get(r, 0), drafts.get(r, 0)) for r in requests}
+        return {r: self._slice(r, 1 + extras.get(r, 0), drafts.get(r, 0)) for r in requests}
 
     def weigh(self, slices: dict[Request, Slice]) -> float:
         """The claim of a planned step to shared cores. See `sharing.py`."""
@@ -138,7 +138,7 @@ class Batcher:
     def _reserve_row(self, request: Request) -> bool:
         """Whether the request has a next row, and a block for it. This never preempts."""
         if request.num_scheduled < len(request.tokens):
-            return len(request.tokens) <= self._cache.capacity(request)
+            return request.num_scheduled < self._cache.capacity(request)
         # A step in flight will sample its next token, and the runner can go on from there.
         end = request.num_scheduled + 1
         if not self._limits.lookahead or end >= self._horizon(request):
@@ -155,7 +155,8 @@ class Batcher:
         """How many of these drafts get blocks. Each request keeps a block spare for its output."""
         first = request.num_scheduled + 1
         end = min(first + num_drafts, self._horizon(request) - 1)
-        return max(0, self._cache.extend(request, end, num_spare=len(self._holders)) - first)
+        num_spare = len(self._holders) * len(self._limits.windows)
+        return max(0, self._cache.extend(request, end, num_spare) - first)
 
     def _spare_seconds(self, requests: list[Request], base: Terms) -> float:
         """The time that prompts and drafts may add to a step that has the terms `base` so far."""
@@ -176,7 +177,8 @@ class Batcher:
     def _take_prompt(self, request: Request, budget: _Budget) -> int:
         """How many rows a prompt gets beyond its first."""
         has_logits, start = request.prompt_logprobs is not None, request.num_scheduled
-        extra = budget.attend(min(request.num_unscheduled - 1, budget.rows), start + 1)
+        end = min(len(request.tokens), self._cache.capacity(request))
+        extra = budget.attend(min(end - start - 1, budget.rows), start + 1)
         if has_logits:
             extra = min(extra, budget.logit_rows)
         if budget.seconds < math.inf:
@@ -213,6 +215,22 @@ class Batcher:
             budget.seconds -= count * round_s / len(streams)
         return drafts
 
+    def _slice(self, request: Request, num_rows: int, num_drafts: int) -> Slice:
+        allocation, length, start = request.allocation, len(request.tokens), request.num_scheduled
+        assert allocation is not None
+        end, has_logits = start + num_rows, request.prompt_logprobs is not None
+        has_state = bool(allocation.blocks.state)
+        return Slice(
+            allocation.seat,
+            allocation.blocks,
+            start,
+            num_rows,
+            length <= end < request.max_length,
+            num_drafts,
+            max(0, min(end, length - 1) - start) if has_logits else 0,
+            self._cache.snapshots.plan(request, num_rows + num_drafts) if has_state else (),
+        )
+
     def _row_seconds(self, position: float, has_logits: bool) -> float:
         row = Terms(rows=1, pairs=position, context=1, logit_rows=has_logits, steps=0)
         return self._costs.predict(row)
@@ -241,14 +259,3 @@ def _count_pairs(num_rows: int, start: int) -> float:
 def _one_row_each(requests: list[Request]) -> Terms:
     context = sum(request.num_scheduled + 1 for request in requests)
     return Terms(len(requests), context, context, len(requests))
-
-
-def _slice(request: Request, num_rows: int, num_drafts: int) -> Slice:
-    allocation, length, start = request.allocation, len(request.tokens), request.num_scheduled
-    assert allocation is not None
-    end = start + num_rows
-    samples = length <= end < request.max_length
-    num_logprobs = 0 if request.prompt_logprobs is None else max(0, min(end, length - 1) - start)
-    return Slice(
-        allocation.seat, allocation.blocks, start, num_rows, samples, num_drafts, num_logprobs
-    )

@@ -1,11 +1,14 @@
 """Seats, KV blocks and the prefix cache. Memory returns when its last hold ends."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 
 from baton.core.engine.adapters import AdapterSlots
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.state import Wait
+from baton.core.protocol.step import NO_BLOCK, Blocks
 
 OWNER = "request"
 """The hold of the request itself. The others are named for a step or a copy in flight."""
@@ -14,10 +17,18 @@ OWNER = "request"
 @dataclass(eq=False, slots=True)
 class Allocation:
     seat: int
-    blocks: tuple[int, ...]
-    num_published: int  # leading blocks that the prefix cache has been offered
     holds: set[str]
-    adapter_slot: int | None = None
+    adapter_slot: int | None
+    blocks: Blocks = field(default_factory=lambda: Blocks(()))
+    snapshots: dict[int, tuple[int, ...]] = field(default_factory=dict)  # by position
+    num_published: int = 0  # leading blocks of each table that the prefix cache has been offered
+
+    @property
+    def held(self) -> list[int]:
+        """All its blocks, those of the earliest tokens first."""
+        rows = zip_longest(*self.blocks.tables, fillvalue=NO_BLOCK)
+        parts = chain(*rows, *self.snapshots.values(), self.blocks.state)
+        return [block for block in parts if block != NO_BLOCK]
 
 
 class BlockPool:
@@ -31,8 +42,8 @@ class BlockPool:
         self.num_touched = 0  # Blocks from this one on are free and have never been used.
         self.free: list[int] = []
         self.cached: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
-        self.held: dict[int, int] = {}  # by how many allocations and stranded reads
-        self.block_of: dict[bytes, int] = {}
+        self.held: dict[int, int] = {}  # by how many allocations, copies and stranded reads
+        self.block_of: dict[bytes, int] = {}  # by the keys of `matching.py`
         self.hash_of: dict[int, bytes] = {}
 
     @property
@@ -48,63 +59,50 @@ class BlockPool:
         """Whether some memory waits only for a step or a copy to end."""
         return any(OWNER not in allocation.holds for allocation in self.allocations.values())
 
-    def match(self, hashes: list[bytes]) -> list[int]:
-        """The blocks of the longest prefix that is written."""
-        blocks = []
-        for digest in hashes:
-            if (block := self.block_of.get(digest)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def allocate(self, shared: list[int], num_new: int, adapter: str | None) -> Allocation | Wait:
+        """Take a seat and the adapter's slot, and pin `shared`, if `num_new` blocks then remain.
 
-    def allocate(
-        self, prefix: list[int], num_blocks: int, num_spare: int, adapter: str | None
-    ) -> Allocation | Wait:
-        """Take a seat, the adapter's slot, and `num_blocks` blocks that begin with `prefix`.
-
-        `num_spare` more blocks must remain. If anything is short, that is returned instead.
+        If anything is short, that is returned instead. The caller gives the allocation its blocks.
         """
-        num_new = num_blocks - len(prefix)
-        num_revived = sum(block in self.cached for block in prefix)
         if not self.free_seats:
             return Wait.SEAT
-        if num_new + num_revived + num_spare > self.num_available:
+        if num_new + sum(block in self.cached for block in shared) > self.num_available:
             return Wait.KV_BLOCKS
         slot = None
         if adapter is not None:
             slot = self.adapters.find(adapter)
             assert slot is not None, "an adapter is loaded before its request is admitted"
             self.adapters.take(slot, adapter)
-        for block in prefix:
-            self.cached.pop(block, None)
-            self.held[block] = self.held.get(block, 0) + 1
-        blocks = (*prefix, *(self._take() for _ in range(num_new)))
-        allocation = Allocation(self.free_seats.pop(), blocks, len(prefix), {OWNER}, slot)
+        self.pin(shared)
+        allocation = Allocation(self.free_seats.pop(), {OWNER}, slot)
         self.allocations[allocation.seat] = allocation
         return allocation
 
-    def grow(self, allocation: Allocation) -> None:
-        allocation.blocks = (*allocation.blocks, self._take())
+    def take(self, count: int) -> tuple[int, ...]:
+        """Hold so many available blocks. Cached ones are evicted if too few are free."""
+        return tuple([self._take_one() for _ in range(count)])
 
-    def publish(self, allocation: Allocation, hashes: list[bytes], num_written: int) -> None:
-        """Let other requests find the first `num_written` blocks."""
-        for index in range(allocation.num_published, num_written):
-            block, digest = allocation.blocks[index], hashes[index]
-            if self.block_of.setdefault(digest, block) == block:
-                self.hash_of[block] = digest
-        allocation.num_published = num_written
+    def publish(self, block: int, key: bytes) -> None:
+        """Let other requests find a written block. It replaces a duplicate that nobody holds."""
+        if (duplicate := self.block_of.get(key)) is not None:
+            if duplicate in self.held:
+                return
+            del self.cached[duplicate], self.hash_of[duplicate]
+            self.free.append(duplicate)
+        self.block_of[key], self.hash_of[block] = block, key
 
     def drop_hold(self, allocation: Allocation, name: str) -> None:
         allocation.holds.remove(name)
         if not allocation.holds:
             self._release(allocation)
 
-    def pin(self, blocks: tuple[int, ...]) -> None:
-        """Keep these held blocks out of use, even after their allocation is released."""
+    def pin(self, blocks: Sequence[int]) -> None:
+        """Keep these cached or held blocks as they are, until `unpin`."""
         for block in blocks:
-            self.held[block] += 1
+            self.cached.pop(block, None)
+            self.held[block] = self.held.get(block, 0) + 1
 
-    def unpin(self, blocks: tuple[int, ...]) -> None:
+    def unpin(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # The last block is evicted first.
             self.held[block] -= 1
             if self.held[block]:
@@ -117,7 +115,7 @@ class BlockPool:
 
     def flush(self) -> int:
         """Forget every written block that no request holds. Returns how many."""
-        kept = {b for a in self.allocations.values() if OWNER in a.holds for b in a.blocks}
+        kept = {b for a in self.allocations.values() if OWNER in a.holds for b in a.held}
         dropped = [block for block in self.hash_of if block not in kept]
         for block in dropped:
             del self.block_of[self.hash_of.pop(block)]
@@ -125,7 +123,7 @@ class BlockPool:
         self.cached.clear()
         return len(dropped)
 
-    def _take(self) -> int:
+    def _take_one(self) -> int:
         if self.free:
             block = self.free.pop()
         elif self.num_touched < self.num_blocks:
@@ -142,4 +140,4 @@ class BlockPool:
         self.free_seats.append(allocation.seat)
         if allocation.adapter_slot is not None:
             self.adapters.give_back(allocation.adapter_slot)
-        self.unpin(allocation.blocks)
+        self.unpin(allocation.held)

@@ -88,7 +88,7 @@ class Engine:
         self.in_flight = in_flight = InFlight(context, timeouts, pool)
         self.cache = cache = KVCache(context, limits, pool, in_flight, counters)
         self.links = Links(self.context, timeouts, self._heartbeat, self._receive, self._link_lost)
-        self.sender = Sender(context, limits, table, in_flight, kv_bytes_per_token)
+        self.sender = Sender(context, limits, table, cache, in_flight, kv_bytes_per_token)
         self.reads = reads = Reads(context, limits, timeouts, pool, in_flight, self.links)
         self.receiver = receiver = Receiver(
             context, limits, timeouts, table, cache, reads, self.links, counters, self._requeue
@@ -198,6 +198,7 @@ class Engine:
             num_prompt_tokens=len(generation.prompt),
             max_length=len(generation.prompt) + generation.max_tokens,
             salt=generation.salt,
+            system_length=generation.system_length,
             order_key=(
                 generation.priority,
                 self.context.now - submit.age_s,
@@ -214,38 +215,47 @@ class Engine:
             peers=submit.peers,
             is_long=limits.is_long(len(tokens)),
         )
-        refusal = self._refuse(len(generation.prompt), generation.max_tokens, submit.queue_s)
+        sizes = len(generation.prompt), generation.max_tokens, limits.pool_tokens
+        refusal = self._refuse(*sizes, submit.queue_s)
         self._enter(request, refusal, submit.queue_s)
 
     def _fetch(self, link: str, fetch: Fetch) -> None:
+        limits, length = self.limits, len(fetch.tokens)
+        windows = limits.window_starts(length, fetch.block_size)
         request = Request(
             link=link,
             id=fetch.id,
             labels=fetch.labels,
             tokens=fetch.tokens,
-            num_prompt_tokens=len(fetch.tokens),
-            max_length=len(fetch.tokens),
+            num_prompt_tokens=length,
+            max_length=length,
             salt=fetch.salt,
+            system_length=fetch.system_length,
             order_key=(fetch.priority, self.context.now - fetch.age_s, self.context.mint_id()),
             may_hand_off=True,
             adapter=fetch.adapter,
             room=fetch.room,
             is_long=fetch.is_long,
             num_offered=fetch.start,
+            wanted_from=tuple([max(fetch.start, start) for start in windows]),
         )
         if link not in self._newest_ids:
             self.context.send(link, self._pool_info)
         self._newest_ids[link] = fetch.id
         queue_s = self.timeouts.queue_s
-        refusal = self._refuse_fetches() or self._refuse(len(fetch.tokens), 0, queue_s)
+        # The owner's windows start up to one of its blocks earlier than ours.
+        pool_tokens = limits.longest_sequence(max(limits.window_lead, fetch.block_size))
+        refusal = self._refuse_fetches() or self._refuse(length, 0, pool_tokens, queue_s)
         self._enter(request, refusal, queue_s)
 
-    def _refuse(self, num_tokens: int, max_tokens: int, queue_s: float | None) -> Outcome | None:
+    def _refuse(
+        self, num_tokens: int, max_tokens: int, pool_tokens: int, queue_s: float | None
+    ) -> Outcome | None:
         limits = self.limits
         if self._draining:
             return outcomes.SHUTTING_DOWN
         if refusal := outcomes.refuse_oversize(
-            num_tokens, max_tokens, limits.max_model_len, limits.pool_tokens
+            num_tokens, max_tokens, limits.max_model_len, pool_tokens
         ):
             return refusal
         # A resumed stream was accepted long ago, and has been admitted elsewhere.

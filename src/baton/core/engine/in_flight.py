@@ -39,6 +39,7 @@ class Work(Struct, frozen=True):
 class CopyWork(Work, frozen=True):
     kind: CopyKind
     end: int  # The copy covers the request's tokens up to this one.
+    blocks: tuple[int, ...]  # It pins them, since the allocation may drop some or lack them.
 
 
 class InFlight:
@@ -112,19 +113,22 @@ class InFlight:
         self._watch("step", len(self.steps))
         return step, parts
 
-    def begin_copy(self, kind: CopyKind, request: Request, end: int) -> tuple[int, tuple[int, ...]]:
-        """Returns the copy's id and the blocks that it holds."""
+    def begin_copy(
+        self, kind: CopyKind, request: Request, end: int, blocks: tuple[int, ...]
+    ) -> int:
+        """Returns the copy's id."""
         id = self._context.mint_id()
-        allocation = _hold(request, f"copy {id}")
-        self.copies[id] = CopyWork(request, allocation, kind, end)
+        self.copies[id] = CopyWork(request, _hold(request, f"copy {id}"), kind, end, blocks)
+        self._pool.pin(blocks)
         if kind in (CopyKind.READ, CopyKind.RESTORE):
             request.num_scheduled = end
         if kind in _LOCAL_COPIES and self._count_local_copies() == 1:
             self._watch("copy", 1)
-        return id, allocation.blocks
+        return id
 
     def end_copy(self, id: int) -> CopyWork:
         copy = self.copies.pop(id)
+        self._pool.unpin(copy.blocks)
         self._pool.drop_hold(copy.allocation, f"copy {id}")
         if copy.kind in _LOCAL_COPIES:
             self._watch("copy", self._count_local_copies())

@@ -1,7 +1,6 @@
 """The second tier of the prefix cache, in host memory."""
 
 from collections import OrderedDict
-from itertools import takewhile
 
 
 class HostTier:
@@ -14,10 +13,6 @@ class HostTier:
     def __init__(self, num_slots: int) -> None:
         self.num_slots = num_slots
         self.slot_of: OrderedDict[bytes, int] = OrderedDict()  # in the order of eviction
-
-    def match(self, hashes: list[bytes]) -> list[int]:
-        """The slots of the leading blocks that are here."""
-        return [self.slot_of[digest] for digest in takewhile(self.slot_of.__contains__, hashes)]
 
     def place(self, hashes: list[bytes]) -> dict[int, int]:
         """Make room for a prefix. Returns the slot for each index that was not here already."""

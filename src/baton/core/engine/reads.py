@@ -26,6 +26,7 @@ from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.links import Links
 from baton.core.protocol.messages import Offer
 from baton.core.protocol.state import Wait
+from baton.core.protocol.step import Blocks
 
 _CANCEL_SHARE = 0.25  # A cancelled read has this share of the peer timeout to end.
 
@@ -68,11 +69,12 @@ class Reads:
     def of_handoff(self, id: int) -> list[Read]:
         return [read for read in self.by_id.values() if read.offer.id == id]
 
-    def begin(self, request: Request, peer: str, offer: Offer) -> None:
-        id, blocks = self._in_flight.begin_copy(CopyKind.READ, request, offer.end)
-        blocks = blocks[self._limits.block_range(offer.start, offer.end)]
-        self.by_id[id] = Read(id, peer, offer, blocks)
-        self._context.emit(ReadKV(id, peer, offer, blocks))
+    def begin(
+        self, request: Request, peer: str, offer: Offer, starts: tuple[int, ...], blocks: Blocks
+    ) -> None:
+        id = self._in_flight.begin_copy(CopyKind.READ, request, offer.end, blocks.all)
+        self.by_id[id] = Read(id, peer, offer, blocks.all)
+        self._context.emit(ReadKV(id, peer, offer, starts, blocks))
         if len(self._running_from(peer)) == 1:
             self._watch(peer)
 

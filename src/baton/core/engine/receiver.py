@@ -19,6 +19,10 @@ answers `Confirmed`. For example, a prompt has 100 tokens, of which 32 are cache
 When a handoff fails, the confirmed KV is kept, and the rest comes from the next prefill worker or
 is computed here. If a read is still in flight then, the request cannot stay in blocks that the read
 may overwrite. It is admitted again, and finds its confirmed blocks in the prefix cache.
+
+Windows and recurrent state arrive only as they are after the last token, apart from a snapshot now
+and then. A request of such a model is therefore always admitted again when its handoff ends early,
+and goes on from the last position for which the prefix cache has everything.
 """
 
 from collections.abc import Callable
@@ -77,7 +81,7 @@ class Receiver:
 
     def choose_peer(self, request: Request, start: int, peers: tuple[str, ...]) -> str | None:
         """Whom to ask for the tokens from `start` on; None if it is better to compute them."""
-        if _end(request) - start < self._limits.min_remote_tokens:
+        if handoff_end(request) - start < self._limits.min_remote_tokens:
             return None
         usable = (url for url in peers if self._links.want(url, _REDIAL_FOR_S).problem is None)
         return next(usable, None)
@@ -89,11 +93,13 @@ class Receiver:
         fetch = Fetch(
             id=handoff.id,
             labels=request.labels,
-            tokens=request.tokens[: _end(request)],
+            tokens=request.tokens[: handoff_end(request)],
             start=start,
+            block_size=self._limits.block_size,
             is_long=request.is_long,
             priority=request.priority,
             salt=request.salt,
+            system_length=request.system_length,
             adapter=request.adapter,
             room=request.room,
             age_s=self._context.now - request.born_at,
@@ -109,19 +115,29 @@ class Receiver:
 
     def read(self, handoff: Handoff, offer: Offer) -> None:
         request = handoff.request
-        if not request.num_scheduled == offer.start < offer.end <= _end(request):
+        if not request.num_scheduled == offer.start < offer.end <= handoff_end(request):
             self.fail(handoff, f"it offered tokens {offer.start} to {offer.end} out of turn")
             return
+        if self._limits.state_blocks and offer.end == handoff_end(request):
+            assert request.allocation is not None
+            state = request.allocation.blocks.state
+        else:
+            state = self._place_snapshot(request, offer)
         # A token counts as cached only if the prefill worker did not have to compute it either.
         request.cap_cached(offer.num_cached)
-        self._reads.begin(request, handoff.peer, offer)
+        windows = self._limits.window_starts(handoff_end(request))
+        starts = tuple([max(offer.start, start) for start in windows])
+        blocks = self._cache.blocks_of(request, starts, offer.end, state)
+        self._reads.begin(request, handoff.peer, offer, starts, blocks)
         self._await_kv(handoff)
 
     def end_read(self, id: int, problem: str | None) -> None:
-        if handoff := self.handoffs.get(self._reads.end(id).offer.id):
+        read = self._reads.end(id)
+        if handoff := self.handoffs.get(read.offer.id):
             if problem:
                 self.fail(handoff, problem)
             else:
+                self._counters.blocks_received += len(read.blocks)
                 self.settle(handoff.request)
 
     def commit(self, handoff: Handoff, end: int) -> None:
@@ -131,7 +147,7 @@ class Receiver:
             self.fail(handoff, f"it confirmed {end} tokens out of turn")
             return
         self._cache.commit(request, end)
-        if end == _end(request):
+        if end == handoff_end(request):
             self._close(handoff, HandoffEnd.COMPLETED)
             self.settle(request)
         else:
@@ -164,7 +180,7 @@ class Receiver:
             f"The handoff of {request.labels.response_id} from {handoff.peer} failed: "
             f"{problem.rstrip('.')}. {peer or 'This worker'} will compute the rest."
         )
-        if self._reads.of_handoff(handoff.id):
+        if self._reads.of_handoff(handoff.id) or not self._limits.can_resume_anywhere:
             request.peers, request.may_hand_off = handoff.untried, bool(peer)
             self._requeue(request)
         elif peer:
@@ -190,7 +206,11 @@ class Receiver:
         if (ours + (beat.load_of_others if beat else 0)) * slack <= here:
             return False
         self._close(last, HandoffEnd.RECLAIMED)
-        self.settle(last.request)
+        if self._limits.can_resume_anywhere:
+            self.settle(last.request)
+        else:
+            last.request.may_hand_off = False
+            self._requeue(last.request)
         return True
 
     def cancel(self, request: Request) -> None:
@@ -202,6 +222,11 @@ class Receiver:
 
     def _handoffs_with(self, peer: str) -> list[Handoff]:
         return [handoff for handoff in self.handoffs.values() if handoff.peer == peer]
+
+    def _place_snapshot(self, request: Request, offer: Offer) -> tuple[int, ...]:
+        assert request.allocation is not None
+        snapshots = self._cache.snapshots
+        return snapshots.add(request.allocation, offer.end) if offer.blocks.state else ()
 
     def _report_taken(self, handoff: Handoff) -> None:
         """KV is committed in order, so a read waits for earlier ones and for the host tier."""
@@ -228,6 +253,6 @@ class Receiver:
             self._context.send(handoff.peer, Cancel(handoff.id))
 
 
-def _end(request: Request) -> int:
+def handoff_end(request: Request) -> int:
     """Prefill stops one token short, so that only decode samples."""
     return len(request.tokens) - 1

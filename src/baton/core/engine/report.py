@@ -1,6 +1,7 @@
 """Takes a snapshot of a worker, for /state, /metrics and the dashboard."""
 
-from itertools import pairwise
+from collections.abc import Iterable
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from baton.core.engine.request import Request
 from baton.core.protocol.messages import Inspect
 from baton.core.protocol.state import (
+    HeldBlocks,
     Phase,
     PhaseSpan,
     RequestState,
@@ -17,6 +19,7 @@ from baton.core.protocol.state import (
     WorkerState,
     shorten,
 )
+from baton.core.protocol.step import NO_BLOCK
 
 if TYPE_CHECKING:
     from baton.core.engine.engine import Engine
@@ -37,10 +40,11 @@ def report(engine: "Engine", inspect: Inspect) -> WorkerState:
         num_free_blocks=pool.num_free,
         num_cached_blocks=len(pool.cached),
         num_held_blocks=len(pool.held),
+        held_blocks=_count_held(engine),
         num_host_blocks=len(engine.cache.host.slot_of),
         num_held_adapter_slots=sum(map(bool, pool.adapters.num_users)),
         num_stranded_transfers=engine.reads.num_stranded_handoffs,
-        num_stranded_bytes=len(stranded) * engine.limits.block_size * engine.kv_bytes_per_token,
+        num_stranded_bytes=len(stranded) * engine.limits.block_bytes(engine.kv_bytes_per_token),
         peers={
             link.name: link.problem or link.state
             for link in engine.links.by_name.values()
@@ -50,6 +54,23 @@ def report(engine: "Engine", inspect: Inspect) -> WorkerState:
         timelines=None if response_id is None else _timelines(engine, response_id),
         recent_steps=_recent_steps(engine) if inspect.recent_steps else None,
         violations=engine.audit() if inspect.audit else None,
+    )
+
+
+def _count_held(engine: "Engine") -> HeldBlocks:
+    allocations, num_full = (
+        engine.cache.pool.allocations.values(),
+        engine.limits.windows.count(None),
+    )
+
+    def count(parts: Iterable[tuple[int, ...]]) -> int:
+        return len({*chain(*parts)} - {NO_BLOCK})
+
+    return HeldBlocks(
+        full_attention=count(t for a in allocations for t in a.blocks.tables[:num_full]),
+        windows=count(t for a in allocations for t in a.blocks.tables[num_full:]),
+        state=count(a.blocks.state for a in allocations),
+        snapshots=count(blocks for a in allocations for blocks in a.snapshots.values()),
     )
 
 
@@ -75,7 +96,7 @@ def _describe(engine: "Engine", request: Request, is_in_step: bool) -> RequestSt
         ),
         num_tokens=len(request.tokens),
         num_computed=request.num_computed,
-        num_blocks=len(allocation.blocks) if allocation else 0,
+        num_blocks=len(allocation.held) if allocation else 0,
         holds=sorted(allocation.holds) if allocation else [],
         peer=peer,
     )
@@ -94,7 +115,7 @@ def _find_wait(engine: "Engine", request: Request, peer: str | None) -> Wait:
         case _ if engine.is_paused:
             return Wait.PAUSE_END
         case Phase.RUNNING:
-            is_full = engine.cache.capacity(request) < len(request.tokens)
+            is_full = engine.cache.capacity(request) <= request.num_computed
             return Wait.KV_BLOCKS if is_full else Wait.NEXT_STEP
         case Phase.READY:
             return Wait.PLACE_TO_RUN

@@ -62,6 +62,7 @@ class Request:
     num_prompt_tokens: int
     max_length: int  # of `tokens`
     salt: str
+    system_length: int = 0
     order_key: tuple[int, float, int]  # priority, time of birth, serial; the lowest goes first
     may_hand_off: bool
     sampling: Sampling | None = None
@@ -72,6 +73,7 @@ class Request:
     # A model with long rope rotates all positions differently in a sequence that is longer than
     # its `short_context`. Such a sequence shares no KV with a short one, even its own past.
     is_long: bool = False
+    wanted_from: tuple[int, ...] = ()  # for each table, the first token that a fetch's owner needs
 
     phase: Phase = Phase.WAITING
     timeline: Timeline = field(init=False)
@@ -79,6 +81,7 @@ class Request:
     handoff_block: bytes | None = None  # See `Admission.note_queued`.
     allocation: Allocation | None = None
     hashes: list[bytes] = field(default_factory=list)
+    branch_point: int = 0  # where its tokens left the cached KV, when it was admitted
     num_scheduled: int = 0
     num_computed: int = 0
     num_cached: int = sys.maxsize  # tokens that no worker had to compute, once admitted

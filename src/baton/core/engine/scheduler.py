@@ -159,11 +159,11 @@ class Scheduler:
             self._cache.release(request, offload=offload)
 
     def _grow_running(self) -> bool:
-        """Find a block for each new token that needs one. True if that preempted a request."""
+        """Find blocks for each request's next token. True if that preempted a request."""
         preempted, cache = False, self._cache
         for request in self._running.copy():
             length = len(request.tokens)
-            while request.allocation and cache.extend(request, length) < length:
+            while request.allocation and cache.extend(request, length) <= request.num_computed:
                 if cache.pool.has_returning:
                     return preempted  # Wait for that memory, or one shortage would preempt many.
                 self.preempt(self._choose_victim())

@@ -6,6 +6,7 @@ at once, so a reader that is slow, frozen or dead keeps no memory here. See `rec
 """
 
 from baton.core.engine.in_flight import CopyKind, InFlight
+from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.request import Request, RequestTable
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import EngineEffect, ExpectReads
@@ -25,12 +26,14 @@ class Sender:
         context: Context[EngineEffect],
         limits: Limits,
         table: RequestTable,
+        cache: KVCache,
         in_flight: InFlight,
         kv_bytes_per_token: int,
     ) -> None:
         self._context = context
         self._limits = limits
         self._table = table
+        self._cache = cache
         self._in_flight = in_flight
         self._chunk_tokens = max(limits.block_size, CHUNK_BYTES // kv_bytes_per_token)
 
@@ -51,11 +54,17 @@ class Sender:
     def _end_of_chunk(self, request: Request) -> int:
         """All chunks but the last end with a block, so that whole pages can be read."""
         end = min(request.num_computed, request.num_offered + self._chunk_tokens)
+        if interval := self._limits.handoff_snapshot_interval:
+            end = min(end, (request.num_offered // interval + 1) * interval)
         return end if end == len(request.tokens) else end - end % self._limits.block_size
 
     def _offer(self, request: Request, end: int) -> None:
         start, request.num_offered = request.num_offered, end
-        _, blocks = self._in_flight.begin_copy(CopyKind.OFFER, request, end)
-        blocks = blocks[self._limits.block_range(start, end)]
+        interval = self._limits.handoff_snapshot_interval
+        has_state = interval and (end == len(request.tokens) or end % interval == 0)
+        state = self._cache.snapshots.find(request, end) if has_state else ()
+        starts = tuple([max(start, wanted) for wanted in request.wanted_from])
+        blocks = self._cache.blocks_of(request, starts, end, state)
+        self._in_flight.begin_copy(CopyKind.OFFER, request, end, blocks.all)
         self._context.emit(ExpectReads())
         self._context.send(request.link, Offer(request.id, start, end, blocks, request.num_cached))

@@ -17,7 +17,7 @@ from baton.core.protocol.messages import (
     Reply,
     Role,
 )
-from baton.core.protocol.step import Adapter, Result, Step, Token
+from baton.core.protocol.step import Adapter, Blocks, Result, Step, Token
 
 
 class _Record(Struct, frozen=True):
@@ -189,15 +189,16 @@ class OpenReader(_Record, frozen=True, tag=True):
 
 
 class ReadKV(_Record, frozen=True, tag=True):
-    """Read what a peer has offered into `blocks`, of which the first holds the offer's `start`.
+    """Read what a peer has offered into `blocks`. The state is left out if it has no blocks here.
 
-    The read may overwrite the rest of the last block, but nothing before `start`.
+    The read may overwrite the rest of a table's last block, but nothing before the table's start.
     """
 
     id: int
     link: str
     offer: Offer
-    blocks: tuple[int, ...]
+    starts: tuple[int, ...]  # For each table, the first token. Its first block holds it.
+    blocks: Blocks
 
 
 class CloseReader(_Record, frozen=True, tag=True):
@@ -206,7 +207,7 @@ class CloseReader(_Record, frozen=True, tag=True):
     link: str
 
 
-class StoreKV(_Record, frozen=True):
+class StoreKV(_Record, frozen=True, tag=True):
     """Copy each of these blocks to its slot in the host tier."""
 
     id: int
@@ -214,7 +215,7 @@ class StoreKV(_Record, frozen=True):
     slots: tuple[int, ...]
 
 
-class RestoreKV(_Record, frozen=True):
+class RestoreKV(_Record, frozen=True, tag=True):
     id: int
     blocks: tuple[int, ...]
     slots: tuple[int, ...]

@@ -1,5 +1,7 @@
 """Every capacity and every deadline of a worker."""
 
+import math
+
 from msgspec import Struct
 
 _PROMPT_LOGPROB_ROWS = 128
@@ -25,6 +27,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_loras: int = 1
     num_sharing: int = 1  # the workers that lend each other cores, this one included
     short_context: int | None = None  # See `Request.is_long`.
+    # A sequence has a block table for each of these, and keeps only the window's blocks in it.
+    windows: tuple[int | None, ...] = (None,)  # None keeps every block. Those tables come first.
+    state_blocks: int = 0  # that a sequence's recurrent state takes, as does each snapshot of it
+    snapshot_interval: int = 0  # in tokens, a multiple of the block size
+    handoff_snapshot_interval: int = 0  # A handoff includes the snapshots at multiples of this.
 
     @property
     def num_seats(self) -> int:
@@ -42,12 +49,50 @@ class Limits(Struct, frozen=True, kw_only=True):
         return min(self.max_running + _PROMPT_LOGPROB_ROWS, self.max_num_batched_tokens)
 
     @property
+    def can_resume_anywhere(self) -> bool:
+        """Whether a sequence can go on from any token that it has computed or received."""
+        return not (self.state_blocks or self.windows[-1])
+
+    @property
+    def window_lead(self) -> int:
+        """How far a windowed table reaches beyond the computed tokens, for the steps in flight."""
+        return self.steps_in_flight * self.max_num_batched_tokens
+
+    @property
     def pool_tokens(self) -> int:
-        return self.num_blocks * self.block_size
+        """The longest sequence that the pool can hold."""
+        return self.longest_sequence(self.window_lead)
 
     @property
     def max_blocks_per_seat(self) -> int:
-        return min(self.blocks_for(self.max_model_len), self.num_blocks)
+        """The length of the longest block table."""
+        return self.blocks_for(min(self.max_model_len, self.pool_tokens))
+
+    def longest_sequence(self, lead: int) -> int:
+        """The sequence has its state, one snapshot, and `lead` tokens beyond each window."""
+        num_left = max(0, self.num_blocks - 2 * self.state_blocks)
+        for num_tables, window in enumerate(sorted(self.windows, key=lambda w: w or math.inf)):
+            share = num_left // (len(self.windows) - num_tables)
+            if window is None or share < (most := self._window_blocks(window, lead)):
+                return share * self.block_size
+            num_left -= most
+        return self.max_model_len
+
+    def window_starts(self, position: int, block_size: int | None = None) -> list[int]:
+        """For each table, the first token that a sequence keeps once it has reached `position`.
+
+        It keeps the window of the last block boundary, where the prefix cache can resume it.
+        """
+        size = block_size or self.block_size
+        boundary = position - position % size
+        return [max(0, boundary - w) // size * size if w else 0 for w in self.windows]
+
+    def _window_blocks(self, window: int, lead: int) -> int:
+        return self.blocks_for(window) + self.blocks_for(lead) + 1
+
+    def block_bytes(self, kv_bytes_per_token: int) -> int:
+        """A token takes `kv_bytes_per_token` in all tables together."""
+        return kv_bytes_per_token * self.block_size // len(self.windows)
 
     def is_long(self, num_tokens: int) -> bool:
         return self.short_context is not None and num_tokens > self.short_context
@@ -57,7 +102,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     def block_range(self, start: int, end: int) -> slice:
         """The part of a block table that holds these tokens."""
-        return slice(start // self.block_size, self.blocks_for(end))
+        return slice(start // self.block_size, self.blocks_for(end) if start < end else 0)
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):

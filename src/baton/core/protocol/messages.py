@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.state import WorkerState
-from baton.core.protocol.step import Adapter, Sampling, Token
+from baton.core.protocol.step import Adapter, Blocks, Sampling, Token
 
 Role = Literal["prefill", "decode"]
 Status = Literal["serving", "paused", "draining"]
@@ -61,6 +61,7 @@ class Generation(Struct, frozen=True, kw_only=True):
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0  # lower goes first
     salt: str = ""  # only requests with equal salts share cached blocks
+    system_length: int = 0  # Other prompts probably share this many leading tokens.
     wants_prompt_logprobs: bool = False  # wants the logprobs of the prompt's tokens
     peer: str | None = None  # the prefill worker that a third-party router has warmed
     room: str | None = None  # that router's name for the two legs of the request
@@ -111,15 +112,17 @@ class Submit(_Message, frozen=True, kw_only=True):
 
 
 class Fetch(_Message, frozen=True, kw_only=True):
-    """Asks for the KV of tokens[start:]."""
+    """Asks for the KV of tokens[start:] that the sequence still needs after its last token."""
 
     id: int
     labels: Labels
     tokens: list[int]
     start: int
+    block_size: int  # the owner's, from which follows where its windows start
     is_long: bool = False
     priority: int
     salt: str
+    system_length: int = 0
     adapter: Adapter | None
     room: str | None
     age_s: float
@@ -170,12 +173,16 @@ class PoolInfo(_Message, frozen=True):
 
 
 class Offer(_Message, frozen=True):
-    """The KV of the tokens from `start` to `end` may be read from these blocks of the sender."""
+    """The KV of the tokens from `start` to `end` may be read from these blocks of the sender.
+
+    A windowed table leaves out the tokens before the owner's last window. The recurrent state is
+    that at `end`. It comes with the last offer, and with some of the others.
+    """
 
     id: int
     start: int
     end: int
-    blocks: tuple[int, ...]  # The first one holds token `start`.
+    blocks: Blocks
     num_cached: int
 
 

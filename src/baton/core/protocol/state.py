@@ -67,6 +67,7 @@ class Counters(Struct):
     drafts_run: int = 0
     drafts_accepted: int = 0
     blocks_restored: int = 0
+    blocks_received: int = 0
     handoffs: dict[HandoffEnd, int] = field(default_factory=lambda: dict.fromkeys(HandoffEnd, 0))
 
 
@@ -120,6 +121,15 @@ class StepRecord(Struct, frozen=True):
     core_share: float = 1.0
 
 
+class HeldBlocks(Struct, frozen=True):
+    """The blocks that requests hold, by their content. A shared block counts once."""
+
+    full_attention: int
+    windows: int
+    state: int
+    snapshots: int
+
+
 class WorkerState(Struct, frozen=True, kw_only=True):
     limits: Limits
     timeouts: Timeouts
@@ -131,6 +141,7 @@ class WorkerState(Struct, frozen=True, kw_only=True):
     num_free_blocks: int
     num_cached_blocks: int
     num_held_blocks: int
+    held_blocks: HeldBlocks
     num_host_blocks: int
     num_held_adapter_slots: int
     num_stranded_transfers: int

@@ -10,6 +10,27 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
+NO_BLOCK = -1
+"""Stands in a block table for a block that has left the window."""
+
+
+class Blocks(Struct, frozen=True, array_like=True):
+    """Blocks of one sequence, by what they hold."""
+
+    tables: tuple[tuple[int, ...], ...]  # one for each of `Limits.windows`
+    state: tuple[int, ...] = ()  # The recurrent state fills these, one after the other.
+
+    @property
+    def all(self) -> tuple[int, ...]:
+        return tuple([b for part in (*self.tables, self.state) for b in part if b != NO_BLOCK])
+
+
+class Snapshot(Struct, frozen=True, array_like=True):
+    """The recurrent state of a sequence after its first `position` tokens."""
+
+    position: int
+    blocks: tuple[int, ...]
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """How to draw a token. Randomness is a function of (seed, choice, position) alone."""
@@ -54,15 +75,21 @@ class Slice(Struct, frozen=True):
 
     The engine plans as if every earlier step gives all the tokens that it may. If one gave fewer,
     `start` lies beyond the sequence's last token, and the runner goes on from that token instead.
+
+    Recurrent state starts from zero at position 0, from the snapshot at the true start if there is
+    one, and otherwise from where the seat's last slice left it. The runner writes each snapshot
+    that the rows reach. A rejected draft may spoil one, which is written again when the sequence
+    truly gets there. After a slice without drafts, `blocks.state` has the last state.
     """
 
     seat: int
-    blocks: tuple[int, ...]  # the seat's whole block table, which only ever grows
+    blocks: Blocks  # The tables are whole. An entry never changes, except to NO_BLOCK.
     start: int
     num_tokens: int
     samples: bool = False  # whether the token after these is wanted
     num_drafts: int = 0  # how many guesses the runner may append, and verify in the same pass
     num_prompt_logprobs: int = 0  # how many prompt tokens, from start + 1 on, get logprobs
+    snapshots: tuple[Snapshot, ...] = ()
 
     @property
     def end(self) -> int:

@@ -14,6 +14,9 @@ Plan = NewType("Plan", object)
 _Floats = NDArray[np.float32]
 _Activation = tuple[float, float, float, float]  # alpha, beta, offset, limit
 _Quantization = tuple[int, int, int, int, bool, tuple[tuple[int, int], ...]]  # see `Quantization`
+_Ints = NDArray[np.int32]
+# The pool, the offset in the state, and of a `Batch`: row_starts, lengths and the state's fields.
+_States = tuple[NDArray[np.uint8], int, _Ints, _Ints, _Ints, _Ints, _Ints]
 
 BFLOAT16: int
 FLOAT16: int
@@ -40,6 +43,8 @@ def new_plan(
     memory: NDArray[np.uint8],
     dtype: int,
     shape: tuple[int, ...],
+    block_bytes: int,
+    is_latent: bool,
     row_starts: NDArray[np.int32],
     lengths: NDArray[np.int32],
     block_tables: NDArray[np.int32],
@@ -87,6 +92,10 @@ def linear(
     out: _Floats,
     /,
 ) -> None: ...
+def linear_by_head(
+    context: Context, matrix: Matrix, num_heads: int, x: _Floats, out: _Floats, /
+) -> None: ...
+def sigmoid(context: Context, x: _Floats, /) -> None: ...
 def activate(
     context: Context, gate_up: _Floats, activation: _Activation, out: _Floats, /
 ) -> None: ...
@@ -128,8 +137,33 @@ def attend(
     k_norm: _Floats | None,
     k_eps: float,
     sinks: _Floats | None,
+    writes: bool,
     rotation: _Floats | None,
     qkv: _Floats,
+    out: _Floats,
+    /,
+) -> None: ...
+def convolve(
+    context: Context,
+    states: _States,
+    weight: _Floats,
+    bias: _Floats,
+    has_silu: bool,
+    x: _Floats,
+    out: _Floats,
+    /,
+) -> None: ...
+def scan(
+    context: Context,
+    states: _States,
+    sizes: tuple[int, int, int, int],  # heads, key heads, key_dim, value_dim
+    rate: _Floats,
+    step_bias: _Floats,
+    step_limits: tuple[float, float],
+    skip: _Floats | None,
+    norm: tuple[_Floats | None, float],
+    qkv: _Floats,
+    x: _Floats,
     out: _Floats,
     /,
 ) -> None: ...

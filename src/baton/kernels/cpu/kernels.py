@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,16 @@ from baton.kernels.cpu import _native
 from baton.kernels.cpu.memory import Result, as_array, is_reused, reserve
 from baton.kernels.cpu.packed import NO_CALL, Call, CpuMatrix, Mapper, Packer, Recorder
 from baton.kernels.cpu.quantized_layout import DTYPES
-from baton.kernels.interface import Batch, Cache, Heads, Kernels, Norm, Plan, SamplingParams
+from baton.kernels.interface import Convolution, Heads, Kernels, Norm, Recurrence, SamplingParams
 from baton.kernels.options import Activation, Routing
+from baton.kernels.steps import Batch, Cache, Plan, StatePlan
 from baton.kernels.weight import Weight
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CpuCache(Cache):
-    memory: NDArray[np.uint8]  # what `keys` and `values` are views of
+    memory: NDArray[np.uint8]  # the pool, from the group's first page on
+    block_bytes: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         self._embedded, self._normalized, self._added = Result(), Result(), Result()
         self._projected, self._gated, self._activated = Result(), Result(), Result()
         self._attended, self._mixed, self._logits = Result(), Result(), Result()
+        self._by_head, self._convolved, self._scanned = Result(), Result(), Result()
 
     @classmethod
     def sharing(cls, cores: SharedCores) -> "CpuKernels":
@@ -86,11 +90,13 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         return self._packer.pack(Weight.of(weight), None, bias)
 
     def pack_stacked(self, weights: Sequence[Weight], bias: Tensor | None = None) -> CpuMatrix:
-        if all(map(weights[0].is_like, weights[1:])):
-            return self.pack(Weight.join(weights), bias)
-        sizes = [weight.num_outputs for weight in weights]
-        biases = [None] * len(weights) if bias is None else bias.split(sizes)
-        each = list(map(self.pack, weights, biases))
+        runs = [[weights[0]]]
+        for before, weight in pairwise(weights):
+            runs += [] if weight.is_like(before) else [[]]
+            runs[-1].append(weight)
+        sizes = [sum(weight.num_outputs for weight in run) for run in runs]
+        biases = [None] * len(runs) if bias is None else bias.split(sizes)
+        each = list(map(self.pack, map(Weight.join, runs), biases))
         return CpuMatrix(tuple(m.parts[0] for m in each), tuple(m.layouts[0] for m in each))
 
     def pack_gated(
@@ -103,36 +109,42 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             self._context, tuple(m.parts[0] for pair in experts for m in pair)
         )
 
-    def new_cache(self, group: CacheGroup, num_blocks: int, block_size: int) -> CpuCache:
-        """Each block of each head is a page, with the planes in turn. Keys are transposed."""
-        num_heads = group.planes[0].shape[0]
+    def new_memory(self, num_blocks: int, block_bytes: int) -> Tensor:
+        memory = torch.from_numpy(reserve(num_blocks * block_bytes + _native.CACHE_SLACK))
+        return memory[: num_blocks * block_bytes].view(num_blocks, block_bytes)
+
+    def view_cache(self, group: CacheGroup, pages: Tensor) -> CpuCache:
+        """A page has each head in turn, and each head its planes. Keys are transposed."""
+        num_heads, block_size = group.planes[0].shape[0], pages.shape[2] // group.layer_bytes
         sizes = [block_size * plane.num_bytes // num_heads for plane in group.planes]
-        num_bytes = len(group.layers) * num_blocks * num_heads * sum(sizes)
-        memory = reserve(num_bytes + _native.CACHE_SLACK)
-        pages = torch.from_numpy(memory[:num_bytes]).view(-1, num_blocks, num_heads, sum(sizes))
+        parts = torch.unflatten(pages, 2, (num_heads, -1)).split(sizes, dim=3)
         planes = {}
-        for plane, part in zip(group.planes, pages.split(sizes, dim=3), strict=True):
+        for plane, part in zip(group.planes, parts, strict=True):
             typed = part.view(getattr(torch, plane.dtype))
             if plane.name == "keys":
                 typed = typed.unflatten(3, (-1, block_size)).mT
             else:
                 typed = typed.unflatten(3, (block_size, *plane.shape[1:]))
             planes[plane.name] = typed.transpose(2, 3)
-        return CpuCache(planes, memory)
+        whole = torch.empty(0, dtype=torch.uint8).set_(pages.untyped_storage())
+        memory = whole[pages.storage_offset() :].numpy()
+        return CpuCache(planes, group.table or 0, memory=memory, block_bytes=pages.stride(1))
 
     def plan(self, batch: Batch, cache: Cache) -> CpuPlan:
         if not isinstance(cache, CpuCache):
-            raise ValueError("The cpu kernels need a cache from their own new_cache.")
+            raise ValueError("The cpu kernels need a cache from their own view_cache.")
         native = _native.new_plan(
             cache.memory,
             DTYPES[cache.keys.dtype],
             cache.keys.shape,
+            cache.block_bytes,
+            cache.is_latent,
             batch.row_starts,
             batch.lengths,
-            np.ascontiguousarray(batch.block_tables),
+            np.ascontiguousarray(batch.block_tables[cache.table]),
         )
         tokens, positions = torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions())
-        return CpuPlan(cache, tokens, positions, torch.from_numpy(batch.logit_rows), native)
+        return CpuPlan(tokens, positions, torch.from_numpy(batch.logit_rows), cache, native)
 
     def embed(self, table: CpuMatrix, tokens: Tensor) -> Tensor:
         out = self._embedded.resize(len(tokens), table.num_inputs)
@@ -162,7 +174,13 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             if activation is None:
                 buffer, width, terms = self._projected, matrix.num_outputs, None
             else:
-                buffer, width, terms = self._gated, matrix.num_outputs // 2, _terms(activation)
+                if activation.is_gated != matrix.layouts[0].is_gated:
+                    raise ValueError("Only a gated matrix takes a gated activation, and no other.")
+                buffer, width, terms = (
+                    self._gated,
+                    matrix.layouts[0].num_outputs,
+                    _terms(activation),
+                )
             rows = as_array(x)
             out, result = buffer.resize(len(rows), width), buffer.tensor
             arguments = self._context, matrix.parts, rows, terms, out
@@ -170,6 +188,12 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
                 matrix.last_call = x, activation, arguments, result
         _native.linear(*arguments)
         return result
+
+    def linear_by_head(self, x: Tensor, matrix: CpuMatrix) -> Tensor:
+        num_rows, num_heads, _ = x.shape
+        rows, out = x.flatten(1).numpy(), self._by_head.resize(num_rows, matrix.num_outputs)
+        _native.linear_by_head(self._context, matrix.parts[0], num_heads, rows, out)
+        return self._by_head.tensor.view(num_rows, num_heads, -1)
 
     def logits(self, x: Tensor, matrix: CpuMatrix) -> Tensor:
         rows = as_array(x)
@@ -182,6 +206,11 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         out = self._activated.resize(len(rows), rows.shape[1] // 2)
         _native.activate(self._context, rows, _terms(activation), out)
         return self._activated.tensor
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        out = x.clone(memory_format=torch.contiguous_format)
+        _native.sigmoid(self._context, out.view(-1).numpy())
+        return out
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         rows = as_array(logits)
@@ -234,6 +263,32 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         _native.attend(self._context, plan.native, layer, *arguments)
         return result
 
+    def convolve(self, x: Tensor, convolution: Convolution, plan: StatePlan) -> Tensor:
+        rows, weight, bias = as_array(x), as_array(convolution.weight), as_array(convolution.bias)
+        states, out = (
+            _states(plan, convolution.offset),
+            self._convolved.resize(len(rows), len(bias)),
+        )
+        _native.convolve(self._context, states, weight, bias, convolution.has_silu, rows, out)
+        return self._convolved.tensor
+
+    def scan(self, qkv: Tensor, x: Tensor, recurrence: Recurrence, plan: StatePlan) -> Tensor:
+        rows, num_heads, skip = as_array(x), recurrence.num_heads, recurrence.skip
+        _native.scan(
+            self._context,
+            _states(plan, recurrence.offset),
+            (num_heads, recurrence.num_key_heads, recurrence.key_dim, recurrence.value_dim),
+            as_array(recurrence.rate),
+            as_array(recurrence.step_bias),
+            recurrence.step_limits,
+            None if skip is None else as_array(skip),
+            _unpack(recurrence.norm),
+            as_array(qkv),
+            rows,
+            self._scanned.resize(len(rows), num_heads * recurrence.value_dim),
+        )
+        return self._scanned.tensor
+
     def sample(self, logits: Tensor, params: SamplingParams) -> Tensor:
         rows = np.ascontiguousarray(logits.numpy())
         tokens = np.empty(len(rows), np.int64)
@@ -265,7 +320,14 @@ def _options(heads: Heads) -> tuple[Any, ...]:
         *_unpack(heads.q_norm),
         *_unpack(heads.k_norm),
         None if heads.sinks is None else as_array(heads.sinks),
+        heads.writes,
     )
+
+
+def _states(plan: StatePlan, offset: int) -> Any:
+    batch = plan.batch
+    moves = batch.state_sources, batch.state_rows, batch.state_targets
+    return as_array(plan.memory), offset, batch.row_starts, batch.lengths, *moves
 
 
 def _unpack(norm: Norm | None) -> tuple[NDArray[np.float32] | None, float]:

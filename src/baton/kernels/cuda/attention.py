@@ -64,6 +64,7 @@ def attend(
             num_kv_heads=heads.num_kv_heads,
             head_dim=head_dim,
             block_size=keys.shape[1],
+            block_stride=keys.stride(0),
             window=heads.window,
             scale=math.log2(math.e) * heads.scale,  # The kernel uses exp2 in place of exp.
             num_shares=num_shares,
@@ -112,6 +113,7 @@ def _attend(
     num_kv_heads: tl.constexpr,
     head_dim: tl.constexpr,
     block_size: tl.constexpr,
+    block_stride: tl.constexpr,
     window: tl.constexpr,
     scale: tl.constexpr,
     num_shares: tl.constexpr,
@@ -175,8 +177,9 @@ def _attend(
                 exists = seen < bounds[stretch + 1]
             unsigned = seen.to(tl.uint32)  # Signed division takes more instructions.
             block = tl.load(table + unsigned // block_size, exists, 0).to(tl.int64)
-            slot = block * block_size + unsigned % block_size
-            address = (slot[:, None] * num_kv_heads + kv_head) * head_dim + dim
+            slot = (unsigned % block_size).to(tl.int64)
+            place = block * block_stride + (slot * num_kv_heads + kv_head) * head_dim
+            address = place[:, None] + dim
             readable = exists[:, None] & (dim < head_dim)
             k = tl.load(keys + address, readable, 0.0).to(q.dtype)
             v = tl.load(values + address, readable, 0.0).to(q.dtype)

@@ -1,9 +1,10 @@
 """The kernel interface on a GPU.
 
-`route` and `mix_experts` are the reference's. `mix_experts` alone synchronizes with the device.
+Experts, latent attention and recurrent state run on the reference's kernels. Those synchronize with
+the device, or launch work that depends on the batch, so no CUDA graph can record them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from subprocess import CalledProcessError
 
 import torch
@@ -16,12 +17,15 @@ from baton.kernels.cuda import rotary, rowwise, sampling
 from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.graphs import Graphs
 from baton.kernels.cuda.plan import CudaPlan, exact_sizes, list_work, pack, unpack
-from baton.kernels.interface import Batch, Cache, Heads, Norm, SamplingParams, StepShape
+from baton.kernels.interface import Heads, Norm, SamplingParams
 from baton.kernels.options import Activation
-from baton.kernels.reference import TorchKernels, TorchMatrix
+from baton.kernels.reference import ReferenceKernels, ReferencePlan, TorchKernels, TorchMatrix
+from baton.kernels.steps import Batch, Cache, StepShape
+
+_Plan = CudaPlan | ReferencePlan
 
 
-class CudaKernels(TorchKernels[CudaPlan]):
+class CudaKernels(TorchKernels[_Plan]):
     """Use it on the thread that made it: Triton launches on the thread's current device."""
 
     name = "cuda"
@@ -29,18 +33,21 @@ class CudaKernels(TorchKernels[CudaPlan]):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.device_info = DeviceInfo.of(device)
+        self._reference = ReferenceKernels(device, dtype)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             _start_triton()
 
     def bind(
-        self, forward: Callable[[list[CudaPlan]], Tensor], caches: list[Cache], largest: StepShape
+        self, forward: Callable[[Sequence[_Plan]], Tensor], caches: list[Cache], largest: StepShape
     ) -> Callable[[Batch], Tensor]:
         graphs = Graphs(forward, caches, largest, self.device_info)
         eager = super().bind(forward, caches, largest)
         return lambda batch: eager(batch) if (logits := graphs.run(batch)) is None else logits
 
-    def plan(self, batch: Batch, cache: Cache) -> CudaPlan:
+    def plan(self, batch: Batch, cache: Cache) -> _Plan:
+        if cache.is_latent:
+            return self._reference.plan(batch, cache)
         lists = list_work(batch, cache, self.device_info)
         sizes = exact_sizes(lists)
         return unpack(self.upload(pack(lists, sizes)), sizes, cache)
@@ -55,8 +62,10 @@ class CudaKernels(TorchKernels[CudaPlan]):
         return rowwise.gate(gate_up, activation, self.device_info)
 
     def attend(
-        self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: CudaPlan, layer: int
+        self, qkv: Tensor, heads: Heads, rotation: Tensor | None, plan: _Plan, layer: int
     ) -> Tensor:
+        if isinstance(plan, ReferencePlan):
+            return self._reference.attend(qkv, heads, rotation, plan, layer)
         rotary.rotate_and_write(qkv, heads, rotation, plan, layer, self.device_info)
         return paged.attend(qkv, heads, layer, plan, self.device_info)
 

@@ -11,17 +11,19 @@ from torch import Tensor
 
 from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.plan import (
+    ALIGNMENT,
     DECODE_ROWS,
     CudaPlan,
     Sizes,
     bucket_for,
     exact_sizes,
     list_work,
+    move_work,
     pack,
     starts,
     unpack,
 )
-from baton.kernels.interface import Batch, Cache, StepShape
+from baton.kernels.steps import Batch, Cache, StepShape
 
 # The rows of each graph, for steps that only decode and for steps that also have a few chunks.
 _DECODE_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
@@ -45,7 +47,7 @@ class Graphs:
         device_info: DeviceInfo,
     ) -> None:
         self._forward, self._caches, self._device_info = forward, caches, device_info
-        cache = caches[0]  # All caches share their block tables, so one set of lists serves all.
+        cache = caches[0]  # The work is divided as suits this one, and then moved to the others.
         device, on_gpu = cache.keys.device, cache.keys.is_cuda
         most_decoded = min(largest.num_sequences * DECODE_ROWS, largest.num_rows)
         decodes = {min(rows, most_decoded) for rows in _DECODE_BUCKETS}
@@ -59,8 +61,9 @@ class Graphs:
         )
         capacity = max(starts(bucket)[-1] for bucket in self._buckets)
         capacity += min(largest.num_sequences, self._buckets[-1].tokens) * largest.table_width
-        self._packed = torch.zeros(capacity, dtype=torch.int32, device=device)  # Zeros are padding.
-        self._staged = torch.empty(capacity, dtype=torch.int32, pin_memory=on_gpu)
+        shape = len(caches), capacity + -capacity % ALIGNMENT
+        self._packed = torch.zeros(shape, dtype=torch.int32, device=device)  # Zeros are padding.
+        self._staged = torch.empty(shape, dtype=torch.int32, pin_memory=on_gpu)
         self._staged_array = self._staged.numpy()
         num_logit_rows = max(bucket.logit_rows for bucket in self._buckets)
         self._logits = torch.empty(
@@ -81,15 +84,17 @@ class Graphs:
         needs = exact_sizes(lists)
         for bucket in self._buckets[first:]:
             if all(map(operator.le, needs, bucket)):
-                packed = pack(lists, bucket)
-                self._staged_array[: len(packed)] = packed
-                self._packed[: len(packed)].copy_(self._staged[: len(packed)], non_blocking=True)
+                for i, cache in enumerate(self._caches):
+                    packed = pack(move_work(lists, batch, cache) if i else lists, bucket)
+                    used = i, slice(len(packed))
+                    self._staged_array[used] = packed
+                    self._packed[used].copy_(self._staged[used], non_blocking=True)
                 self._replays[bucket]()
                 return self._logits[: needs.logit_rows]
         return None
 
     def _step(self, bucket: Sizes) -> None:
-        plans = [unpack(self._packed, bucket, cache) for cache in self._caches]
+        plans = [unpack(self._packed[i], bucket, cache) for i, cache in enumerate(self._caches)]
         with np.errstate(all="ignore"):  # The interpreter would warn of garbage in padding rows.
             self._logits[: bucket.logit_rows] = self._forward(plans)
 

@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.language import ceil_div
-from baton.kernels.interface import Batch, Cache, Plan
+from baton.kernels.steps import Batch, Cache, Ints, Plan
 
-Ints = NDArray[np.int32]
 _Rows = tuple[int, int, int, int]  # first row, rows, first position, start in `tables`
 
 # A sequence with up to this many rows in a step counts as a decode, which may include draft tokens.
@@ -36,7 +34,7 @@ MERGE_FIELDS = 3
 Each part writes up to `PART_ROWS` partial results, one for each of its rows.
 """
 
-_ALIGNMENT = 4  # Triton compiles a second kernel for a pointer that is not a multiple of 16 bytes.
+ALIGNMENT = 4  # Triton compiles a second kernel for a pointer that is not a multiple of 16 bytes.
 
 
 class Lists(NamedTuple):
@@ -76,12 +74,10 @@ class CudaPlan(Plan):
 
 
 def list_work(batch: Batch, cache: Cache, device_info: DeviceInfo) -> Lists:
-    positions, block_size = batch.positions(), cache.keys.shape[2]
-    sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
-    blocks = batch.block_tables[sequences, positions // block_size]
+    positions = batch.positions()
     chunks: list[_Rows] = []
     decodes: list[_Rows] = []
-    row_starts, width = batch.row_starts.tolist(), batch.block_tables.shape[1]
+    row_starts, width = batch.row_starts.tolist(), batch.block_tables.shape[2]
     for i, length in enumerate(batch.lengths.tolist()):
         row, num_rows = row_starts[i], row_starts[i + 1] - row_starts[i]
         rows = (row, num_rows, length - num_rows, i * width)
@@ -90,13 +86,19 @@ def list_work(batch: Batch, cache: Cache, device_info: DeviceInfo) -> Lists:
     return Lists(
         tokens=batch.tokens,
         positions=positions,
-        slot_mapping=blocks * block_size + positions % block_size + 1,
+        slot_mapping=_map_slots(batch, positions, cache),
         logit_rows=batch.logit_rows,
         tiles=_cut_chunks(chunks),
         parts=parts,
         merges=merges,
-        tables=batch.block_tables,
+        tables=batch.block_tables[cache.table],
     )
+
+
+def move_work(lists: Lists, batch: Batch, cache: Cache) -> Lists:
+    """The same work on another cache."""
+    slot_mapping = _map_slots(batch, lists.positions, cache)
+    return lists._replace(slot_mapping=slot_mapping, tables=batch.block_tables[cache.table])
 
 
 def exact_sizes(lists: Lists) -> Sizes:
@@ -127,7 +129,7 @@ def starts(sizes: Sizes) -> list[int]:
     """Where each list begins in the packed array."""
     offsets = [0]
     for size in sizes:
-        offsets.append(offsets[-1] + ceil_div(size, _ALIGNMENT) * _ALIGNMENT)
+        offsets.append(offsets[-1] + ceil_div(size, ALIGNMENT) * ALIGNMENT)
     return offsets
 
 
@@ -145,7 +147,14 @@ def unpack(packed: Tensor, sizes: Sizes, cache: Cache) -> CudaPlan:
         name: packed[start : start + size]
         for name, start, size in zip(Sizes._fields, offsets, sizes, strict=True)
     }
-    return CudaPlan(cache, tables=packed[tables_start:], **lists)
+    return CudaPlan(cache=cache, tables=packed[tables_start:], **lists)
+
+
+def _map_slots(batch: Batch, positions: Ints, cache: Cache) -> Ints:
+    sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
+    block_size = cache.keys.shape[2]
+    blocks: Ints = batch.block_tables[cache.table, sequences, positions // block_size]
+    return blocks * block_size + positions % block_size + 1
 
 
 def _num_spare(cache: Cache, device_info: DeviceInfo) -> int:

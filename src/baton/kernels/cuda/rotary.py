@@ -38,6 +38,9 @@ def rotate_and_write(
         num_heads=heads.num_heads,
         num_kv_heads=heads.num_kv_heads,
         half=heads.head_dim // 2,
+        block_size=plan.cache.keys.shape[2],
+        block_stride=plan.cache.keys.stride(1),
+        writes=heads.writes,
         num_pairs=0 if rotation is None else rotation.shape[1] // 2,
         tile_heads=_HEADS_PER_PROGRAM,
         tile_half=padded(heads.head_dim // 2),
@@ -60,6 +63,9 @@ def _rotate_and_write(
     num_heads: tl.constexpr,
     num_kv_heads: tl.constexpr,
     half: tl.constexpr,
+    block_size: tl.constexpr,
+    block_stride: tl.constexpr,
+    writes: tl.constexpr,
     num_pairs: tl.constexpr,
     tile_heads: tl.constexpr,
     tile_half: tl.constexpr,
@@ -98,11 +104,13 @@ def _rotate_and_write(
         turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
 
     inside &= slot >= 0  # A row that only pads a CUDA graph's bucket has no slot.
-    key = keys + (slot * num_kv_heads + head - num_heads) * (2 * half)
-    value = values + (slot * num_kv_heads + head - first_value) * (2 * half)
     _store_heads(source, at_a, at_b, turned_a, turned_b, inside & is_query)
-    _store_heads(key, at_a, at_b, turned_a, turned_b, inside & is_key)
-    _store_heads(value, at_a, at_b, a, b, inside & is_value)
+    if writes:
+        place = slot // block_size * block_stride + slot % block_size * num_kv_heads * (2 * half)
+        key = keys + place + (head - num_heads) * (2 * half)
+        value = values + place + (head - first_value) * (2 * half)
+        _store_heads(key, at_a, at_b, turned_a, turned_b, inside & is_key)
+        _store_heads(value, at_a, at_b, a, b, inside & is_value)
 
 
 @triton.jit

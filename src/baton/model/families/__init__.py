@@ -11,6 +11,8 @@ NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__))
 
 
 class Family(Protocol):
+    """A family may also have `OPTIONS` and `CONFIG_TYPE`, which `config.py` reads."""
+
     ARCHITECTURES: tuple[str, ...]  # the classes that config.json may name
 
     def describe(self, config: Config) -> ModelSpec: ...

@@ -1,9 +1,12 @@
 """Gemma 3: norms before and after each part, and other rotary positions in windowed layers."""
 
 from dataclasses import replace
+from functools import partial
 
 from baton.model import builders as build
-from baton.model.spec import LayerSpec, ModelSpec, NormSpec
+from baton.model.part_specs import BlockSpec
+from baton.model.spec import LayerSpec, ModelSpec
+from baton.model.tensor_specs import NormSpec
 
 ARCHITECTURES = ("Gemma3ForCausalLM",)
 
@@ -24,14 +27,10 @@ def _layer(config: build.Config, kind: str, window: int | None) -> LayerSpec:
         scale=config.query_pre_attn_scalar**-0.5,
         head_norms=build.query_key_norms(config, head_dim, head_dim, _NORM_OFFSET),
     )
-    return LayerSpec(
-        mixer_norm=_norm(config, "input_layernorm"),
-        mixer=attention,
-        mixer_post_norm=_norm(config, "post_attention_layernorm"),
-        ffn_norm=_norm(config, "pre_feedforward_layernorm"),
-        ffn=build.mlp(config, activation_option="hidden_activation"),
-        ffn_post_norm=_norm(config, "post_feedforward_layernorm"),
-    )
+    mlp, norm = build.mlp(config, activation_option="hidden_activation"), partial(_norm, config)
+    mixer = BlockSpec(norm("input_layernorm"), attention, norm("post_attention_layernorm"))
+    ffn = BlockSpec(norm("pre_feedforward_layernorm"), mlp, norm("post_feedforward_layernorm"))
+    return LayerSpec((mixer, ffn))
 
 
 def _norm(config: build.Config, name: str) -> NormSpec:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from baton.model import builders as build
-from baton.model.spec import ExpertsSpec, ModelSpec, TensorNames
+from baton.model.part_specs import ExpertsSpec, MixerSpec
+from baton.model.spec import ModelSpec, TensorNames
 
 ARCHITECTURES = ("Glm4MoeForCausalLM",)
 
@@ -16,29 +17,21 @@ def describe(config: build.Config) -> ModelSpec:
         may_rotate_partly=True,
     )
     count, num_dense = config.num_hidden_layers, config.first_k_dense_replace
-    ffns = (build.mlp(config) if index < num_dense else _experts(config) for index in range(count))
-    spec = build.model(config, (build.layer(config, attention, ffn) for ffn in ffns))
+    return describe_with(config, attention, [index < num_dense for index in range(count)])
+
+
+def describe_with(config: build.Config, mixer: MixerSpec, are_dense: list[bool]) -> ModelSpec:
+    ffns = (build.mlp(config) if is_dense else _experts(config) for is_dense in are_dense)
+    spec = build.model(config, (build.layer(config, mixer, ffn) for ffn in ffns))
     # The layers after the last are for multi-token prediction, which Baton does not use.
-    drafting = range(count, count + (config.num_nextn_predict_layers or 0))
+    count = len(are_dense)
+    drafting = range(count, count + (getattr(config, "num_nextn_predict_layers", None) or 0))
     return replace(
         spec, names=TensorNames(unused=tuple(rf"^model\.layers\.{i}\." for i in drafting))
     )
 
 
 def _experts(config: build.Config) -> ExpertsSpec:
-    width = config.moe_intermediate_size
-    experts = build.experts(
-        config,
-        width,
-        is_sigmoid=True,
-        renormalize=config.norm_topk_prob,
-        scale=float(config.routed_scaling_factor),
-        num_groups=config.n_group,
-        top_groups=config.topk_group,
-    )
-    shared = build.mlp(config, name="mlp.shared_experts", width=width * config.n_shared_experts)
-    return replace(
-        experts,
-        choice_bias="mlp.gate.e_score_correction_bias",
-        shared=shared if config.n_shared_experts else None,
-    )
+    width = config.moe_intermediate_size * config.n_shared_experts
+    shared = build.mlp(config, name="mlp.shared_experts", width=width) if width else None
+    return replace(build.sigmoid_experts(config), shared=shared)

@@ -8,7 +8,7 @@ from baton.model.spec import ModelSpec, TensorNames
 
 ARCHITECTURES = ("GraniteMoeForCausalLM",)
 
-_NAMES = TensorNames(
+NAMES = TensorNames(
     renames=(
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.router(\.layer)?\.", ".gate."),
@@ -20,4 +20,4 @@ _NAMES = TensorNames(
 
 def describe(config: build.Config) -> ModelSpec:
     experts = build.experts(config, config.intermediate_size)
-    return replace(granite.describe_with(config, experts), names=_NAMES)
+    return replace(granite.describe_with(config, experts), names=NAMES)

@@ -1,7 +1,8 @@
 """Qwen3: Llama with a norm on each query head and each key head."""
 
 from baton.model import builders as build
-from baton.model.spec import AttentionSpec, ModelSpec
+from baton.model.part_specs import AttentionSpec
+from baton.model.spec import ModelSpec
 
 ARCHITECTURES = ("Qwen3ForCausalLM",)
 

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from baton.kernels.weight import Weight
+from baton.model.part_specs import ExpertsSpec
 from baton.model.parts.forward import Forward
+from baton.model.parts.linear import Linear
 from baton.model.parts.loader import Loader, ReadWeight
 from baton.model.parts.mlp import Mlp
-from baton.model.spec import ExpertsSpec
 
 _ROUTER, _EXPERTS = "mlp.gate", "mlp.experts"
 
@@ -35,15 +36,31 @@ class Experts:
         self._choice_bias = load.vector(spec.choice_bias, count) if spec.choice_bias else None
         self._experts = kernels.pack_experts(list(_pack_each(spec, load)))
         self._shared = Mlp(spec.shared, load) if spec.shared else None
-        self.linears = self._shared.linears if self._shared else ()
+        self._scales = load.vector(spec.scales, count) if spec.scales else None
+        self._router_norm, self._norm = map(load.any_norm, (spec.router_norm, spec.expert_norm))
+        self._narrowing, self._widening, self._shared_gate = (
+            Linear(own, load) if own else None
+            for own in (spec.narrowing, spec.widening, spec.shared_gate)
+        )
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor:
         kernels, spec = self._kernels, self._spec
-        ids, weights = kernels.route(
-            kernels.logits(x, self._router), spec.routing, self._choice_bias
-        )
-        y = forward.sum_shards(kernels.mix_experts(x, self._experts, spec.activation, ids, weights))
-        return y.add_(self._shared(x, forward)) if self._shared else y
+        routed = kernels.normalize(x, self._router_norm) if self._router_norm else x
+        logits = kernels.logits(routed, self._router)
+        ids, weights = kernels.route(logits, spec.routing, self._choice_bias)
+        if self._scales is not None:
+            weights *= self._scales[ids]
+        y = kernels.normalize(x, self._norm) if self._norm else x
+        y = self._narrowing(y, forward) if self._narrowing else y
+        y = forward.sum_shards(kernels.mix_experts(y, self._experts, spec.activation, ids, weights))
+        y = self._widening(y, forward).clone() if self._widening else y
+        return y.add_(self._run_shared(self._shared, x, forward)) if self._shared else y
+
+    def _run_shared(self, shared: Mlp, x: Tensor, forward: Forward) -> Tensor:
+        if self._shared_gate is None:
+            return shared(x, forward)
+        gate = self._kernels.sigmoid(self._shared_gate(x, forward))
+        return shared(x, forward).mul_(gate)
 
 
 def _pack_each(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Any, Any]]:
@@ -51,8 +68,8 @@ def _pack_each(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Any, Any]]:
     kernels, own = load.kernels, load.shard.part_of(spec.width)
 
     def pack_gated(read: _ReadGateUp, bias: Tensor | None) -> Any:
-        gate, up = read()
-        return kernels.pack_gated(gate.select_outputs(own), up.select_outputs(own), bias)
+        *gate, up = (weight.select_outputs(own) for weight in read())
+        return kernels.pack_gated(gate[0], up, bias) if gate else kernels.pack(up, bias)
 
     def pack_down(read: ReadWeight, bias: Tensor | None) -> Any:
         return kernels.pack(load.shard.cut_inputs(read()), bias)
@@ -66,22 +83,26 @@ def _pack_each(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Any, Any]]:
 
 
 def _find(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[_ReadGateUp, ReadWeight]]:
-    """A checkpoint has either two tensors that stack all the experts, or three for each expert."""
-    count, hidden, width = spec.num_experts, spec.hidden_size, spec.width
-    if spec.is_input_major or load.has(f"{_EXPERTS}.gate_up_proj"):
+    """A checkpoint has either two tensors that stack all the experts, or some for each expert."""
+    count, width = spec.num_experts, spec.width
+    hidden = spec.widening.num_inputs if spec.widening else spec.hidden_size
+    names = ("gate", "up") if spec.activation.is_gated else ("up",)
+    stack = f"{_EXPERTS}.{'_'.join(names)}_proj"
+    if load.has(stack):
         take = partial(load.weight, is_transposed=spec.is_input_major)
-        gate_up = take(f"{_EXPERTS}.gate_up_proj", count, 2 * width, hidden)
+        gate_up = take(stack, count, len(names) * width, hidden)
         down = take(f"{_EXPERTS}.down_proj", count, hidden, width)
         interleaved = slice(0, None, 2), slice(1, None, 2)
         halves = interleaved if spec.is_input_major else (slice(width), slice(width, None))
         for index in range(count):
-            yield partial(_split, partial(gate_up, index), halves), partial(down, index)
+            yield (
+                partial(_split, partial(gate_up, index), halves[: len(names)]),
+                partial(down, index),
+            )
     else:
-        for index in range(count):
-            gate = load.weight(f"{_EXPERTS}.{index}.gate_proj.weight", width, hidden)
-            up = load.weight(f"{_EXPERTS}.{index}.up_proj.weight", width, hidden)
-            down = load.weight(f"{_EXPERTS}.{index}.down_proj.weight", hidden, width)
-            yield partial(map, call, (gate, up)), down
+        for prefix in (f"{_EXPERTS}.{index}." for index in range(count)):
+            reads = [load.weight(f"{prefix}{name}_proj.weight", width, hidden) for name in names]
+            yield partial(map, call, reads), load.weight(f"{prefix}down_proj.weight", hidden, width)
 
 
 def _split(read: ReadWeight, halves: Iterable[slice]) -> Iterable[Weight]:
@@ -90,9 +111,18 @@ def _split(read: ReadWeight, halves: Iterable[slice]) -> Iterable[Weight]:
 
 def _read_biases(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Tensor, Tensor | None]]:
     """This shard's biases of each expert: the gate's and up's together, and the down's."""
-    gate_up = load.take(f"{_EXPERTS}.gate_up_proj_bias", spec.num_experts, 2 * spec.width)
-    down = load.take(f"{_EXPERTS}.down_proj_bias", spec.num_experts, spec.hidden_size)
-    halves = (gate_up[:, 0::2], gate_up[:, 1::2]) if spec.is_input_major else gate_up.chunk(2, 1)
+    count, width, hidden = spec.num_experts, spec.width, spec.hidden_size
+    if load.has(name := f"{_EXPERTS}.gate_up_proj_bias"):
+        both, down = (
+            load.take(name, count, 2 * width),
+            load.take(f"{_EXPERTS}.down_proj_bias", count, hidden),
+        )
+        halves = [both[:, 0::2], both[:, 1::2]] if spec.is_input_major else [*both.chunk(2, 1)]
+    else:
+        *halves, down = (
+            torch.stack([load.take(f"{_EXPERTS}.{i}.{kind}_proj.bias", size) for i in range(count)])
+            for kind, size in (("gate", width), ("up", width), ("down", hidden))
+        )
     gate_up = torch.cat([load.shard.cut(half, 1) for half in halves], 1)
     # The sum over the shards must have the down bias only once.
     return zip(gate_up, repeat(None) if load.shard.tensor_index else down, strict=False)

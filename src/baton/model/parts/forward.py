@@ -5,14 +5,32 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from baton.kernels.interface import Plan
+from baton.kernels.steps import Plan, Rows, StatePlan
+
+Advance = Callable[[Tensor, StatePlan], Tensor]
+"""Takes a recurrent layer's state through rows of its projected inputs."""
+
+
+@dataclass(frozen=True)
+class DraftRows:
+    """Each recurrent layer leaves its inputs for these rows here. See `runner/rollback.py`."""
+
+    rows: Tensor
+    inputs: dict[Advance, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Forward:
-    plans: Sequence[Plan]  # one for each group of the rank's cache
+    plans: Sequence[Plan]  # one for each paged group of the rank's cache
+    state: StatePlan | None = None  # if the rank has recurrent layers
+    draft_rows: DraftRows | None = None
     adapter_rows: Sequence[tuple[int, Tensor]] = ()  # each adapter slot in use, with its rows
     long_rows: Tensor | None = None  # the rows of sequences beyond the model's `short_context`
     sum_shards: Callable[[Tensor], Tensor] = lambda term: term  # over the tensor shards
     is_abandoned: Callable[[], bool] = lambda: False  # Then the remaining layers are skipped.
-    by_position: dict[object, Tensor] = field(default_factory=dict)  # rotations, for all layers
+    # What several layers need of each row, such as its rotation, by whatever computes it.
+    shared: dict[object, Tensor] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> Rows:
+        return self.state or self.plans[0]

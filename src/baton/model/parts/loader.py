@@ -9,10 +9,12 @@ from torch import Tensor
 
 from baton.kernels.interface import Backend, Norm
 from baton.kernels.weight import Weight
+from baton.model.adapters import Factors
 from baton.model.parts.rotary import Rotary
 from baton.model.rope import Rope
 from baton.model.shards import Shard
-from baton.model.spec import ModelSpec, NormSpec, layer_prefix
+from baton.model.spec import ModelSpec, layer_prefix
+from baton.model.tensor_specs import NormSpec
 
 ReadWeight = Callable[..., Weight]
 """Decodes a matrix, which takes time. For a stack of matrices, it takes the index of one."""
@@ -24,6 +26,10 @@ class TensorSource(Protocol):
     def take(self, name: str, *shape: int) -> Tensor: ...
 
     def take_weight(self, name: str, *shape: int, is_transposed: bool = False) -> ReadWeight: ...
+
+
+class Adaptable(Protocol):
+    def put_adapter(self, slot: int, factors: Factors) -> None: ...
 
 
 class Loader:
@@ -40,15 +46,16 @@ class Loader:
         self.shard = shard
         self.max_positions = spec.max_positions
         self.prefix = ""  # before each name
-        self.cache_place = (0, 0)  # the layer's group in this rank's cache, and its index there
+        self.layer = 0
+        self.cache = shard.cache(spec, "float32")  # Its groups are the same for every dtype.
+        self.linears: list[Adaptable] = []  # all that this rank's parts have loaded
         self._spec = spec
         self._tensors = tensors
-        self._cache = shard.cache(spec, "float32")  # The groups are the same for every dtype.
         self._rotaries: dict[Rope, Rotary] = {}
 
     def for_layer(self, index: int) -> "Loader":
         loader = copy(self)
-        loader.prefix, loader.cache_place = layer_prefix(index), self._cache.locate(index)
+        loader.prefix, loader.layer = layer_prefix(index), index
         return loader
 
     def has(self, name: str) -> bool:
@@ -71,11 +78,21 @@ class Loader:
         """In float32, on the device."""
         return self.take(name, size).to(self.kernels.device, torch.float32, copy=True)
 
-    def norm(self, spec: NormSpec) -> Norm:
-        return Norm(self.vector(f"{spec.name}.weight", spec.width) + spec.offset, spec.eps)
+    def own_vector(self, name: str, size: int) -> Tensor:
+        """This tensor shard's part of it."""
+        return self.shard.cut(self.vector(name, size), 0).clone()
 
-    def table(self, name: str) -> Any:
-        read = self.weight(f"{name}.weight", self._spec.vocab_size, self._spec.hidden_size)
+    def norm(self, spec: NormSpec) -> Norm:
+        if spec.name is None:
+            return Norm(torch.ones(spec.width, device=self.kernels.device), spec.eps)
+        gain = self.vector(f"{spec.name}.weight", spec.width) + spec.offset
+        return Norm(gain * spec.factor, spec.eps)
+
+    def any_norm(self, spec: NormSpec | None) -> Norm | None:
+        return self.norm(spec) if spec else None
+
+    def table(self, name: str, width: int | None = None) -> Any:
+        read = self.weight(f"{name}.weight", self._spec.vocab_size, width or self._spec.hidden_size)
         return self.kernels.keep(lambda: self.kernels.pack(read()))
 
     def rotary(self, rope: Rope) -> Rotary:

@@ -20,10 +20,8 @@ class Residual:
             return self._kernels.normalize(self._x, norm)
         return self._kernels.add_normalize(self._x, addend, norm)
 
-    def add(self, output: Tensor, norm: Norm | None = None) -> None:
+    def add(self, output: Tensor) -> None:
         assert self._addend is None, "a part reads the stream before it adds to it"
-        if norm is not None:
-            output = self._kernels.normalize(output, norm)
         self._addend = output if self._scale == 1 else output.mul_(self._scale)
 
     def total(self) -> Tensor:

@@ -17,16 +17,14 @@ class Rotary:
 
     def __call__(self, forward: Forward) -> Tensor:
         """For each row, the cosine of each pair's angle, and then the sines."""
-        if self not in forward.by_position:
-            positions, long_rows = forward.plans[0].positions[:, None], forward.long_rows
+        if self not in forward.shared:
+            positions, long_rows = forward.rows.positions[:, None], forward.long_rows
             angles = positions * self._frequencies
             if long_rows is not None:
                 angles[long_rows] = positions[long_rows] * self._long
             rotation = self._kernels.cos_sin(angles)
-            forward.by_position[self] = (
-                rotation if self._magnitude == 1 else rotation * self._magnitude
-            )
-        return forward.by_position[self]
+            forward.shared[self] = rotation if self._magnitude == 1 else rotation * self._magnitude
+        return forward.shared[self]
 
 
 def _frequencies(rope: Rope, divisors: tuple[float, ...] | None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import assert_never
 
 import torch
 
-from baton.core.protocol.events import ReadDone, Transfer
+from baton.core.protocol.events import ReadDone, RestoreKV, StoreKV, Transfer
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
 from baton.model.weights import Weights
@@ -20,7 +20,6 @@ from baton.runner.ranks.collectives import TIMEOUT, Collectives, dist
 from baton.runner.ranks.messages import (
     Allocate,
     Connect,
-    CopyKV,
     Done,
     OpenPool,
     PutAdapter,
@@ -63,7 +62,7 @@ class Follower:
             run = messages.receive(connection)
             assert isinstance(run, RunBatch)
             self._clock.start()
-            self._stage.run_share(run.batch, run.variants, peers)
+            self._stage.run_share(run.work, peers)
             self._clock.stop()
 
     def answer_calls(self, connection: Connection, clock: BusyClock) -> None:
@@ -87,8 +86,9 @@ class Follower:
     def _answer(self, call: RankCall) -> Done:
         match call:
             case Allocate():
+                spec = self._decoder.shard.cache(self._decoder.spec, call.kv_dtype)
                 with explain_out_of_memory(self._device):
-                    self._stage = Stage(self._decoder, call.limits, call.kv_dtype, call.num_blocks)
+                    self._stage = Stage(self._decoder, spec, call.limits, call.num_blocks)
             case OpenPool():
                 door = OwnDoor(call.worker_host, self._host)
                 pool, index = self._stage.pool, self._decoder.shard.tensor_index
@@ -96,10 +96,8 @@ class Follower:
                 return Done(pool=self._endpoint.pool)
             case PutAdapter():
                 self._stage.put_adapter(call.slot, call.files)
-            case CopyKV():
-                if call.kv is None:
-                    return Done(bytes(self._stage.pool.read(call.blocks, call.start, call.end)))
-                self._stage.pool.write(call.blocks, call.start, call.end, memoryview(call.kv))
+            case StoreKV() | RestoreKV():
+                self._stage.pool.copy(call)
             case _:
                 assert_never(call)
         return Done()

@@ -47,6 +47,11 @@ class Group:
         return self._monitor.digests
 
     @property
+    def address(self) -> str:
+        """Where the followers reach rank 0's machine."""
+        return self._host.address
+
+    @property
     def transfer_channels(self) -> list[Connection]:
         return [channels.transfers for channels in self._channels]
 
@@ -86,12 +91,9 @@ class Group:
         self._step_clock.start()
 
     def call_all(self, call: RankCall) -> list[Done]:
-        return self.call_each([call] * len(self._channels))
-
-    def call_each(self, calls: list[RankCall]) -> list[Done]:
-        """Send each follower its call and wait for all replies. Any thread may call this."""
+        """Send each follower the call and wait for all replies. Any thread may call this."""
         with self._call_lock, _raising_rank_lost():
-            for channels, call in zip(self._channels, calls, strict=True):
+            for channels in self._channels:
                 messages.send(channels.calls, call)
             replies = [messages.receive(channels.calls) for channels in self._channels]
         return [reply for reply in replies if isinstance(reply, Done)]

@@ -7,11 +7,12 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from baton.core.protocol.events import ReadDone, Transfer
+from baton.core.protocol.events import ReadDone, RestoreKV, StoreKV, Transfer
 from baton.core.protocol.limits import Limits
-from baton.kernels.interface import Batch
+from baton.kernels.steps import Batch
 from baton.model.adapters import AdapterFiles
-from baton.runner.stage import Variant
+from baton.runner.rollback import Drafted
+from baton.runner.stage import Pass, Variant
 from baton.transport.kv.endpoint import RankPool
 
 Purpose = Literal["steps", "calls", "transfers"]
@@ -50,19 +51,21 @@ class Connect(_Message, frozen=True):
 class RunBatch(_Message, frozen=True):
     arrays: dict[str, tuple[str, tuple[int, ...], bytearray]]  # by field: dtype, shape and bytes
     variants: list[Variant]
+    drafted: list[Drafted]
 
     @classmethod
-    def of(cls, batch: Batch, variants: list[Variant]) -> "RunBatch":
-        arrays = {n: (a.dtype.str, a.shape, bytearray(a.tobytes())) for n, a in vars(batch).items()}
-        return cls(arrays, variants)
+    def of(cls, work: Pass) -> "RunBatch":
+        fields = vars(work.batch).items()
+        arrays = {name: (a.dtype.str, a.shape, bytearray(a.tobytes())) for name, a in fields}
+        return cls(arrays, work.variants, work.drafted)
 
     @property
-    def batch(self) -> Batch:
+    def work(self) -> Pass:
         arrays: dict[str, Any] = {
             name: np.frombuffer(data, dtype).reshape(shape)
             for name, (dtype, shape, data) in self.arrays.items()
         }
-        return Batch(**arrays)
+        return Pass(Batch(**arrays), self.variants, self.drafted)
 
 
 # On the connection for steps: from a follower.
@@ -100,21 +103,11 @@ class PutAdapter(_Message, frozen=True):
     files: AdapterFiles
 
 
-class CopyKV(_Message, frozen=True):
-    """Write `kv` to these tokens of the pool. Without `kv`, read them."""
-
-    blocks: tuple[int, ...]
-    start: int
-    end: int
-    kv: bytearray | None = None
-
-
 class Done(_Message, frozen=True):
-    kv: bytes = b""
     pool: RankPool | None = None
 
 
-RankCall = Allocate | OpenPool | PutAdapter | CopyKV
+RankCall = Allocate | OpenPool | PutAdapter | StoreKV | RestoreKV
 _Report = RankHeartbeat | Loaded | Failed
 RankMessage = Joining | Connect | RunBatch | _Report | RankCall | Done | Transfer | ReadDone
 _DECODER = msgspec.msgpack.Decoder(RankMessage)

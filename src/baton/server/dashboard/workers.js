@@ -24,8 +24,12 @@ function cells(worker) {
   ];
 }
 
-function figures({ requests, seats, blocks, handoffs }) {
+function figures({ requests, seats, blocks, cache, handoffs }) {
   const { held, cached, total } = blocks;
+  const title = Object.entries(cache.held)
+    .filter(([, value]) => value)
+    .map(([kind, value]) => `${count(value)} for ${kind.replace("_", " ")}`)
+    .join(", ");
   const others = ["failed", "cancelled", "reclaimed"]
     .filter((end) => handoffs[end])
     .map((end) => span(end === "failed" ? "bad" : "faint", `, ${count(handoffs[end])} ${end}`));
@@ -34,7 +38,7 @@ function figures({ requests, seats, blocks, handoffs }) {
     count(requests.receiving + requests.ready + requests.sending),
     count(requests.running),
     span("", meter({ held: seats.held }, seats.total), `${seats.held} / ${seats.total}`),
-    span("", meter({ held, cached }, total), `${count(held)} / ${count(total)}`),
+    element("span", { title }, meter({ held, cached }, total), `${count(held)} / ${count(total)}`),
     span("", `${handoffs.open} open, ${count(handoffs.completed)} completed`, ...others),
   ];
 }

@@ -8,8 +8,8 @@ from functools import partial
 from typing import assert_never
 
 import msgspec
-import numpy as np
 from msgspec import Struct
+from torch import Tensor
 
 from baton.core.protocol.events import (
     CloseReader,
@@ -22,7 +22,7 @@ from baton.core.protocol.events import (
 from baton.kernels.copies import CopyStream
 from baton.transport.frames import LinkError
 from baton.transport.kv.interface import Source, Transport
-from baton.transport.kv.pages import OwnRegion, Region
+from baton.transport.kv.pages import Layout
 from baton.transport.kv.pieces import Piece, match_pools
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _READS_AT_ONCE = 2  # from each peer, so that one read's request does not leave 
 class RankPool(Struct, frozen=True):
     """A worker's `PoolInfo` is a list of these."""
 
-    regions: list[Region]
+    layout: Layout
     access: bytes
 
 
@@ -49,15 +49,16 @@ class _Reader:
 class Endpoint:
     def __init__(
         self,
-        regions: list[OwnRegion],
+        layout: Layout,
+        memory: Tensor,
         stream: CopyStream,
         transport: Transport,
         on_done: Callable[[ReadDone], None],
     ) -> None:
         """`on_done` is called from any thread, `perform`'s included."""
-        self.pool = RankPool([own.region for own in regions], transport.access)
+        self.pool = RankPool(layout, transport.access)
         self._transport = transport
-        self._regions = regions
+        self._memory = memory
         self._stream = stream
         self._on_done = on_done
         self._readers: dict[str, _Reader] = {}  # by link
@@ -91,7 +92,7 @@ class Endpoint:
 
     def _open(self, effect: OpenReader) -> _Reader:
         ranks = msgspec.msgpack.decode(effect.description, type=list[RankPool])
-        pieces = match_pools(self._regions, [rank.regions for rank in ranks])
+        pieces = match_pools(self.pool.layout, [rank.layout for rank in ranks])
         sources = [self._transport.connect(effect.link, rank.access) for rank in ranks]
         return _Reader(sources, pieces, ThreadPoolExecutor(_READS_AT_ONCE, "read"))
 
@@ -102,23 +103,18 @@ class Endpoint:
                 source.close()
 
     def _read(self, reader: _Reader, read: ReadKV) -> None:
-        for piece in reader.pieces:
-            source, format = reader.sources[piece.rank], piece.source.format
-            first, last = (n // format.block_size for n in (read.offer.start, read.offer.end - 1))
-            if len(read.offer.blocks) != last - first + 1:
-                raise LinkError(f"its offer has {len(read.offer.blocks)} blocks for those tokens")
-            theirs = piece.source.locate(piece.layers, read.offer.blocks)
-            copy_to = partial(source.read, piece.index, piece.source, theirs)
-            # A page that begins before the offer has confirmed KV in it, which must not be touched.
-            twin = piece.twin if read.offer.start % format.block_size == 0 else None
-            if twin and (twin.region.gpu is None or self._transport.reaches_gpus):
-                copy_to(twin.pages, twin.region.locate(piece.layers, read.blocks))
+        flat, can_reach = self._memory.view(-1), self._memory.is_cpu or self._transport.reaches_gpus
+        for piece in (piece for piece in reader.pieces if piece.is_wanted(read)):
+            source, spans = reader.sources[piece.rank], piece.find_spans(read)
+            if piece.is_direct(read) and can_reach:
+                source.read(piece.their_pool, spans, flat)
+                continue
+            buffer = self._stream.new_buffer(int(spans.lengths.sum()))
+            source.read(piece.their_pool, spans.packed(), buffer)
+            if piece.is_direct(read):
+                self._stream.scatter(flat, spans.our_runs, buffer)
             else:
-                pages = self._stream.new_buffer(len(theirs), format.num_bytes)
-                copy_to(pages, np.arange(len(theirs)))
-                piece.convert(
-                    pages.view(len(piece.layers), -1, format.num_bytes), read, self._stream
-                )
+                piece.convert(buffer, read, self._memory, self._stream)
 
     def _report(self, id: int, reading: Future[None]) -> None:
         error = LinkError("it was cancelled") if reading.cancelled() else reading.exception()

@@ -4,18 +4,16 @@ from typing import Protocol
 
 from torch import Tensor
 
-from baton.transport.kv.pages import Indices, Region
+from baton.transport.kv.pages import Layout, Spans
 
 
 class Source(Protocol):
     """One rank of a peer. Several threads may read from it at once."""
 
-    def read(
-        self, index: int, region: Region, theirs: Indices, pages: Tensor, ours: Indices
-    ) -> None:
-        """Copy the pages `theirs` of the peer's region to `pages[ours]`, or raise `LinkError`.
+    def read(self, pool: Layout, spans: Spans, memory: Tensor) -> None:
+        """Copy these spans of the peer's pool to the flat bytes of `memory`, or raise `LinkError`.
 
-        Either way, this must not return while anything may still write to `pages`.
+        Either way, this must not return while anything may still write to `memory`.
         """
 
     def close(self) -> None:

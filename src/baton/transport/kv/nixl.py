@@ -25,7 +25,7 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.transport.frames import LinkError
-from baton.transport.kv.pages import Indices, OwnRegion, Region, find_runs
+from baton.transport.kv.pages import Indices, Layout, Spans
 
 _LAST_POLL_S = 0.05
 _PATIENCE = 200  # The pause between two polls is the time since the last job, divided by this.
@@ -34,18 +34,16 @@ _PATIENCE = 200  # The pause between two polls is the time since the last job, d
 class NixlTransport:
     reaches_gpus = True
 
-    def __init__(self, regions: list[OwnRegion], *, on_loopback: bool) -> None:
+    def __init__(self, memory: Tensor, *, on_loopback: bool) -> None:
         if on_loopback:  # UCX would listen on every interface.
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         nixl = import_nixl()
-        self._pool = {own.pages.data_ptr(): own.pages for own in regions}
-        self._gpu = regions[0].region.gpu
+        self._memory, self._gpu = memory, memory.device.index
         self._use_gpu()
         try:
             config = nixl.nixl_agent_config(enable_prog_thread=False)
             self._agent = nixl.nixl_agent(secrets.token_hex(8), config)
-            for pages in self._pool.values():
-                self._agent.register_memory(pages)
+            self._agent.register_memory(memory)
         except Exception as error:  # NIXL's errors have no common base.
             raise SetupError(f"NIXL does not start: {error}. Check UCX's settings.") from error
         self.access: bytes = self._agent.get_agent_metadata()
@@ -64,11 +62,9 @@ class NixlTransport:
     def expect_reads(self) -> None:
         self._jobs.put(lambda: None)
 
-    def read(
-        self, access: bytes, region: Region, theirs: Indices, pages: Tensor, ours: Indices
-    ) -> None:
+    def read(self, access: bytes, pool: Layout, spans: Spans, memory: Tensor) -> None:
         done: Future[None] = Future()
-        self._jobs.put(partial(self._begin, done, access, region, theirs, pages, ours))
+        self._jobs.put(partial(self._begin, done, access, pool, spans, memory))
         done.result()
 
     def disconnect(self, access: bytes) -> None:
@@ -99,34 +95,26 @@ class NixlTransport:
             done.set_exception(LinkError("the worker is stopping"))
 
     def _begin(
-        self,
-        done: Future[None],
-        access: bytes,
-        region: Region,
-        theirs: Indices,
-        pages: Tensor,
-        ours: Indices,
+        self, done: Future[None], access: bytes, pool: Layout, spans: Spans, memory: Tensor
     ) -> None:
         agent, cleanup = self._agent, contextlib.ExitStack()
 
-        def describe(address: int, indices: Indices, gpu: int | None) -> Any:
-            size = region.format.num_bytes
-            columns = address + indices[starts] * size, lengths * size, lengths * 0 + (gpu or 0)
+        def describe(address: int, starts: Indices, gpu: int | None) -> Any:
+            columns = address + starts, spans.lengths, np.full_like(starts, gpu or 0)
             rows = np.stack(columns, axis=1).astype(np.uint64)
             return agent.get_xfer_descs(rows, "DRAM" if gpu is None else "VRAM")
 
         self._hold(access)
         cleanup.callback(self._release, access)
         try:
-            starts, lengths = find_runs(theirs, ours)
             if access not in self._names:
                 self._names[access] = agent.add_remote_agent(access)
-            if pages.data_ptr() not in self._pool:
-                cleanup.callback(agent.deregister_memory, agent.register_memory(pages))
+            if memory.data_ptr() != self._memory.data_ptr():
+                cleanup.callback(agent.deregister_memory, agent.register_memory(memory))
             handle = agent.initialize_xfer(
                 "READ",
-                describe(pages.data_ptr(), ours, pages.device.index),
-                describe(region.address, theirs, region.gpu),
+                describe(memory.data_ptr(), spans.ours, memory.device.index),
+                describe(pool.address, spans.theirs, pool.gpu),
                 self._names[access],
             )
         except Exception as error:
@@ -170,12 +158,10 @@ class _Source:
         self._access = access
         self._is_closed = False
 
-    def read(
-        self, index: int, region: Region, theirs: Indices, pages: Tensor, ours: Indices
-    ) -> None:
+    def read(self, pool: Layout, spans: Spans, memory: Tensor) -> None:
         if self._is_closed:  # Once it has begun, a read cannot be cancelled.
             raise LinkError("it was cancelled")
-        self._transport.read(self._access, region, theirs, pages, ours)
+        self._transport.read(self._access, pool, spans, memory)
 
     def close(self) -> None:
         self._is_closed = True

@@ -2,7 +2,7 @@
 
 A reader's thread has a connection to each rank that it reads from, apart from the link, so messages
 never wait behind KV. The reader sends `PAGES_MAGIC`, and both ends prove that they hold the cluster
-secret. Then each request names pages, and its reply is those pages and their checksum.
+secret. Then each request names runs of bytes, and its reply is those bytes and their checksum.
 """
 
 import contextlib
@@ -18,17 +18,15 @@ from multiprocessing.connection import Connection
 from urllib.parse import urlsplit
 
 import msgspec
-import numpy as np
-import torch
 import xxhash
 from msgspec import Struct
 from torch import Tensor
 
-from baton.kernels.copies import CopyStream
+from baton.kernels.copies import CopyStream, Runs
 from baton.transport.blocking import authenticate, limit_waits, wrap
 from baton.transport.frames import PAGES_MAGIC, LinkError, describe_error
 from baton.transport.kv.doors import Door
-from baton.transport.kv.pages import Indices, OwnRegion, Region, find_runs
+from baton.transport.kv.pages import Layout, Spans
 
 _BATCH_BYTES = 512 << 10  # A batch stays in the processor's cache between its hash and its copy.
 _MAX_BUFFERS = 1024  # in one system call
@@ -44,8 +42,7 @@ class _Access(Struct, frozen=True):
 
 
 class _Request(Struct, frozen=True, array_like=True):
-    region: int
-    indices: bytes
+    runs: Runs
 
 
 class TcpTransport:
@@ -53,14 +50,14 @@ class TcpTransport:
 
     def __init__(
         self,
-        regions: list[OwnRegion],
+        memory: Tensor,
         stream: CopyStream,
         secret: str,
         timeout_s: float,
         door: Door,
     ) -> None:
         nonce = secrets.token_bytes(16)
-        self._pages = [own.pages for own in regions]
+        self._memory = memory.view(-1)
         self._stream = stream
         self._secret = secret.encode()
         self._key = hmac.digest(self._secret, nonce, "sha256")
@@ -103,15 +100,14 @@ class TcpTransport:
                 connection.send_bytes(self._send_pages(sock, request))
 
     def _send_pages(self, sock: socket.socket, request: _Request) -> bytes:
-        pages, indices = self._pages[request.region], np.frombuffer(request.indices, np.int64)
-        if not 0 <= indices.min() <= indices.max() < len(pages):
-            raise ConnectionAbortedError  # On a GPU, a wrong index would end the process.
-        if pages.device.type != "cpu":
-            with self._stream.copying():
-                chosen = pages[self._stream.upload(torch.tensor(indices))]
-                pages, indices = chosen.to("cpu", non_blocking=True), np.arange(len(indices))
+        memory, runs = self._memory, request.runs
+        if not all(0 <= start < start + length <= len(memory) for start, length in runs):
+            raise ConnectionAbortedError
+        if not memory.is_cpu:
+            memory = self._stream.gather(memory, runs)
+            runs = [(0, len(memory))]
         checksum = xxhash.xxh3_64()
-        for batch in _cut_batches(pages, indices):
+        for batch in _cut_batches(memory, runs):
             for view in batch:
                 checksum.update(view)
             _move_all(sock.sendmsg, batch)
@@ -127,15 +123,13 @@ class _Source:
         self._idle: list[tuple[socket.socket, float]] = []  # with the time of their last use
         self._lock = threading.Lock()
 
-    def read(
-        self, index: int, region: Region, theirs: Indices, pages: Tensor, ours: Indices
-    ) -> None:
+    def read(self, pool: Layout, spans: Spans, memory: Tensor) -> None:
         sock = None
         try:
             sock = self._take_idle() or self._dial()
             with self._sockets.using(sock), wrap(sock) as connection:
-                connection.send_bytes(msgspec.msgpack.encode(_Request(index, theirs.tobytes())))
-                _receive_pages(sock, connection, pages, ours)
+                connection.send_bytes(msgspec.msgpack.encode(_Request(spans.their_runs)))
+                _receive_pages(sock, connection, memory, spans.our_runs)
                 with self._lock:
                     if not self._sockets.is_shut_down:
                         self._idle.append((sock, time.monotonic()))
@@ -208,11 +202,9 @@ def _cut_off(sock: socket.socket) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def _receive_pages(
-    sock: socket.socket, connection: Connection, pages: Tensor, indices: Indices
-) -> None:
+def _receive_pages(sock: socket.socket, connection: Connection, memory: Tensor, runs: Runs) -> None:
     checksum, receive = xxhash.xxh3_64(), partial(_receive_into, sock)
-    for batch in _cut_batches(pages, indices):
+    for batch in _cut_batches(memory, runs):
         _move_all(receive, batch)
         for view in batch:
             checksum.update(view)
@@ -224,17 +216,20 @@ def _receive_into(sock: socket.socket, views: list[memoryview]) -> int:
     return sock.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]
 
 
-def _cut_batches(pages: Tensor, indices: Indices) -> Iterator[list[memoryview]]:
-    """Views of these pages, in batches for one system call each. Adjacent pages share a view."""
-    memory, page_bytes = pages.numpy().data.cast("B"), pages.shape[1]
-    batch_size = min(max(1, _BATCH_BYTES // page_bytes), _MAX_BUFFERS)
-    # A view ends where either array skips a number. The second skips one after each batch.
-    places = np.arange(len(indices))
-    starts, lengths = find_runs(indices, places + places // batch_size)
-    spans = zip(indices[starts].tolist(), (indices[starts] + lengths).tolist(), strict=True)
-    views = [memory[first * page_bytes : end * page_bytes] for first, end in spans]
-    edges = np.flatnonzero(starts % batch_size == 0).tolist()
-    return (views[first:end] for first, end in zip(edges, [*edges[1:], None], strict=True))
+def _cut_batches(memory: Tensor, runs: Runs) -> Iterator[list[memoryview]]:
+    """Views of these runs, in batches for one system call each."""
+    data, num_free = memory.numpy().data, _BATCH_BYTES
+    batch: list[memoryview] = []
+    for start, length in runs:
+        end = start + length
+        while start < end:
+            batch.append(data[start : min(end, start + num_free)])
+            start, num_free = start + len(batch[-1]), num_free - len(batch[-1])
+            if not num_free or len(batch) == _MAX_BUFFERS:
+                yield batch
+                batch, num_free = [], _BATCH_BYTES
+    if batch:
+        yield batch
 
 
 def _move_all(move: Callable[[list[memoryview]], int], views: list[memoryview]) -> None:

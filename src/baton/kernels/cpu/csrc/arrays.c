@@ -47,3 +47,14 @@ void *borrow_matrix(Arrays *arrays, PyObject *object, Kind kind, int64_t *rows, 
 void release(Arrays *arrays) {
     while (arrays->count) PyBuffer_Release(&arrays->views[--arrays->count]);
 }
+
+Norm borrow_norm(Arrays *arrays, PyObject *weight, float eps, int64_t width) {
+    if (weight == Py_None) return (Norm){NULL, 0};
+    return (Norm){borrow_vector(arrays, weight, FLOATS("The norm"), &width), eps};
+}
+
+PyObject *finish(Arrays *arrays, bool had_memory) {
+    release(arrays);
+    if (arrays->failed) return NULL;
+    return had_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}

@@ -10,7 +10,7 @@
 // The buffers that one call has borrowed. After the first failure, which sets a Python exception,
 // borrow and require do nothing, so a function states all it needs and then checks `failed` once.
 typedef struct {
-    Py_buffer views[8];
+    Py_buffer views[16];
     int count;
     bool failed;
 } Arrays;
@@ -38,3 +38,9 @@ bool require(Arrays *arrays, bool condition, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
 void release(Arrays *arrays);
+
+// A norm without a weight for None.
+Norm borrow_norm(Arrays *arrays, PyObject *weight, float eps, int64_t width);
+
+// Ends a call that returns nothing.
+PyObject *finish(Arrays *arrays, bool had_memory);

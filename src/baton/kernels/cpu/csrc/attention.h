@@ -20,8 +20,6 @@ typedef struct {
     int64_t kv_head, first_query, num_queries;
 } Run;
 
-typedef float SpanScores[TILE_ROWS][SCORES_WIDTH];
-
 typedef struct {
     const Attention *attention;
     const Run *runs;
@@ -40,7 +38,7 @@ static History find_history(const Attention *attention, Run run) {
     return (History){
         .pages = find_page(cache, attention->layer, 0, run.kv_head),
         .blocks = last->blocks,
-        .block_bytes = cache->num_heads * cache->block_size * slot_bytes(cache),
+        .block_bytes = cache->block_bytes,
         .half_page_bytes = half_page_bytes(cache),
         .block_size = cache->block_size,
         .head_dim = cache->head_dim,
@@ -56,6 +54,12 @@ INLINE Upcoming blocks_from(const History *history, int64_t position, bool value
 }
 
 INLINE int64_t first_span(const History *history) { return history->first / SPAN * SPAN; }
+
+// A thread's scratch memory has its tiles, and then any piece of a latent cache.
+static float *find_piece(const Runs *runs, int thread) {
+    const Cache *cache = &runs->attention->plan->cache;
+    return runs->scratch + (thread + 1) * runs->floats_per_thread - floats_per_piece(cache);
+}
 
 static void attend_run(const void *job, int64_t item, int thread) {
     const Runs *runs = job;
@@ -77,10 +81,14 @@ static void attend_run(const void *job, int64_t item, int thread) {
         Upcoming values = blocks_from(&history, start, true);
         Upcoming keys = start + SPAN < history.end ? blocks_from(&history, start + SPAN, false)
                                                    : blocks_from(&next, 0, false);
+        _Alignas(64) SpanScores scores[TILES_PER_RUN];
+        if (cache->is_latent)
+            score_latent_span(cache->dtype, &history, &values, tiles, num_tiles, start, scores,
+                              find_piece(runs, thread));
         for (int i = 0; i < num_tiles; i++) {
-            _Alignas(64) SpanScores scores;
-            score_span(cache->dtype, &history, &values, &tiles[i], start, scores);
-            mix_span(cache->dtype, &history, &keys, &tiles[i], start, scores);
+            if (!cache->is_latent)
+                score_span(cache->dtype, &history, &values, &tiles[i], start, scores[0]);
+            mix_span(cache->dtype, &history, &keys, &tiles[i], start, scores[cache->is_latent * i]);
         }
     }
     for (int i = 0; i < num_tiles; i++) finish_tile(&tiles[i], &history);
@@ -100,8 +108,12 @@ static void score_one_span(const void *job, int64_t item, int thread) {
     History history = start_run(runs, item / runs->spans_per_run, thread, &tile);
     int64_t start = first_span(&history) + item % runs->spans_per_run * SPAN;
     Upcoming keys = blocks_from(&history, start + SPAN / 4, false);
-    score_span(runs->attention->plan->cache.dtype, &history, &keys, &tile, start,
-               runs->scores[item]);
+    const Cache *cache = &runs->attention->plan->cache;
+    if (cache->is_latent)
+        score_latent_span(cache->dtype, &history, &keys, &tile, 1, start, runs->scores + item,
+                          find_piece(runs, thread));
+    else
+        score_span(cache->dtype, &history, &keys, &tile, start, runs->scores[item]);
 }
 
 static void mix_one_slice(const void *job, int64_t item, int thread) {
@@ -146,6 +158,7 @@ static bool attend(Pool *pool, const Attention *attention) {
     int64_t num_threads = pool_size(pool), queries_per_run = TILES_PER_RUN * TILE_ROWS;
     int64_t enough = num_threads > 1 ? RUNS_PER_THREAD * num_threads : 0;
     Runs runs = {attention, .floats_per_thread = TILES_PER_RUN * floats_per_tile(cache->head_dim)};
+    runs.floats_per_thread += floats_per_piece(cache);
     while ((runs.num_runs = list_runs(attention, queries_per_run, NULL)) < enough &&
            queries_per_run > TILE_ROWS)
         queries_per_run /= 2;

@@ -15,9 +15,13 @@
 #include "kv_write.h"
 #include "attention_tiles.h"
 #include "softmax.h"
+#include "latent.h"
 #include "attention.h"
+#include "states.h"
+#include "convolution.h"
+#include "scan.h"
 #include "sample.h"
 
 #define OPS(name)                                                                                  \
-    {name,        LANES,      pack,  embed,       run_normalization,                               \
-     run_linears, run_gating, route, mix_experts, attend,            sample}
+    {name,  LANES,       pack,   embed,  run_normalization, run_linears, run_gating,               \
+     route, mix_experts, attend, sample, run_sigmoid,       convolve,    scan}

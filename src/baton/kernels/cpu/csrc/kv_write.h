@@ -4,20 +4,19 @@
 
 enum { WRITE_ROWS_PER_ITEM = 4 };
 
-// The bytes of K, and also of V, in a page.
+// The bytes of K in a page, which V follows.
 INLINE int64_t half_page_bytes(const Cache *cache) {
-    return cache->block_size * cache->head_dim * size_of(cache->dtype);
+    return cache->is_latent ? 0 : cache->block_size * cache->head_dim * size_of(cache->dtype);
 }
 
 INLINE char *find_page(const Cache *cache, int64_t layer, int64_t block, int64_t head) {
-    int64_t page = (layer * cache->num_blocks + block) * cache->num_heads + head;
-    return cache->pages + page * cache->block_size * slot_bytes(cache);
+    int64_t page = layer * cache->num_heads + head;
+    return cache->pages + block * cache->block_bytes + page * cache->block_size * slot_bytes(cache);
 }
 
 INLINE float *find_head(const Attention *attention, int64_t row, int64_t head) {
     const Cache *cache = &attention->plan->cache;
-    int64_t heads_per_row = attention->num_heads + 2 * cache->num_heads;
-    return attention->qkv + (row * heads_per_row + head) * cache->head_dim;
+    return attention->qkv + (row * heads_per_row(attention) + head) * cache->head_dim;
 }
 
 static void rotate(float *restrict head, int64_t head_dim, Norm norm,
@@ -61,13 +60,13 @@ static void write_row(const Attention *attention, int64_t row) {
     const float *rotation = attention->rotations + row * 2 * num_pairs;
     for (int64_t head = 0; head < attention->num_heads; head++)
         rotate(find_head(attention, row, head), head_dim, attention->q_norm, rotation, num_pairs);
-    for (int64_t head = 0; head < cache->num_heads; head++) {
+    for (int64_t head = 0; head < cache->num_heads && !attention->only_reads; head++) {
         float *key = find_head(attention, row, attention->num_heads + head);
-        const float *value = key + cache->num_heads * head_dim;
+        const float *value = cache->is_latent ? key : key + cache->num_heads * head_dim;
         char *page = find_page(cache, attention->layer, block, head);
         rotate(key, head_dim, attention->k_norm, rotation, num_pairs);
         float *scale = (float *)(page + 2 * half_page_bytes(cache)) + slot;
-        write_head(cache, page + slot * size, cache->block_size, key, scale);
+        if (!cache->is_latent) write_head(cache, page + slot * size, cache->block_size, key, scale);
         write_head(cache, page + half_page_bytes(cache) + slot * head_dim * size, 1, value,
                    scale + cache->block_size);
     }

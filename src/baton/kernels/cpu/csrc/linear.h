@@ -40,7 +40,7 @@ INLINE void put_outputs(Band rows, int64_t panel, vec sums[][2]) {
     int64_t output = panel * (m->gated ? LANES : PANEL_WIDTH), count = m->num_outputs - output;
     int64_t width = rows.linear->out_width;
     float *to = rows.linear->out + rows.first_row * width + output;
-    if (rows.linear->activation) {
+    if (rows.linear->activation && m->gated) {
         Activation activation = *rows.linear->activation;
         for (int r = 0; r < rows.num_rows; r++, to += width)
             store_up_to(to, count,
@@ -51,8 +51,11 @@ INLINE void put_outputs(Band rows, int64_t panel, vec sums[][2]) {
     int64_t second = m->gated ? m->num_outputs : LANES;
     int64_t second_count = m->gated ? count : count - LANES;
     for (int r = 0; r < rows.num_rows; r++, to += width) {
-        store_up_to(to, count, sums[r][0] + bias[0]);
-        store_up_to(to + second, second_count, sums[r][1] + bias[1]);
+        vec y[2] = {sums[r][0] + bias[0], sums[r][1] + bias[1]};
+        if (rows.linear->activation)
+            for (int i = 0; i < 2; i++) y[i] = activate(*rows.linear->activation, y[i], y[i]);
+        store_up_to(to, count, y[0]);
+        store_up_to(to + second, second_count, y[1]);
     }
 }
 

@@ -82,13 +82,17 @@ INLINE float round_to_int8(const float *restrict x, int64_t count, int8_t *restr
     return peak * (1.0f / 127);
 }
 
-// `out` may be `x`.
-static void normalize(float *out, const float *x, int64_t width, Norm norm) {
+INLINE float sum_squares(const float *x, int64_t width) {
     vec squares = {0};
     for (int64_t i = 0; i < width; i += LANES) {
         vec part = load_up_to(x + i, width - i, 0);
         squares = mul_add(part, part, squares);
     }
-    float scale = 1.0f / sqrtf(sum_lanes(squares) / (float)width + norm.eps);
+    return sum_lanes(squares);
+}
+
+// `out` may be `x`.
+static void normalize(float *out, const float *x, int64_t width, Norm norm) {
+    float scale = 1.0f / sqrtf(sum_squares(x, width) / (float)width + norm.eps);
     for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * norm.weight[i];
 }

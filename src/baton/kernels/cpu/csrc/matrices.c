@@ -191,7 +191,8 @@ static bool fill_experts(OwnedExperts *owned, const Context *context) {
         Expert expert = owned->experts[e] = (Expert){gate_up->matrix, down->matrix};
         int64_t hidden = owned->experts->down.num_outputs, width = owned->experts->down.num_inputs;
         require(&arrays,
-                expert.gate_up.gated && expert.gate_up.num_inputs == hidden &&
+                expert.gate_up.gated == owned->experts->gate_up.gated &&
+                    expert.gate_up.num_inputs == hidden &&
                     expert.gate_up.num_outputs == width && !expert.down.gated &&
                     expert.down.num_inputs == width && expert.down.num_outputs == hidden,
                 "The matrices of expert %lld do not fit.", (long long)e);

@@ -3,13 +3,9 @@
 
 #include "matrices.h"
 #include "plan.h"
+#include "recurrent.h"
 
-// Ends a call that returns nothing.
-static PyObject *finish(Arrays *arrays, bool had_memory) {
-    release(arrays);
-    if (arrays->failed) return NULL;
-    return had_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
-}
+enum { MAX_HEADS = 1024 };
 
 static const Matrix *use_matrix(Arrays *arrays, const Context *context, const OwnedMatrix *owned) {
     require_layout(arrays, context, owned->ops);
@@ -19,11 +15,6 @@ static const Matrix *use_matrix(Arrays *arrays, const Context *context, const Ow
 static int to_activation(PyObject *object, void *activation) {
     Activation *a = activation;
     return PyArg_Parse(object, "(ffff)", &a->alpha, &a->beta, &a->offset, &a->limit);
-}
-
-static Norm borrow_norm(Arrays *arrays, PyObject *weight, float eps, int64_t width) {
-    if (weight == Py_None) return (Norm){NULL, 0};
-    return (Norm){borrow_vector(arrays, weight, FLOATS("The norm"), &width), eps};
 }
 
 static PyObject *embed(PyObject *module, PyObject *args) {
@@ -82,7 +73,6 @@ static PyObject *linear(PyObject *module, PyObject *args) {
         if (!to_matrix(PyTuple_GetItem(parts, i), &owned)) return NULL;
         const Matrix *m = use_matrix(&arrays, context, owned);
         jobs[i] = (Linear){m, terms == Py_None ? NULL : &activation};
-        require(&arrays, m->gated || terms == Py_None, "Only a gated matrix takes an activation.");
         require(&arrays, i == 0 || m->num_inputs == num_inputs, "The parts' inputs differ.");
         num_inputs = m->num_inputs, first_outputs[i] = width;
         width += m->num_outputs * (m->gated && terms == Py_None ? 2 : 1);
@@ -100,6 +90,58 @@ static PyObject *linear(PyObject *module, PyObject *args) {
         WITHOUT_GIL(context, had_memory = context->ops->linear(context->pool, jobs, count));
     }
     return finish(&arrays, had_memory);
+}
+
+// Each head gets a view of its panels, and all the views are multiplied in one job.
+static bool multiply_heads(Context *context, const Matrix *whole, int64_t num_heads,
+                           int64_t num_rows, const float *x, float *out) {
+    Matrix *views = PyMem_New(Matrix, num_heads);
+    Linear *jobs = PyMem_New(Linear, num_heads);
+    int32_t *sources = PyMem_New(int32_t, num_rows);
+    bool had_memory = views && jobs && sources;
+    for (int64_t row = 0; had_memory && row < num_rows; row++) sources[row] = row * num_heads;
+    for (int64_t head = 0; had_memory && head < num_heads; head++) {
+        Matrix *m = memcpy(&views[head], whole, sizeof *whole);
+        m->num_outputs /= num_heads, m->num_panels /= num_heads;
+        m->panels += head * m->num_panels * m->panel_bytes, m->bias += head * m->num_outputs;
+        jobs[head] = (Linear){m,       NULL, num_rows, x + head * m->num_inputs,
+                              sources, out + head * m->num_outputs, whole->num_outputs};
+    }
+    if (had_memory)
+        WITHOUT_GIL(context, had_memory = context->ops->linear(context->pool, jobs, num_heads));
+    PyMem_Free(views), PyMem_Free(jobs), PyMem_Free(sources);
+    return had_memory;
+}
+
+static PyObject *linear_by_head(PyObject *module, PyObject *args) {
+    Context *context;
+    OwnedMatrix *owned;
+    PyObject *x_object, *out_object;
+    int num_heads;
+    if (!PyArg_ParseTuple(args, "O&O&iOO", to_context, &context, to_matrix, &owned, &num_heads,
+                          &x_object, &out_object))
+        return NULL;
+    Arrays arrays = {0};
+    const Matrix *m = use_matrix(&arrays, context, owned);
+    require(&arrays,
+            m->quantization.coding == DENSE && !m->gated && num_heads > 0 &&
+                num_heads <= MAX_HEADS && m->num_outputs % (num_heads * 2 * context->ops->lanes) == 0,
+            "The matrix cannot be divided among %d heads.", num_heads);
+    int64_t num_rows = ANY, num_inputs = num_heads * m->num_inputs, width = m->num_outputs;
+    const float *x = borrow_matrix(&arrays, x_object, FLOATS("x"), &num_rows, &num_inputs);
+    float *out = borrow_matrix(&arrays, out_object, OUT_FLOATS("out"), &num_rows, &width);
+    return finish(&arrays, arrays.failed || multiply_heads(context, m, num_heads, num_rows, x, out));
+}
+
+static PyObject *sigmoid(PyObject *module, PyObject *args) {
+    Context *context;
+    PyObject *object;
+    if (!PyArg_ParseTuple(args, "O&O", to_context, &context, &object)) return NULL;
+    Arrays arrays = {0};
+    int64_t count = ANY;
+    float *x = borrow_vector(&arrays, object, OUT_FLOATS("x"), &count);
+    if (!arrays.failed) WITHOUT_GIL(context, context->ops->sigmoid(context->pool, x, count));
+    return finish(&arrays, true);
 }
 
 static PyObject *activate(PyObject *module, PyObject *args) {
@@ -190,12 +232,12 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     Context *context;
     const Plan *plan;
     PyObject *qkv, *q_norm, *k_norm, *sinks, *rotations, *out;
-    int layer, num_heads, num_kv_heads, head_dim;
+    int layer, num_heads, num_kv_heads, head_dim, writes;
     long long window;
     float scale, q_eps, k_eps;
-    if (!PyArg_ParseTuple(args, "O&O&iiiifLOfOfOOOO", to_context, &context, to_plan, &plan, &layer,
+    if (!PyArg_ParseTuple(args, "O&O&iiiifLOfOfOpOOO", to_context, &context, to_plan, &plan, &layer,
                           &num_heads, &num_kv_heads, &head_dim, &scale, &window, &q_norm, &q_eps,
-                          &k_norm, &k_eps, &sinks, &rotations, &qkv, &out))
+                          &k_norm, &k_eps, &sinks, &writes, &rotations, &qkv, &out))
         return NULL;
     const Cache *cache = &plan->cache;
     Arrays arrays = {0};
@@ -205,9 +247,10 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     require(&arrays, num_heads > 0 && num_heads % cache->num_heads == 0,
             "%d heads cannot share %d KV heads.", num_heads, num_kv_heads);
     require(&arrays, window > 0, "The window (%lld) must be positive.", window);
-    Attention job = {plan, layer, num_heads, window, .scale = scale};
+    require(&arrays, !cache->is_latent || window > INT32_MAX, "A latent cache has no window.");
+    Attention job = {plan, layer, num_heads, window, .scale = scale, .only_reads = !writes};
     int64_t num_rows = plan->num_rows, q_width = num_heads * cache->head_dim;
-    int64_t qkv_width = q_width + 2 * cache->num_heads * cache->head_dim;
+    int64_t qkv_width = heads_per_row(&job) * cache->head_dim;
     job.q_norm = borrow_norm(&arrays, q_norm, q_eps, head_dim);
     job.k_norm = borrow_norm(&arrays, k_norm, k_eps, head_dim);
     if (sinks != Py_None)
@@ -283,6 +326,10 @@ static PyMethodDef functions[] = {
     {"embed", embed, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},
     {"linear", linear, METH_VARARGS, NULL},
+    {"linear_by_head", linear_by_head, METH_VARARGS, NULL},
+    {"sigmoid", sigmoid, METH_VARARGS, NULL},
+    {"convolve", convolve, METH_VARARGS, NULL},
+    {"scan", scan, METH_VARARGS, NULL},
     {"activate", activate, METH_VARARGS, NULL},
     {"route", route, METH_VARARGS, NULL},
     {"mix_experts", mix_experts, METH_VARARGS, NULL},

@@ -121,19 +121,23 @@ typedef struct {
     float *out;            // [num_rows][hidden size]
 } Mixture;
 
-// The memory is [layers][blocks][heads] pages. A page is K as [head_dim][block_size], then V as
+// A block is [layers][heads] pages. A page is K as [head_dim][block_size], then V as
 // [block_size][head_dim]. In INT8, a float scale for each key and then one for each value follow.
+// A latent page has only V, which serves as K too.
 // Vector loads may run CACHE_SLACK bytes past the last page.
 enum { CACHE_SLACK = 64 };
 typedef struct {
     DType dtype;
     int64_t num_layers, num_blocks, block_size, num_heads, head_dim;
+    int64_t block_bytes;  // from one block to the next
+    bool is_latent;
     char *pages;
 } Cache;
 
 // The bytes that one token takes in a page.
 static inline int64_t slot_bytes(const Cache *cache) {
-    return 2 * (cache->head_dim * size_of(cache->dtype) + (cache->dtype == INT8 ? 4 : 0));
+    int64_t head_bytes = cache->head_dim * size_of(cache->dtype) + (cache->dtype == INT8 ? 4 : 0);
+    return cache->is_latent ? head_bytes : 2 * head_bytes;
 }
 
 // Where a row of the step belongs.
@@ -156,9 +160,48 @@ typedef struct {
     Norm q_norm, k_norm;
     const float *sinks;      // NULL, or [num_heads]
     const float *rotations;  // [num_rows][2 * num_pairs]: the cosines, then the sines
-    float *qkv;              // [num_rows][num_heads + 2 * cache.num_heads][head_dim]
+    float *qkv;              // [num_rows][heads_per_row][head_dim]
     float *out;              // [num_rows][num_heads][head_dim]
+    bool only_reads;         // An earlier layer has written K and V.
 } Attention;
+
+static inline int64_t heads_per_row(const Attention *attention) {
+    const Cache *cache = &attention->plan->cache;
+    return attention->num_heads + (cache->is_latent ? 1 : 2) * cache->num_heads;
+}
+
+// Where a step's sequences have their recurrent state. The fields are those of Batch in steps.py.
+typedef struct {
+    char *pool;
+    int64_t block_bytes, offset;  // The kernel's part of the state begins at `offset`.
+    int64_t num_sequences, num_saves, table_width;
+    const int32_t *row_starts, *lengths;
+    const int32_t *sources;  // [num_sequences][table_width]
+    const int32_t *rows;     // [num_saves]
+    const int32_t *targets;  // [num_saves][table_width]
+} States;
+
+// These two are explained in interface.py.
+enum { MAX_TAPS = 16 };
+typedef struct {
+    States states;
+    int64_t num_taps, num_channels, width;
+    bool has_silu;
+    const float *weight, *bias;
+    const float *x;  // [num_rows][width]
+    float *out;      // [num_rows][num_channels]
+} Convolution;
+
+typedef struct {
+    States states;
+    int64_t num_heads, num_key_heads, key_dim, value_dim, width;
+    const float *rate, *step_bias, *skip;
+    float least_step, most_step;
+    Norm norm;  // Only the delta rule has one.
+    const float *qkv;
+    const float *x;  // [num_rows][width]
+    float *out;      // [num_rows][num_heads][value_dim]
+} Recurrence;
 
 typedef struct {
     int64_t num_rows, vocab_size;
@@ -181,6 +224,9 @@ typedef struct {
     bool (*mix_experts)(Pool *, const Mixture *);
     bool (*attend)(Pool *, const Attention *);
     bool (*sample)(Pool *, const SamplingParams *);
+    void (*sigmoid)(Pool *, float *x, int64_t count);
+    void (*convolve)(Pool *, const Convolution *);
+    bool (*scan)(Pool *, const Recurrence *);
 } Ops;
 
 extern const Ops avx512vnni_ops, avx512_ops, avx2vnni_ops, avx2_ops, neondot_ops, neon_ops,

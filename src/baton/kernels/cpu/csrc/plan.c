@@ -29,18 +29,21 @@ static void free_plan(OwnedPlan *owned) {
 
 static void free_capsule(PyObject *capsule) { free_plan(PyCapsule_GetPointer(capsule, CAPSULE)); }
 
-static bool borrow_cache(Arrays *arrays, PyObject *memory, int dtype, const int shape[5],
-                         Cache *cache) {
-    require(arrays, dtype >= BFLOAT16 && dtype <= INT8, "There is no dtype %d.", dtype);
-    *cache = (Cache){dtype, shape[0], shape[1], shape[2], shape[3], shape[4], NULL};
-    int64_t needed = slot_bytes(cache), num_bytes = ANY;
+static bool borrow_cache(Arrays *arrays, PyObject *memory, const int shape[5], Cache *cache) {
+    DType most = cache->is_latent ? FLOAT32 : INT8;
+    require(arrays, (unsigned)cache->dtype <= most, "The cache cannot have dtype %d.", cache->dtype);
+    int64_t needed = slot_bytes(cache), num_bytes = ANY, before_last;
     for (int i = 0; i < 5; i++)
         require(arrays,
-                shape[i] > 0 && (i == 4 || !__builtin_mul_overflow(needed, shape[i], &needed)),
+                shape[i] > 0 && (i == 1 || i == 4 || !__builtin_mul_overflow(needed, shape[i], &needed)),
                 "A cache cannot have size %d in dimension %d.", shape[i], i);
     require(arrays, cache->head_dim % 2 == 0, "head_dim (%d) must be even.", shape[4]);
     cache->pages = borrow_vector(arrays, memory, (Kind){"The cache", "B", 1, true}, &num_bytes);
-    return require(arrays, num_bytes - CACHE_SLACK >= needed, "The cache's memory is too small.");
+    return require(arrays,
+                   cache->block_bytes >= needed &&
+                       !__builtin_mul_overflow(cache->block_bytes, shape[1] - 1, &before_last) &&
+                       num_bytes - CACHE_SLACK - needed >= before_last,
+                   "The cache's memory is too small.");
 }
 
 static bool check_batch(Arrays *arrays, const Batch *batch, const Cache *cache) {
@@ -89,14 +92,18 @@ static bool fill_plan(OwnedPlan *owned, const Batch *batch) {
 
 PyObject *new_plan(PyObject *module, PyObject *args) {
     PyObject *memory, *row_starts, *lengths, *block_tables, *capsule = NULL;
-    int dtype, shape[5];
-    if (!PyArg_ParseTuple(args, "Oi(iiiii)OOO", &memory, &dtype, &shape[0], &shape[1], &shape[2],
-                          &shape[3], &shape[4], &row_starts, &lengths, &block_tables))
+    int dtype, shape[5], is_latent;
+    long long block_bytes;
+    if (!PyArg_ParseTuple(args, "Oi(iiiii)LpOOO", &memory, &dtype, &shape[0], &shape[1], &shape[2],
+                          &shape[3], &shape[4], &block_bytes, &is_latent, &row_starts, &lengths,
+                          &block_tables))
         return NULL;
     OwnedPlan *owned = PyMem_Calloc(1, sizeof *owned);
     if (!owned) return PyErr_NoMemory();
     Cache *cache = &owned->plan.cache;
-    Arrays arrays = {.failed = !borrow_cache(&owned->cache, memory, dtype, shape, cache)};
+    *cache =
+        (Cache){dtype, shape[0], shape[1], shape[2], shape[3], shape[4], block_bytes, is_latent};
+    Arrays arrays = {.failed = !borrow_cache(&owned->cache, memory, shape, cache)};
     Batch batch = {.num_sequences = ANY, .table_width = ANY};
     batch.lengths = borrow_vector(&arrays, lengths, INTS("lengths"), &batch.num_sequences);
     batch.row_starts =

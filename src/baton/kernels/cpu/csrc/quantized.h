@@ -175,13 +175,23 @@ INLINE void multiply_groups(Coding coding, int group_size, bool with_offsets, co
     }
 }
 
+// A lone stream's sums stay in registers, which leaves the core more time to fetch weights.
+INLINE void multiply_lone_row(Coding coding, int group_size, bool with_offsets, const Matrix *m,
+                              int64_t panel, const char *inputs, vec out[2]) {
+    vec sums[1][2];
+    multiply_groups(coding, group_size, with_offsets, m, panel, inputs, 1, sums);
+    out[0] = sums[0][0], out[1] = sums[0][1];
+}
+
 // sums[r] = the panel times row r of a band that `quantize_row` wrote.
 static __attribute__((noinline)) void multiply_quantized(const Matrix *m, int64_t panel,
                                                          const char *inputs, int64_t num_rows,
                                                          vec sums[][2]) {
     const Quantization *q = &m->quantization;
 #define MULTIPLY(coding, group_size, with_offsets)                                                 \
-    multiply_groups(coding, group_size, with_offsets, m, panel, inputs, num_rows, sums)
+    (num_rows == 1 && coding != E4M3                                                               \
+         ? multiply_lone_row(coding, group_size, with_offsets, m, panel, inputs, sums[0])          \
+         : multiply_groups(coding, group_size, with_offsets, m, panel, inputs, num_rows, sums))
 #define BY_GROUP_SIZE(coding, with_offsets)                                                        \
     (q->group_size == LARGE_GROUP ? MULTIPLY(coding, LARGE_GROUP, with_offsets)                    \
                                   : MULTIPLY(coding, SMALL_GROUP, with_offsets))

@@ -35,3 +35,21 @@ static void gate_rows(const void *job, int64_t item, int thread) {
 static void run_gating(Pool *pool, const Gating *g) {
     pool_run(pool, gate_rows, g, ceil_div(g->num_rows, ROWS_PER_ITEM));
 }
+
+enum { ELEMENTS_PER_ITEM = 8192 };
+
+typedef struct {
+    float *x;
+    int64_t count;
+} Elements;
+
+static void sigmoid_item(const void *job, int64_t item, int thread) {
+    const Elements *e = job;
+    int64_t end = min((item + 1) * ELEMENTS_PER_ITEM, e->count);
+    for (int64_t i = item * ELEMENTS_PER_ITEM; i < end; i += LANES)
+        store_up_to(e->x + i, end - i, times_sigmoid(splat(1), load_up_to(e->x + i, end - i, 0)));
+}
+
+static void run_sigmoid(Pool *pool, float *x, int64_t count) {
+    pool_run(pool, sigmoid_item, &(Elements){x, count}, ceil_div(count, ELEMENTS_PER_ITEM));
+}

@@ -1,4 +1,4 @@
-"""Lists a GGUF file's tensors under the spec's names, and undoes what the conversion did."""
+"""Lists a GGUF file's tensors under the spec's names."""
 
 import logging
 import math
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels.weight import Weight
-from baton.model.formats.gguf import blocks
-from baton.model.formats.gguf.config import ROPE_DIVISORS, find_architecture
+from baton.model.formats.gguf import blocks, reordering
+from baton.model.formats.gguf.architectures import find_architecture
+from baton.model.formats.gguf.config import ROPE_DIVISORS
 from baton.model.formats.gguf.file import GgufFile, TensorInfo
 from baton.model.formats.stored import Parts, Stored
 from baton.model.spec import ModelSpec, layer_prefix
@@ -25,27 +26,35 @@ log = logging.getLogger(__name__)
 
 _DENSE = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
-_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_LAYER_NAMES = {
+# A key is a name without any layer, with or without its ending. A tensor that stacks several of the
+# spec's has their names with spaces between.
+_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
     "attn_norm": "input_layernorm",
+    "attn_qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
     "attn_output": "self_attn.o_proj",
     "ffn_gate_inp": "mlp.gate",
+    "ffn_norm": "post_attention_layernorm",
     "post_attention_norm": "post_attention_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
     **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
     **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
 }
+_Named = Iterator[tuple[str, TensorInfo]]
 
 
 def list_tensors(file: GgufFile, spec: ModelSpec) -> dict[str, Stored]:
-    pairs_neighbours, tensors = find_architecture(file).pairs_neighbours, {}
+    architecture, shapes, tensors = find_architecture(file), spec.adaptable_shapes(), {}
     for saved_name, whole in file.tensors.items():
-        for name, info in _rename(saved_name, whole, spec):
-            is_rotated = pairs_neighbours and re.search(r"\.[qk]_proj\.", name)
-            head_dim = spec.layers[0].mixer.head_dim if is_rotated else None
-            # The conversion adds Gemma's offset to each norm, and the spec will add it again.
-            shift = spec.final_norm.offset if name.endswith("norm.weight") else 0
+        if saved_name == ROPE_DIVISORS or _is_drafting(saved_name, file, spec):
+            continue
+        for name, info in _rename(saved_name, whole, _NAMES | architecture.names, shapes):
+            if any(re.search(pattern, name) for pattern in spec.names.unused):
+                continue
+            info = _restore_shape(name, info)
+            undo = reordering.find_undo(name, spec, architecture.pairs_neighbours)
             tensors[name] = Stored(
                 name=saved_name,
                 format=info.type.name,
@@ -54,30 +63,58 @@ def list_tensors(file: GgufFile, spec: ModelSpec) -> dict[str, Stored]:
                 num_elements=math.prod(info.shape),
                 num_bytes=info.num_bytes,
                 read=partial(_read, info),
-                decode=partial(_decode, info.type, head_dim, shift),
+                decode=partial(_decode, info.type, undo),
             )
     _check_other_types(file)
     return tensors
 
 
-def _rename(name: str, info: TensorInfo, spec: ModelSpec) -> Iterator[tuple[str, TensorInfo]]:
+def _is_drafting(name: str, file: GgufFile, spec: ModelSpec) -> bool:
+    num_blocks = file.metadata[f"{file.metadata['general.architecture']}.block_count"]
+    return name.startswith(tuple(f"blk.{i}." for i in range(len(spec.layers), num_blocks)))
+
+
+def _rename(
+    saved_name: str, info: TensorInfo, names: dict[str, str], shapes: dict[str, tuple[int, int]]
+) -> _Named:
     """A stack of experts becomes a tensor for each. An unknown name stays, and will be refused."""
+    match = re.fullmatch(r"blk\.(\d+)\.(.+)", saved_name, re.ASCII)
+    prefix, name = (layer_prefix(int(match[1])), match[2]) if match else ("", saved_name)
     module, _, ending = name.rpartition(".")
-    if name == ROPE_DIVISORS:
-        return
-    if not (match := re.fullmatch(r"blk\.(\d+)\.(\w+)", module, re.ASCII)):
-        yield f"{_NAMES[module]}.{ending}" if module in _NAMES else name, info
-        return
-    prefix, names = layer_prefix(int(match[1])), {"ffn_norm": spec.layers[0].ffn_norm.name}
-    if (stack := re.fullmatch(r"ffn_(gate|up|down)_exps", match[2])) and len(info.shape) == 3:
-        first = replace(info, shape=info.shape[1:])
-        for index in range(info.shape[0]):
-            expert = replace(first, offset=first.offset + index * first.num_bytes)
-            yield f"{prefix}mlp.experts.{index}.{stack[1]}_proj.{ending}", expert
-    elif own := (_LAYER_NAMES | names).get(match[2]):
-        yield f"{prefix}{own}.{ending}", info
+    stack = re.fullmatch(r"ffn_(gate|up|down|gate_up)_exps", module)
+    parts = [prefix + part for part in names.get(module, "").split()]
+    if name in names:
+        yield prefix + names[name], info
+    elif stack and len(info.shape) == (3 if ending == "weight" else 2):
+        kinds = stack[1].split("_")
+        for index, expert in enumerate(_split(info, [1] * info.shape[0])):
+            expert = replace(expert, shape=info.shape[1:])
+            halves = _split(expert, [info.shape[1] // len(kinds)] * len(kinds))
+            for kind, half in zip(kinds, halves, strict=True):
+                yield f"{prefix}mlp.experts.{index}.{kind}_proj.{ending}", half
+    elif len(parts) == 1:
+        yield f"{parts[0]}.{ending}", info
+    elif sum(sizes := [shapes.get(part, (0, 0))[0] for part in parts]) == info.shape[0]:
+        yield from zip((f"{part}.{ending}" for part in parts), _split(info, sizes), strict=True)
     else:
-        yield name, info
+        yield saved_name, info
+
+
+def _split(info: TensorInfo, sizes: list[int]) -> Iterator[TensorInfo]:
+    """Parts of the tensor's first axis."""
+    offset = info.offset
+    for size in sizes:
+        yield (part := replace(info, shape=(size, *info.shape[1:]), offset=offset))
+        offset += part.num_bytes
+
+
+def _restore_shape(name: str, info: TensorInfo) -> TensorInfo:
+    """The conversion drops axes of length one."""
+    if re.search(r"\.conv(1d)?\.weight$", name) or name.endswith("shared_expert_gate.weight"):
+        rank = 2 if "expert" in name else 3
+        if len(info.shape) == rank - 1:
+            return replace(info, shape=(*info.shape[:-1], 1, info.shape[-1]))
+    return info
 
 
 def _check_other_types(file: GgufFile) -> None:
@@ -99,16 +136,12 @@ def _read(info: TensorInfo) -> Parts:
 
 
 def _decode(
-    kind: Type, head_dim: int | None, shift: float, parts: Parts, shape: tuple[int, ...]
+    kind: Type, undo: reordering.Undo, parts: Parts, shape: tuple[int, ...]
 ) -> Weight | Tensor:
     rows = parts["rows"]
     if kind in _DENSE:
-        rows = rows.view(_DENSE[kind])
-    elif kind not in blocks.TYPES or len(shape) != 2:
-        with np.errstate(all="ignore"):
-            rows = torch.from_numpy(gguf.dequantize(rows.numpy(), kind))
-    if head_dim:  # Each head gets its even elements first, and then its odd ones.
-        rows = rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-    if not rows.is_floating_point():
-        return blocks.decode(kind, rows)
-    return rows.float() - shift if shift else rows
+        return undo(rows.view(_DENSE[kind]))
+    if kind in blocks.TYPES and len(shape) == 2:
+        return undo(blocks.decode(kind, rows))
+    with np.errstate(all="ignore"):
+        return undo(torch.from_numpy(gguf.dequantize(rows.numpy(), kind)))

@@ -20,12 +20,13 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 # Values of tokenizer.ggml.pre.
 _LIKE_GPT2 = ("gpt-2", "mpt", "olmo", "granite-docling")
 _SINGLE_DIGITS = ("smollm", "refact", "starcoder", "command-r")  # and otherwise like GPT-2
-_LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
-_COMPOSING = ("qwen2", "deepseek-r1-qwen")  # They normalize text to NFC.
+_LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral", "lfm2")
+_COMPOSING = ("qwen2", "deepseek-r1-qwen", "qwen35")  # They normalize text to NFC.
 
 # A file names at most three tokens that end a reply, so llama.cpp knows others by their text.
 _ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
-_ENDINGS |= {"<|end|>", "<end_of_turn>", "<eos>"}
+_ENDINGS |= {"<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|return|>", "<|call|>"}
+_ENDINGS |= {"<|tool_response>"}
 
 
 def build_tokenizer(file: GgufFile) -> Any:
@@ -33,7 +34,7 @@ def build_tokenizer(file: GgufFile) -> Any:
     model, pre = file.get("tokenizer.ggml.model", str), file.get("tokenizer.ggml.pre", str, "")
     if model == "gpt2":
         backend = _byte_level(file, tokens, pre)
-    elif model == "llama":
+    elif model in ("llama", "gemma4"):
         backend = _sentencepiece(file, tokens, kinds)
     else:
         raise Unsupported(f"tokenizer.ggml.model {model!r:.80}")
@@ -47,8 +48,9 @@ def build_tokenizer(file: GgufFile) -> Any:
     )
     bos, eos = (_find_id(file, name, len(tokens)) for name in ("bos", "eos"))
     adds_bos = file.get(
-        "tokenizer.ggml.add_bos_token", bool, model == "llama" or pre in _LIKE_LLAMA3
+        "tokenizer.ggml.add_bos_token", bool, model != "gpt2" or pre in _LIKE_LLAMA3
     )
+    adds_bos |= model == "gemma4"  # Early files say false, but the model needs it.
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token=None if bos is None else tokens[bos],
@@ -62,8 +64,10 @@ def build_tokenizer(file: GgufFile) -> Any:
 def find_eos_ids(file: GgufFile) -> list[int]:
     tokens, kinds = _read_tokens(file)
     ids = [_find_id(file, name, len(tokens)) for name in ("eos", "eot", "eom")]
+    # In gpt-oss's format, <|end|> ends only one message of a reply.
+    endings = _ENDINGS - {"<|end|>"} if "<|return|>" in tokens else _ENDINGS
     ids += [
-        i for i, token in enumerate(tokens) if token in _ENDINGS and kinds[i] != TokenType.NORMAL
+        i for i, token in enumerate(tokens) if token in endings and kinds[i] != TokenType.NORMAL
     ]
     return sorted({id for id in ids if id is not None})
 
@@ -75,7 +79,7 @@ def find_plain_tokens(file: GgufFile) -> dict[str, int]:
 
 
 def _byte_level(file: GgufFile, tokens: list[str], pre: str) -> Tokenizer:
-    merges = [tuple(merge.split(" ", 1)) for merge in _read_list(file, "merges", str)]
+    merges = _read_merges(file)
     backend = Tokenizer(models.BPE(_number(tokens), merges, ignore_merges=pre in _LIKE_LLAMA3))
     pattern = GGUF_PRE_TOKENIZER_SPLITS.get("tekken" if pre == "pixtral" else pre)
     steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)]
@@ -95,7 +99,7 @@ def _byte_level(file: GgufFile, tokens: list[str], pre: str) -> Tokenizer:
 
 def _sentencepiece(file: GgufFile, tokens: list[str], kinds: list[int]) -> Tokenizer:
     scores = dict(zip(tokens, _read_list(file, "scores", float, len(tokens)), strict=True))
-    merges = generate_merges(find_plain_tokens(file), scores)
+    merges = _read_merges(file) or generate_merges(find_plain_tokens(file), scores)
     unknown = tokens[kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
     backend = Tokenizer(
         models.BPE(_number(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
@@ -107,6 +111,10 @@ def _sentencepiece(file: GgufFile, tokens: list[str], kinds: list[int]) -> Token
         after.append(decoders.Strip(" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)
     return backend
+
+
+def _read_merges(file: GgufFile) -> list[Any]:
+    return [tuple(merge.split(" ", 1)) for merge in _read_list(file, "merges", str)]
 
 
 def _read_templates(file: GgufFile) -> str | dict[str, str] | None:

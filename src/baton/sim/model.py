@@ -1,0 +1,83 @@
+"""A stand-in for a model, in which a wrong cache shows as a wrong token.
+
+Each token updates the recurrent state, and adds a hash to each group's KV. That hash covers the
+token, the weights, the adapter, the state, and the newest and the oldest KV in the group's window.
+A token is drawn from the state and all KV in the windows. Python's hashes of integers are the same
+in every run.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from baton.core.protocol.messages import Generation
+from baton.core.protocol.step import Adapter, Sampling, Token
+
+VOCAB_SIZE = 50
+
+
+@dataclass(frozen=True)
+class Model:
+    windows: tuple[int | None, ...] = (None,)  # of each group of layers
+    state_size: int = 0  # the integers in its recurrent state
+    short_context: int | None = None  # with long rope
+    weights: int = 0  # Models with different numbers give different tokens.
+
+    def identify(self, adapter: Adapter | None, is_long: bool) -> int:
+        return 1000 * is_long + 100 * self.weights + (int(adapter.digest) if adapter else 0)
+
+
+PLAIN = Model()
+
+
+@dataclass
+class Sequence:
+    model: Model
+    variant: int  # from `Model.identify`
+    kv: list[list[int]]  # for each group
+    state: list[int]
+
+    def advance(self, token: int) -> None:
+        self.state = [hash((part, i, token, self.variant)) for i, part in enumerate(self.state)]
+        for group, (kv, window) in enumerate(zip(self.kv, self.model.windows, strict=True)):
+            oldest = max(0, len(kv) + 1 - window) if window else 0
+            seen = (kv[oldest], kv[-1]) if oldest < len(kv) else ()
+            kv.append(hash((*seen, *self.state, group, token, self.variant)))
+
+    def draw(self, sampling: Sampling) -> int:
+        return hash((self._summarize(), sampling.seed, sampling.choice)) % VOCAB_SIZE
+
+    def score(self, token: int) -> Token:
+        return Token(token, -float(hash((self._summarize(), token)) % 1000))
+
+    def _summarize(self) -> int:
+        pairs = zip(self.kv, self.model.windows, strict=True)
+        return hash((*self.state, *(tuple(kv[-window:] if window else kv) for kv, window in pairs)))
+
+
+def expected_output(generation: Generation, max_tokens: int, model: Model = PLAIN) -> list[int]:
+    """What the request gives with a machine to itself."""
+    output: list[int] = []
+    while len(output) < max_tokens and not (output and output[-1] in generation.stop_ids):
+        tokens = generation.prompt + output
+        if not output or len(tokens) - 1 == model.short_context:
+            sequence = _start(model, generation.adapter, len(tokens))
+            for token in tokens[:-1]:
+                sequence.advance(token)
+        sequence.advance(tokens[-1])
+        output.append(sequence.draw(generation.sampling))
+    return output
+
+
+def expected_prompt_logprobs(generation: Generation, model: Model) -> tuple[Token, ...]:
+    prompt, scores = generation.prompt, []
+    sequence = _start(model, generation.adapter, len(prompt))
+    for token, following in pairwise(prompt):
+        sequence.advance(token)
+        scores.append(sequence.score(following))
+    return tuple(scores)
+
+
+def _start(model: Model, adapter: Adapter | None, length: int) -> Sequence:
+    is_long = model.short_context is not None and length > model.short_context
+    empty: list[list[int]] = [[] for _ in model.windows]
+    return Sequence(model, model.identify(adapter, is_long), empty, [0] * model.state_size)
