@@ -28,7 +28,7 @@ def parse(monkeypatch):
 
     def parse(*words):
         def stop(process, flags, overrides, file):
-            given = {name: value for name, value in flags.items() if value}
+            given = {name: str(value) for name, value in flags.items() if value}
             raise SystemExit(load_configuration(given, overrides or [], file, {}).shared)
 
         monkeypatch.setattr(cli, "_configure", stop)
@@ -120,10 +120,10 @@ def test_a_file_reads_the_same_however_it_was_saved(load, variant):
 @pytest.mark.parametrize(
     ("sources", "message"),
     [
-        ({"yaml": "\nmax_num_seq: 1"}, r"max_num_seq \(.*line 2\). Did you mean max_num_seqs\?"),
-        ({"yaml": "prefil:\n  threads: 1"}, r"Unknown setting prefil .*Did you mean prefill\?"),
-        ({"environ": {"BATON_BLOCKSIZE": "1"}}, r"BATON_BLOCKSIZE. Did you mean block_size\?"),
-        ({"overrides": ["decode.thread=1"]}, r"--set decode.thread. Did you mean threads\?"),
+        ({"yaml": "\nmax_num_seq: 1"}, r"max_num_seq \(.*line 2\) \(did you mean max_num_seqs\?"),
+        ({"yaml": "prefil:\n  threads: 1"}, r"Unknown setting: prefil .*\(did you mean prefill\?"),
+        ({"environ": {"BATON_BLOCKSIZE": "1"}}, r"BATON_BLOCKSIZE \(did you mean block_size\?"),
+        ({"overrides": ["decode.thread=1"]}, r"--set decode.thread \(did you mean threads\?"),
         ({"overrides": ["threads=1"]}, "should look like prefill.NAME=VALUE"),
         ({"overrides": ["decode.port=1"]}, "holds for the whole server"),
         ({"block_size": "0"}, "Bad value '0' for --block-size: should be greater"),
@@ -221,3 +221,86 @@ async def test_without_ray_the_flag_says_what_to_install(load, tiny_model, monke
     configuration = load(model=str(tiny_model), port="0", distributed_executor_backend="ray")
     with pytest.raises(SetupError, match=r"pip install 'baton-serve\[ray\]'"):
         await serve(configuration)
+
+
+VLLM_LINE = (
+    "--model m --served-model-name a b -tp 2 -pp=2 --max_num_seqs 8 --dtype half "
+    "--max-model-len 32k --max-num-batched-tokens 2K --enable-prefix-caching --enable-lora "
+    "--enable-chunked-prefill --enable-auto-tool-choice --tool-call-parser qwen3_xml "
+    "--reasoning-parser deepseek_r1 --generation-config vllm --max-lora-rank 64 "
+    '--trust-remote-code --allowed-origins ["https://A.example/"] --speculative-config '
+    '{"method":"draft_model","model":"d","num_speculative_tokens":3}'
+)
+VLLM_YAML = """
+model: m
+served-model-name: [a, b]
+tensor-parallel-size: 2
+pipeline-parallel-size: 2
+max-num-seqs: 8
+dtype: half
+max-model-len: 32k
+max-num-batched-tokens: 2K
+enable-prefix-caching: true
+trust-remote-code: true
+tool-call-parser: qwen3_coder
+reasoning-parser: qwen3
+generation-config: vllm
+allowed-origins:
+  - https://a.example
+speculative-config:
+  model: d
+  num_speculative_tokens: 3
+"""
+
+
+def test_vllm_s_command_line_and_yaml_give_the_same_settings(parse, load, caplog):
+    settings = parse("serve", *VLLM_LINE.split())
+    assert settings == load(VLLM_YAML).shared
+    assert (settings.served_names, settings.num_ranks, settings.dtype) == (["a", "b"], 4, "float16")
+    assert (settings.max_model_len, settings.max_num_batched_tokens) == (32000, 2048)
+    assert (settings.speculative_model, settings.max_drafts) == ("d", 3)
+    assert caplog.text.count("never runs a checkpoint's code") == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("--served-model-name a m", ["a"]),
+        ("--served-model-name a b m --port 1", ["a", "b"]),
+        ("m --served-model-name a b", ["a", "b"]),
+        ("--served-model-name a --served-model-name b m", ["b"]),
+        ("--allowed-origins http://a http://b m --api-key -x", ["m"]),
+        ("--speculative-config.method ngram --max-model-len -1 m", ["m"]),
+    ],
+)
+def test_the_model_may_follow_a_list(parse, line, names):
+    settings = parse("serve", *line.split())
+    assert (settings.model, settings.served_names) == ("m", names)
+
+
+def test_all_unknown_names_are_reported_at_once_with_only_close_suggestions(load):
+    result = run("serve", "m", "--swap-space", "4", "--max-num-seq=2", "--enforce_eager")
+    assert (result.returncode, result.stderr) == (
+        2,
+        "baton: Unknown options: --swap-space, --max-num-seq (did you mean --max-num-seqs?), "
+        "--enforce_eager.\n",
+    )
+    with pytest.raises(SetupError, match=r"seed \(\S+ line 1\), limits \(\S+ line 2\)\.$"):
+        load("seed: 1\nlimits: {image: 0}")
+
+
+@pytest.mark.parametrize(
+    ("yaml", "problem"),
+    [
+        ("enable-prefix-caching: false", "cannot turn it off"),
+        ("no-enable-chunked-prefill: true", "cannot turn it off"),
+        ("speculative-config: {method: medusa}", "ngram or draft_model, not medusa"),
+        ("speculative-config: '[1]'", "should be like"),
+        ("speculative-config: {disable_by_batch_size: 4}", "has no disable_by_batch_size"),
+        ("load-format: dummy", "should be auto or"),
+        ("allowed-origins: example.com", "like https://"),
+    ],
+)
+def test_what_baton_cannot_do_of_vllm_s_settings_is_refused(load, yaml, problem):
+    with pytest.raises(SetupError, match=problem):
+        load(yaml)

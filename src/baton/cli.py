@@ -21,7 +21,7 @@ from baton.bench.options import DEFAULT_URL, BenchOptions
 from baton.errors import SetupError
 from baton.flags import (
     CommandWithLists,
-    CommandWithPairs,
+    CommandWithSettings,
     parameters_of,
     prepare_commands,
     with_parameters,
@@ -77,7 +77,7 @@ def _parse_urls(texts: list[str] | None) -> list[str]:
         raise SetupError(str(error)) from error
 
 
-@app.command(cls=CommandWithPairs)
+@app.command(cls=CommandWithSettings)
 @with_settings
 def serve(
     model: Model = None, config: ConfigFile = None, overrides: Overrides = None, **flags: Any
@@ -90,7 +90,7 @@ def serve(
     run_process(serve(configuration))
 
 
-@app.command(cls=CommandWithPairs)
+@app.command(cls=CommandWithSettings)
 @with_settings
 def worker(
     role: Annotated[RoleName, typer.Option(help="What the worker does.")],
@@ -108,7 +108,7 @@ def worker(
     run_process(run_worker(configuration.by_role[role.value], role.value, _parse_urls(prefill)))
 
 
-@app.command(cls=CommandWithPairs)
+@app.command(cls=CommandWithSettings)
 @with_settings
 def gateway(
     model: Model = None,
@@ -124,6 +124,26 @@ def gateway(
 
     prefill, decode = _parse_urls(prefill), _parse_urls(decode)
     run_process(run_gateway(configuration.shared, {"prefill": prefill, "decode": decode}))
+
+
+@app.command(cls=CommandWithSettings)
+@with_settings
+def run_batch(
+    input_file: Annotated[
+        Path, typer.Option("--input-file", "-i", help="Requests, as JSON Lines.")
+    ],
+    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="Their results.")],
+    model: Model = None,
+    config: ConfigFile = None,
+    overrides: Overrides = None,
+    **flags: Any,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format. A rerun goes on where it stopped."""
+    configuration = _configure("gateway", flags | {"model": model}, overrides, config)
+    from baton.batch.command import run_batch
+    from baton.launch.process import run_process
+
+    run_process(run_batch(configuration, input_file, output_file))
 
 
 @app.command()

@@ -1,5 +1,8 @@
 """The error that reaches an operator as one line."""
 
+import difflib
+from collections.abc import Collection, Mapping
+
 
 class SetupError(Exception):
     """Baton cannot start as configured. The message says what to change."""
@@ -10,3 +13,13 @@ class Unsupported(SetupError):
 
     def __init__(self, option: str) -> None:
         super().__init__(f"{option} is not supported.")
+
+
+def describe_unknown(kind: str, places: Mapping[str, str], known: Collection[str]) -> str:
+    """Names all that were given, by their places, each with a known name if one is close."""
+    close = {name: difflib.get_close_matches(name, known, 1, cutoff=0.8) for name in places}
+    listed = (
+        place + "".join(f" (did you mean {near}?)" for near in close[name])
+        for name, place in places.items()
+    )
+    return f"Unknown {kind}{'s' * (len(places) > 1)}: {', '.join(listed)}."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 Command = Callable[..., None]
 
@@ -28,23 +28,17 @@ class CommandWithLists(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-class CommandWithPairs(TyperCommand):
-    """`--lora-modules a=x b=y`, as vLLM takes it, and the flag repeated, as one value."""
-
+class CommandWithSettings(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flag, others, pairs, is_inside = "--lora-modules", [], [], False
-        for word in args:
-            if word.partition("=")[0] == flag:
-                pairs.append(word.partition("=")[2])
-                is_inside = True
-            elif is_inside and not word.startswith("-") and ("=" in word or not pairs[-1]):
-                pairs.append(word)
-            else:
-                others.append(word)
-                is_inside = False
-        if value := "".join(f"{pair}\n" for pair in pairs if pair):
-            return super().parse_args(ctx, [flag, value, *others])
-        return super().parse_args(ctx, [*others, flag] if pairs else others)
+        from baton.command_line import tidy
+
+        options = (param for param in self.get_params(ctx) if isinstance(param, TyperOption))
+        takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
+        try:
+            words = tidy(args, takes_value)
+        except ValueError as error:
+            ctx.fail(str(error))
+        return super().parse_args(ctx, words)
 
 
 def with_settings(command: Command) -> Command:
@@ -55,11 +49,13 @@ def with_settings(command: Command) -> Command:
     own = list(inspect.signature(command).parameters.values())[:-1]
 
     def add() -> None:
+        from baton.settings import vllm
         from baton.settings.definition import names_for
 
-        with_parameters([*own, *map(_parameter, names_for(command.__name__))])(command)
+        names = [*names_for(command.__name__), *vllm.SWITCHES, *vllm.WITH_VALUE]
+        with_parameters([*own, *map(_parameter, names)])(command)
 
-    _add_settings[command.__name__] = add
+    _add_settings[command.__name__.replace("_", "-")] = add
     return with_parameters(own)(command)
 
 
@@ -75,16 +71,19 @@ def with_parameters(parameters: Collection[inspect.Parameter]) -> Callable[[Comm
 def _parameter(name: str) -> inspect.Parameter:
     """Flags stay text, so that one definition checks them along with variables and YAML."""
     from baton.settings.definition import Settings, describe, flag_of, group_of
+    from baton.settings.vllm import SWITCHES
 
-    field = Settings.model_fields[name]
-    is_switch = field.annotation is bool
-    default = "" if field.default is None or is_switch else f" Default: {field.default}."
-    option = typer.Option(
-        flag_of(name),
-        help=describe(name) + default,
-        metavar=None if is_switch else "VALUE",
-        rich_help_panel=group_of(name),
-    )
+    if field := Settings.model_fields.get(name):
+        is_switch = field.annotation is bool
+        default = "" if field.default is None or is_switch else f" Default: {field.default}."
+        option = typer.Option(
+            flag_of(name),
+            help=describe(name) + default,
+            metavar=None if is_switch else "VALUE",
+            rich_help_panel=group_of(name),
+        )
+    else:
+        is_switch, option = name in SWITCHES, typer.Option(flag_of(name), hidden=True)
     annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, kind, default=None, annotation=annotation)

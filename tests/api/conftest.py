@@ -4,6 +4,7 @@ import json
 import pytest
 
 from baton.api.dialects import ChatCompletions, Completions
+from baton.api.dialects.interface import Caller
 from baton.api.served import ServedModel
 from baton.model.checkpoint import Checkpoint
 from baton.settings import Settings
@@ -19,7 +20,9 @@ class Model:
 
     def prepare(self, **body):
         dialect = ChatCompletions if "messages" in body else Completions
-        _, prepared = dialect.parse(json.dumps(body).encode(), self.served, None)
+        _, prepared = dialect.parse(
+            json.dumps(body).encode(), self.served, Caller(max_model_len=100)
+        )
         asyncio.run(self.served.check_grammar(prepared))
         return prepared
 

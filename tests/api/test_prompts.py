@@ -5,7 +5,8 @@ import json
 import pytest
 
 from baton.api.errors import ApiError
-from baton.api.tool_formats import FORMATS
+from baton.api.markup.formats import TOOL_FORMATS as FORMATS
+from baton.api.markup.spelling import spell_calls, spell_example
 from baton.errors import SetupError
 
 USER = {"role": "user", "content": "Hi"}
@@ -155,12 +156,12 @@ def test_a_template_without_tools_is_given_them_in_the_parsers_format(with_templ
     source = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
     model = with_template(source, tool_call_parser=parser)
     prompt = model.prompt(SYSTEM, USER, calling('{"city": "Oslo"}'), RESULT, tools=TOOLS)
-    opener = FORMATS[parser].openers[0]
+    form = FORMATS[parser]
     assert prompt.startswith(
         '[system:Be brief\n\nYou can call these functions:\n{"name": "weather"'
     )
-    assert f'write:\n{opener}\n{{"name": NAME' in prompt
-    assert f'[assistant:{opener}\n{{"name": "weather", "arguments": {{"city": "Oslo"}}}}' in prompt
+    assert f"write:\n{spell_example(form)}]" in prompt and "NAME" in prompt
+    assert f"[assistant:{spell_calls(form, [('weather', {'city': 'Oslo'})])}]" in prompt
     assert prompt.endswith("[tool:sunny]")
 
 

@@ -5,12 +5,14 @@ import copy
 import json
 import math
 import random
+import re
 from collections import Counter
 
 from tests.client import token_prompt
 from tests.tiny import VOCAB_SIZE
 
-NUM_REQUESTS = 5000
+NUM_REQUESTS = 6000
+ERROR = re.compile(r'"error":\{(?!"code":"context_length_exceeded")')
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"type": "string", "maxLength": 4}, "days": {"$ref": "#/$defs/days"}},
@@ -32,6 +34,25 @@ STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 LEGS = {"kv_transfer_params": {"do_remote_decode": True, "baton_ticket": "a"}}
 ROOMS = {"bootstrap_host": ["127.0.0.1"], "bootstrap_port": [None], "bootstrap_room": [7]}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
+FLAT = {"type": "function", "name": "f", "parameters": SCHEMA, "strict": True}
+ITEMS = [
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "So."}]},
+    {"type": "function_call", "call_id": "a", "name": "f", "namespace": "n", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "a", "output": "sunny"},
+]
+OTHER_TOOLS = [
+    {"type": "namespace", "name": "n", "tools": [FLAT]},
+    {"type": "custom", "name": "c", "format": {"definition": "start: A"}},
+    {"type": "web_search"},
+]
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {"city": "A"}}
+BLOCKS = [
+    USER,
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "So."}, USE]},
+    {"role": "user", "content": [{"type": "tool_result", "content": "no", "is_error": True}]},
+]
+SYSTEM = {"system": [{"type": "text", "text": "Be brief."}], "thinking": {"type": "adaptive"}}
+USABLE = {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "any"}}
 VALID = [
     (path, body | {"model": "tiny", "seed": 1, "max_tokens": 2})
     for path, bodies in {
@@ -49,7 +70,24 @@ VALID = [
             {"messages": HISTORY, "chat_template_kwargs": {"bos_token": "<s>"}, **STREAM},
             {"messages": [USER], "tools": [TOOL], "tool_choice": {"function": {"name": "f"}}},
             {"messages": [USER], "response_format": FORMAT, "continue_final_message": False},
+            {"messages": [USER], "prompt_logprobs": 1, "guided_choice": ["a"], "n_predict": 1},
+            {"messages": [USER], "allowed_token_ids": [9], "truncate_prompt_tokens": -1},
         ],
+        "/v1/responses": [
+            {"input": "Hi", "instructions": "Be brief.", "reasoning": {"effort": "none"}},
+            {"input": ITEMS, "tools": OTHER_TOOLS, "stream": True},
+            {"input": [USER], "tools": [FLAT], "tool_choice": {"type": "function", "name": "f"}},
+            {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+        ],
+        "/v1/messages": [
+            {"messages": BLOCKS, "stop_sequences": ["ab"], "stream": True, **SYSTEM},
+            {"messages": [USER], **USABLE},
+            {
+                "messages": [USER],
+                "output_config": {"format": {"type": "json_schema", "schema": {}}},
+            },
+        ],
+        "/v1/messages/count_tokens": [{"messages": BLOCKS, **SYSTEM, **USABLE}],
         "/tokenize": [{"prompt": "Hello", "return_token_strs": True}, {"messages": HISTORY}],
         "/detokenize": [{"tokens": [0, 35, 200]}],
     }.items()
@@ -117,7 +155,7 @@ async def test_odd_requests_cause_no_server_error_no_death_and_no_leak(servers):
             async with client.http.post(path, data=raw) as response:
                 status, text = response.status, await response.text()
             statuses[status] += 1
-            if status not in (200, 400, 404) or ('{"error":' in text) != (status != 200):
+            if status not in (200, 400, 404) or bool(ERROR.search(text)) != (status != 200):
                 faults.append((seed, status, text[-300:], raw[:1000]))
 
     await asyncio.gather(*(send_some() for _ in range(16)))

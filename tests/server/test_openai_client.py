@@ -5,11 +5,9 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from msgspec.structs import replace
 
-from baton.api.served import ServedModel
-from baton.core.protocol.step import Sampling
 from tests.client import completion, token_prompt
+from tests.dictation import dictate
 
 MESSAGES = [{"role": "user", "content": "Who carries the baton on the last leg?"}]
 
@@ -104,17 +102,8 @@ async def test_required_calls_stream_as_they_come_whole(client, parallel):
 
 
 async def test_the_models_own_thought_and_call_reach_the_client(client, monkeypatch):
-    """A grammar that the API does not know of makes the random model say a given text."""
     text = '<think>Ask.</think>Wait. <tool_call>{"name": "Runner", "arguments": {"name": "A\\k"}}'
-    prepare = ServedModel.prepare_chat
-
-    def dictate(*arguments, **options):
-        prepared = prepare(*arguments, **options)
-        sampling = Sampling(grammar=f"start: {json.dumps(text + '</tool_call>')}")
-        prepared.generations[0] = replace(prepared.generations[0], sampling=sampling)
-        return prepared
-
-    monkeypatch.setattr(ServedModel, "prepare_chat", dictate)
+    dictate(monkeypatch, lambda prompt: text + "</tool_call>")
     ask = {"model": "tiny", "messages": MESSAGES, "tools": TOOLS}
     (whole,) = (await client.chat.completions.create(**ask)).choices
     chunks = [c.choices[0] async for c in await client.chat.completions.create(**ask, stream=True)]
@@ -215,8 +204,8 @@ async def test_what_can_never_fit_is_a_400_that_gives_the_numbers(servers, strea
         400,
         {
             "error": {
-                "message": "The prompt (9,300 tokens) plus max_tokens (64) exceeds "
-                "max_model_len (9,217).",
+                "message": "This model's maximum context length is 9217 tokens. The prompt "
+                "(9,300 tokens) plus max_tokens (64) exceeds max_model_len (9,217).",
                 "type": "invalid_request_error",
                 "param": None,
                 "code": "context_length_exceeded",

@@ -15,10 +15,10 @@ class Adapters:
     An accepted request therefore finishes with its adapter, even if that is unloaded meanwhile.
     """
 
-    def __init__(self, base_name: str, spec: ModelSpec, paths: dict[str, str]) -> None:
+    def __init__(self, base_names: list[str], spec: ModelSpec, paths: dict[str, str]) -> None:
         # Other threads read this dict without the lock, so it is replaced and never mutated.
         self.by_name: dict[str, Adapter] = {}
-        self._base_name = base_name
+        self._base_names = base_names
         self._spec = spec
         self._lock = threading.Lock()
         for name, path in paths.items():
@@ -38,7 +38,7 @@ class Adapters:
         except (SetupError, ValueError) as error:
             raise ApiError(400, str(error), param="lora_path") from error
         with self._lock:
-            if name == self._base_name or (name in self.by_name and not replaces):
+            if name in self._base_names or (name in self.by_name and not replaces):
                 raise ApiError(400, f"There is a model called {name!r} already.", param="lora_name")
             self.by_name = self.by_name | {name: Adapter(name, path, files.digest)}
 
@@ -50,10 +50,10 @@ class Adapters:
 
     def find(self, name: str | None) -> Adapter | None:
         """The adapter that a request names as its model, or None for the base model."""
-        if not name or name == self._base_name:
+        if not name or name in self._base_names:
             return None
         if adapter := self.by_name.get(name):
             return adapter
-        known = ", ".join(map(repr, [self._base_name, *self.by_name]))
+        known = ", ".join(map(repr, [*self._base_names, *self.by_name]))
         problem = f"The model {name!r:.200} does not exist; this server has {known}."
         raise ApiError(404, problem, param="model", code="model_not_found")

@@ -17,13 +17,13 @@ def read_arguments(arguments: Any) -> dict[str, Any]:
     value = arguments
     for _ in range(_MAX_WRAPPINGS):  # Some clients JSON-encode the arguments twice.
         if isinstance(value, str):
-            value = _parse(value) if value.strip() else None
+            value = parse_json(value) if value.strip() else None
     if value is None:
         return {}
     if isinstance(value, dict):
         return value
     is_text = isinstance(arguments, str)
-    return {"_raw": arguments if is_text else json.dumps(arguments, ensure_ascii=False)}
+    return {"_raw": arguments if is_text else dump(arguments)}
 
 
 def repair_escapes(text: str) -> str:
@@ -31,7 +31,11 @@ def repair_escapes(text: str) -> str:
     return _ESCAPE.sub(lambda match: match[1] or r"\\", text)
 
 
-def _parse(text: str) -> Any:
+def dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def parse_json(text: str) -> Any:
     try:
         value = json.loads(
             repair_escapes(text), strict=False, parse_constant=_finite, parse_float=_finite

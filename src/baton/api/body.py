@@ -2,11 +2,13 @@
 
 import json
 import re
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 
 from baton.api.errors import ApiError
+from baton.api.ignored import log_ignored
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
@@ -28,6 +30,7 @@ class Body(BaseModel):
     """Types are checked strictly. Null and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+    OTHER_NAMES: ClassVar[tuple[str, ...]] = ()  # the fields that its validators read
 
     @model_validator(mode="before")
     @classmethod
@@ -39,6 +42,25 @@ _B = TypeVar("_B", bound=Body)
 
 
 def parse_body(raw: bytes, kind: type[_B]) -> _B:
+    return _validate(_load(raw), kind)
+
+
+def parse_request(raw: bytes, kind: type[_B]) -> _B:
+    """Also logs the fields that `kind` does not have."""
+    body = _validate(data := _load(raw), kind)
+    known = _names_of(kind)
+    log_ignored("field", (k for k, value in data.items() if value is not None and k not in known))
+    return body
+
+
+@cache
+def _names_of(kind: type[Body]) -> set[object]:
+    aliases = (field.validation_alias for field in kind.model_fields.values())
+    choices = (name for a in aliases if isinstance(a, AliasChoices) for name in a.choices)
+    return {*kind.model_fields, *kind.OTHER_NAMES, *choices}
+
+
+def _load(raw: bytes) -> dict[str, Any]:
     if sum(map(raw.count, b",[{")) > MAX_VALUES:
         problem = f"The body has more than {MAX_VALUES:,} commas and brackets; split the request."
         raise ApiError(400, problem)
@@ -55,6 +77,10 @@ def parse_body(raw: bytes, kind: type[_B]) -> _B:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
     if not isinstance(data, dict):
         raise ApiError(400, "The body must be a JSON object.")
+    return data
+
+
+def _validate(data: dict[str, Any], kind: type[_B]) -> _B:
     try:
         return kind.model_validate(data)
     except ValidationError as error:

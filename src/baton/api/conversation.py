@@ -5,6 +5,7 @@ would end the conversation for good.
 """
 
 import json
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -24,8 +25,17 @@ MAX_TOOLS = 128
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "summary_text")
 _PART_HINTS = {"annotations", "cache_control"}
-_MEDIA_PARTS = ("image", "image_url", "input_image", "audio_url", "input_audio", "video_url")
+_MEDIA_PARTS = (
+    "image",
+    "image_url",
+    "input_image",
+    "audio_url",
+    "input_audio",
+    "video_url",
+    "input_file",
+)
 
 
 def _read_role(role: Any) -> Any:
@@ -65,6 +75,21 @@ def _has_media(content: Any) -> bool:
     return any(isinstance(part, dict) and part.get("type") in _MEDIA_PARTS for part in parts)
 
 
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
+
+
+def _read_reasoning(value: Any) -> str:
+    """Each client has its own shape for it. Encrypted reasoning has no text."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_read_reasoning, value)))
+    if isinstance(value, dict):
+        keys = ("thinking", "reasoning", "text", "content", "summary")
+        return next(filter(None, (_read_reasoning(value.get(key)) for key in keys)), "")
+    return value if isinstance(value, str) else ""
+
+
+Content = Annotated[str, BeforeValidator(_read_content)]
 # Some clients send integers as call ids.
 CallId = Annotated[str, BeforeValidator(lambda id: str(id) if type(id) is int else id)]
 
@@ -83,10 +108,10 @@ class PastCall(Body):
 class ChatMessage(Body):
     # Other roles are refused, because chat templates would silently drop their messages.
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_read_role)]
-    content: Annotated[str, BeforeValidator(_read_content)] = ""
+    content: Content = ""
     name: str | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    reasoning_content: Annotated[str | None, BeforeValidator(_read_reasoning)] = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
     tool_calls: Annotated[list[PastCall] | None, AfterValidator(lambda calls: calls or None)] = None
     tool_call_id: CallId | None = None
@@ -100,11 +125,40 @@ class ChatMessage(Body):
             data = data | {"content": data["refusal"]}
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _set_reasoning_apart(cls, data: Any) -> Any:
+        match data:
+            case {"role": "assistant", "content": list(parts)} if any(map(_is_reasoning, parts)):
+                thoughts = list(filter(_is_reasoning, parts))
+                others = [part for part in parts if not _is_reasoning(part)]
+                return data | {"content": others, "reasoning_content": thoughts}
+        return data
+
+
+def join_turns(messages: list[ChatMessage], *other_roles: str) -> list[ChatMessage]:
+    """Some APIs have a message for each part of a turn: its reasoning, its text, and each call."""
+    joined: list[ChatMessage] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        if role not in ("assistant", *other_roles):
+            joined += group
+            continue
+        parts = list(group)
+        turn = {
+            "content": "\n".join(part.content for part in parts if part.content),
+            "reasoning_content": "\n".join(filter(None, (p.reasoning_content for p in parts)))
+            or None,
+            "tool_calls": [call for part in parts for call in part.tool_calls or []] or None,
+        }
+        joined.append(parts[0].model_copy(update=turn))
+    return joined
+
 
 class Function(Body):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = Field(False, exclude=True)  # A template does not see it.
 
 
 class Tool(Body):
@@ -150,6 +204,10 @@ class Conversation(Body):
         if mode == "none":
             return []
         return [tool for tool in self.tools if names is None or tool.function.name in names]
+
+    @property
+    def starts_a_turn(self) -> bool:
+        return self.add_generation_prompt and not self.continue_final_message
 
     @property
     def allows_many_calls(self) -> bool:

@@ -2,10 +2,12 @@
 
 from baton.core.protocol.messages import Outcome, Reason
 
+CONTEXT_OVERFLOW = "context_length_exceeded"
+
 _OUTCOMES = {
     Reason.ABORT: (499, "aborted"),
     Reason.CANCELLED: (499, "cancelled"),
-    Reason.INVALID: (400, "context_length_exceeded"),
+    Reason.INVALID: (400, CONTEXT_OVERFLOW),
     Reason.OVERLOADED: (429, "queue_full"),
     Reason.UNAVAILABLE: (503, "unavailable"),
     Reason.DEADLINE: (504, "deadline_exceeded"),
@@ -28,6 +30,7 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.would_recur = would_recur
+        self.events: bytes | None = None  # A stream that is sent in place of the status
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "ApiError":

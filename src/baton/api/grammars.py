@@ -1,20 +1,22 @@
 """Turns a request's constraints into one llguidance grammar, and checks that it compiles."""
 
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, grammar_from
 
-from baton.api.conversation import Conversation
+from baton.api import schemas
+from baton.api.arguments import dump, parse_json
+from baton.api.conversation import Conversation, Tool
 from baton.api.errors import ApiError
 from baton.api.grammar_trials import GrammarTrials
+from baton.api.markup.config import ParserConfig
+from baton.api.markup.grammar import ReplyGrammar, literal
 from baton.api.params import GenerationParams
+from baton.api.schemas import ANY_OBJECT, Schema
 
 MAX_GRAMMAR_BYTES = 256 << 10
-
-# White space is fixed, because a model that may choose it can write line breaks up to max_tokens.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY_OBJECT = {"type": "object"}
 
 
 class Constraint(NamedTuple):
@@ -22,35 +24,44 @@ class Constraint(NamedTuple):
     grammar: str  # in Lark's syntax
 
 
-def find_constraint(
-    params: GenerationParams, conversation: Conversation | None = None
-) -> Constraint | None:
-    found = []
-    wanted, structured = params.response_format, params.structured_outputs
+def find_answer(params: GenerationParams, conversation: Conversation | None) -> Constraint | None:
+    """The constraint on what follows the reasoning. Required calls replace a response_format."""
+    found = [Constraint("structured_outputs", grammar) for grammar in _structured(params)]
+    wanted = params.response_format
     if conversation and conversation.tool_choice.mode == "required":
-        found.append(("tools", _calls(conversation)))
-    elif wanted.type == "json_object":
-        found.append(("response_format", f"start: {_json(_ANY_OBJECT)}"))
-    elif wanted.type == "json_schema":
-        if wanted.json_schema is None:
+        found.insert(0, Constraint("tools", _required_calls(conversation)))
+    elif wanted.type != "text":
+        if wanted.type == "json_schema" and not wanted.json_schema and wanted.definition is None:
             raise ApiError(400, "response_format: json_schema is missing.", param="response_format")
-        found.append(("response_format", f"start: {_json(wanted.json_schema.definition)}"))
-    grammars = [_read_grammar(structured.grammar)] if structured.grammar else []
-    if structured.json_schema is not None:
-        grammars.append(f"start: {_json(_read_schema(structured.json_schema))}")
-    if structured.json_object:
-        grammars.append(f"start: {_json(_ANY_OBJECT)}")
-    if structured.regex is not None:
-        grammars.append(LLMatcher.grammar_from_regex(structured.regex))
-    if structured.choice:
-        grammars.append(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, structured.choice))}")
-    found += [("structured_outputs", grammar) for grammar in grammars]
+        given = wanted.json_schema or wanted
+        schema = ANY_OBJECT if given.definition is None else given.definition
+        found.insert(0, Constraint("response_format", _json(schema, is_strict=given.strict)))
     if len(found) > 1:
-        raise ApiError(400, "Give only one constraint on the output.", param=found[-1][0])
-    if not found:
-        return None
-    _check_size(*found[0])
-    return Constraint(*found[0])
+        raise ApiError(400, "Give only one constraint on the output.", param=found[-1].param)
+    return _checked(*found[0]) if found else None
+
+
+def constrain_reply(
+    answer: Constraint | None,
+    tools: list[Tool],
+    config: ParserConfig,
+    control_tokens: Mapping[str, int],
+    *,
+    may_open_thought: bool,
+) -> Constraint | None:
+    """Lets a chat's reply have reasoning before the answer, and calls in its place."""
+    reasoning, thinks = config.reasoning, config.is_thinking or may_open_thought
+    if not (config.is_enforced or (answer and (thinks or reasoning.answer))):
+        return answer
+    grammar, options = ReplyGrammar(control_tokens), []
+    if answer or reasoning.answer:
+        options.append(grammar.answer(reasoning, answer and answer.grammar))
+    if config.is_enforced and (form := config.tool_format):
+        own = {tool.function.name: _arguments_of(tool) for tool in tools}
+        options.append(grammar.calls(form, own, many=config.many_calls, after_text=not options))
+    thought = grammar.thought(reasoning, is_open=config.is_thinking) if thinks else ""
+    param = answer.param if answer else "tools"
+    return _checked(param, grammar.finish(f"{thought} ({' | '.join(options)})"))
 
 
 async def check_grammar(param: str, grammar: str, trials: GrammarTrials) -> None:
@@ -58,15 +69,31 @@ async def check_grammar(param: str, grammar: str, trials: GrammarTrials) -> None
         raise ApiError(400, f"{param}: this cannot be enforced: {problem}.", param=param)
 
 
-def _check_size(param: str, grammar: str) -> None:
+def _structured(params: GenerationParams) -> Iterator[str]:
+    structured = params.structured_outputs
+    if structured.grammar:
+        yield _read_grammar(structured.grammar)
+    if structured.json_schema is not None:
+        yield _json(_read_schema(structured.json_schema), is_strict=False)
+    if structured.json_object:
+        yield _json(ANY_OBJECT, is_strict=True)
+    if structured.regex is not None:
+        (wrapped,) = json.loads(LLMatcher.grammar_from_regex(structured.regex))["grammars"]
+        yield wrapped["lark_grammar"]
+    if structured.choice:
+        yield f"start: CHOICE\nCHOICE: {' | '.join(map(literal, structured.choice))}"
+
+
+def _checked(param: str, grammar: str) -> Constraint:
     if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
         problem = f"{param}: the schema takes {size:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}."
         raise ApiError(400, problem, param=param)
+    return Constraint(param, grammar)
 
 
 def _read_grammar(grammar: str) -> str:
-    """Accepts Lark's syntax, and the GBNF that vLLM's clients send."""
-    _check_size("structured_outputs", grammar)
+    """Accepts Lark's syntax, and the GBNF that vLLM's and llama.cpp's clients send."""
+    _checked("structured_outputs", grammar)
     try:
         return grammar_from("grammar", grammar)
     except ValueError as error:
@@ -76,44 +103,30 @@ def _read_grammar(grammar: str) -> str:
         raise ApiError(400, problem, param="structured_outputs") from error
 
 
-def _calls(conversation: Conversation) -> str:
-    """The grammar of required calls. Each schema is its own rule, so that its $refs resolve."""
+def _required_calls(conversation: Conversation) -> str:
+    """Each schema is its own rule, so that its $refs resolve."""
     options, rules = [], []
     for index, tool in enumerate(conversation.offered_tools):
-        head = f'{{"name": {json.dumps(tool.function.name, ensure_ascii=False)}, "arguments": '
-        options.append(f'{_literal(head)} arguments_{index} "}}"')
-        schema = _ANY_OBJECT | tool.function.parameters
-        if _lists_all_properties(schema):  # Other arguments are of no use to the tool.
-            schema = {"additionalProperties": False} | schema
-        rules.append(f"arguments_{index}: {_json(schema)}")
+        head = f'{{"name": {dump(tool.function.name)}, "arguments": '
+        options.append(f'{literal(head)} arguments_{index} "}}"')
+        rules.append(f"arguments_{index}: {schemas.as_rule(_arguments_of(tool))}")
     more = '(", " call)*' if conversation.allows_many_calls else ""
     return "\n".join([f'start: "[" call {more} "]"', f"call: {' | '.join(options)}", *rules])
 
 
-def _lists_all_properties(schema: dict[str, Any]) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
-    return (
-        isinstance(properties, dict)
-        and schema.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf", "minProperties"})
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-    )
+def _arguments_of(tool: Tool) -> Schema:
+    schema = schemas.for_arguments(tool.function.parameters)
+    return schema if tool.function.strict else schemas.relax(schema)
 
 
-def _read_schema(schema: Any) -> dict[str, Any]:
-    try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
-    except (ValueError, RecursionError):
-        schema = None
+def _read_schema(schema: Any) -> Schema:
+    if isinstance(schema, str):
+        schema = parse_json(schema)
     if not isinstance(schema, dict):
         problem = "structured_outputs: json should be a JSON schema."
         raise ApiError(400, problem, param="structured_outputs")
     return schema
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _json(schema: Schema, *, is_strict: bool) -> str:
+    return f"start: {schemas.as_rule(schema if is_strict else schemas.relax(schema))}"

@@ -17,11 +17,29 @@ class Reasoning:
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class CallStart:
+    """A call's `CallArguments` follow, and then its `ToolCall`."""
+
     index: int  # among the calls of its choice
     id: str
     name: str
-    arguments: str  # a complete JSON object
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """Together, those of a call are a JSON object, unless the call is cut."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    index: int
+    id: str
+    name: str
+    arguments: str  # a JSON object; if the call is cut, its beginning, which is no valid JSON
+    is_cut: bool = False
 
 
 class FinishReason(StrEnum):
@@ -38,19 +56,25 @@ class Finish:
     reason: FinishReason
     stop_string: str | None = None  # the one that matched, if any did
 
+    @property
+    def is_cut(self) -> bool:
+        return self.reason in (FinishReason.LENGTH, FinishReason.ABORT)
 
-OutputEvent = Text | Reasoning | ToolCall | Finish
+
+OutputEvent = Text | Reasoning | CallStart | CallArguments | ToolCall | Finish
 
 
 def append_event(events: list[OutputEvent], event: OutputEvent) -> None:
     """Drops empty text, and joins text to the event before it if that is of the same kind."""
     match events[-1:], event:
-        case _, Text("") | Reasoning(""):
+        case _, Text("") | Reasoning("") | CallArguments(_, ""):
             pass
         case [Text(before)], Text(text):
             events[-1] = Text(before + text)
         case [Reasoning(before)], Reasoning(text):
             events[-1] = Reasoning(before + text)
+        case [CallArguments(index, before)], CallArguments(_, text):
+            events[-1] = CallArguments(index, before + text)
         case _:
             events.append(event)
 
@@ -64,6 +88,7 @@ class Delta:
     echoed: list[Token] = field(default_factory=list)  # the prompt's tokens, if they have logprobs
     tokens: list[Token] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # in the text, of `echoed` and then `tokens`
+    scored: list[Token] = field(default_factory=list)  # the prompt's tokens, for `prompt_logprobs`
 
     def text_of(self, kind: type[Text | Reasoning]) -> str:
         return "".join(event.text for event in self.events if isinstance(event, kind))
@@ -76,6 +101,7 @@ class Delta:
         for event in later.events:
             append_event(self.events, event)
         self.echoed += later.echoed
+        self.scored += later.scored
         self.tokens += later.tokens
         self.offsets += later.offsets
 
@@ -87,3 +113,4 @@ class Usage:
     num_prompt_tokens: int
     num_cached_tokens: int  # the prompt tokens that no worker had to compute
     num_output_tokens: int
+    num_reasoning_tokens: int  # among the output tokens

@@ -31,11 +31,22 @@ def _read_stops(stop: Any) -> Any:
     return [s for s in stops if s != ""] if isinstance(stops, list) else stops
 
 
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(_read_stops),
+]
+
+
 class JsonSchema(Body):
-    definition: dict[str, Any] = Field(alias="schema")
+    name: str = ""
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool = False
 
 
-class ResponseFormat(Body):
+class ResponseFormat(JsonSchema):
+    """Chat completions have the schema under `json_schema`. Other APIs have it beside the type."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -87,7 +98,9 @@ class GenerationParams(Body):
     seed: Int64 | None = Field(None, validation_alias=AliasChoices("seed", "sampling_seed"))
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     logit_bias: Annotated[
         dict[
             Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")],
@@ -95,12 +108,9 @@ class GenerationParams(Body):
         ],
         Field(max_length=MAX_LISTED_TOKENS),
     ] = {}
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOP_STRINGS),
-        BeforeValidator(_read_stops),
-    ] = []
+    stop: Stops = []
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_LISTED_TOKENS)] = []
+    allowed_token_ids: Annotated[list[int], Field(min_length=1, fail_fast=True)] | None = None
     include_stop_str_in_output: bool = Field(
         False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
     )
@@ -109,6 +119,7 @@ class GenerationParams(Body):
     add_special_tokens: bool | None = None  # None means true for prompts and false for chats.
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**63), _WHOLE] | None = None
     priority: Int64 = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from baton.api.assistant import ParserConfig
 from baton.api.echo import Echo
 from baton.api.grammars import Constraint
+from baton.api.markup.config import ParserConfig
 from baton.api.params import RouterHints
 from baton.core.protocol.messages import Generation
 
@@ -22,6 +22,9 @@ class PreparedRequest:
     skips_special_tokens: bool
     constraint: Constraint | None
     router_hints: RouterHints
+    num_logprobs: int | None  # alternatives for each token of the output, if it has logprobs
+    num_prompt_logprobs: int | None  # the same for `prompt_logprobs`
+    streams_arguments: bool  # False holds each call of a chat completion back until it is whole
     parser_config: ParserConfig | None = None  # None leaves all output as plain text
     strips_first_space: bool = False  # which SentencePiece puts before a text's first word
     echoes: tuple[Echo, ...] = ()  # one for each prompt, if the reply repeats the prompts

@@ -5,30 +5,48 @@ The methods that are not coroutines render and tokenize, so they must run off th
 
 import dataclasses
 import operator
-import secrets
 import time
 from collections.abc import Collection
 from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.api.adapters import Adapters
-from baton.api.assistant import THINK, ParserConfig
 from baton.api.conversation import ChatMessage, Conversation
 from baton.api.echo import make_echo
-from baton.api.errors import ApiError
+from baton.api.errors import CONTEXT_OVERFLOW, ApiError
 from baton.api.grammar_trials import GrammarTrials
-from baton.api.grammars import Constraint, check_grammar, find_constraint
+from baton.api.grammars import Constraint, check_grammar, constrain_reply, find_answer
+from baton.api.markup.config import ParserConfig
+from baton.api.markup.formats import FORCED
 from baton.api.params import MAX_GENERATIONS, MAX_TOTAL_TOKENS, GenerationParams, Prompt
 from baton.api.prepared import PreparedRequest
+from baton.api.sampling import check_ids, make_sampling, read_defaults
 from baton.api.template import ChatTemplate
-from baton.api.tool_formats import FORCED
 from baton.core.protocol.messages import Generation, Labels
-from baton.core.protocol.step import Adapter, Sampling
+from baton.core.protocol.outcomes import describe_context
+from baton.core.protocol.step import Adapter
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
 from baton.model.tokenizer import Tokenizer
 from baton.settings import Settings
+
+_MAX_TOKEN_LENGTH = 32  # Text hardly has more characters for each token.
+
+
+class Logprobs(NamedTuple):
+    """How many alternatives a reply gives for each token; None for no logprobs at all."""
+
+    of_output: int | None = None
+    of_prompt: int | None = None
+
+    @property
+    def most(self) -> int | None:
+        return max((count for count in self if count is not None), default=None)
+
+
+_NO_LOGPROBS = Logprobs()
 
 
 class ServedModel:
@@ -36,8 +54,9 @@ class ServedModel:
         self, settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer | None = None
     ) -> None:
         config = read_config(checkpoint)
-        self.name = settings.served_model_name or settings.model
-        self.adapters = Adapters(self.name, config, settings.lora_modules or {})
+        self.names = settings.served_names
+        self.name = self.names[0]
+        self.adapters = Adapters(self.names, config, settings.lora_modules or {})
         self.created = int(time.time())
         self.tokenizer = tokenizer or Tokenizer(checkpoint, config.vocab_size)
         self.template = ChatTemplate(self.tokenizer, settings)
@@ -48,41 +67,54 @@ class ServedModel:
         self._trials = GrammarTrials(self.tokenizer.describe_for_grammars)
         self._has_state = config.cache("float32").state_bytes > 0
         self._max_positions = config.max_positions
-        # "qwen3" and "deepseek_r1" are vLLM's names, and select the same parser as "auto".
         self._parses_reasoning = settings.reasoning_parser != "none"
-        self._defaults = checkpoint.read_json("generation_config.json")
+        self._streams_arguments = settings.stream_tool_arguments
+        self._defaults = read_defaults(settings.generation_config, checkpoint)
 
     def prepare_chat(
         self,
         conversation: Conversation,
         params: GenerationParams,
         labels: Labels,
+        logprobs: Logprobs = _NO_LOGPROBS,
         *,
-        logprobs: int | None = None,
         separates_reasoning: bool = True,
         includes_reasoning: bool = True,
     ) -> PreparedRequest:
-        adapter = self.adapters.find(params.model)
+        adapter, template = self.adapters.find(params.model), self.template
         _check_tool_choice(conversation)
-        must_call = conversation.tool_choice.mode == "required"
-        if must_call:  # A stop could cut the call short, so stops are validated and then dropped.
-            self.check_ids(params.stop_token_ids, "stop_token_ids")
+        must_call, tools = conversation.tool_choice.mode == "required", conversation.offered_tools
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+        if must_call:  # A stop could cut the call short.
             params = params.model_copy(update={"stop": [], "stop_token_ids": []})
-        text = self.template.render(conversation)
-        prompts = self._encode_all([text], "messages", bool(params.add_special_tokens), params.n)
-        constraint = find_constraint(params, conversation)
-        # Under a grammar, the model writes no reasoning, and no tool calls but the required ones.
-        may_think = self._parses_reasoning and separates_reasoning and not constraint
-        may_call = conversation.offered_tools and not constraint
-        tool_format = self.template.tool_format
+        elif tools and (stop_token := template.tool_format.stop_token) and not params.ignore_eos:
+            stop_ids = [*params.stop_token_ids, *self.tokenizer.ids_of((stop_token,))]
+            params = params.model_copy(update={"stop_token_ids": stop_ids})
+        text = template.render(conversation)
+        prompts = self._encode_all([text], "messages", params, logprobs.of_prompt, is_chat=True)
+        answer = find_answer(params, conversation)
+        may_think = self._parses_reasoning and separates_reasoning
+        is_thinking = may_think and template.opens_thought(text)
+        may_open_thought = (
+            may_think
+            and template.is_for_reasoning
+            and conversation.starts_a_turn
+            and not template.closes_thought(text)
+        )
+        is_strict = any(tool.function.strict for tool in tools)
         config = ParserConfig(
-            may_think=may_think,
-            is_thinking=may_think and text.rstrip().endswith(THINK),
+            reasoning=template.reasoning_format,
+            may_think=may_open_thought if answer else may_think,
+            is_thinking=is_thinking,
             shows_thought=includes_reasoning,
-            tool_format=FORCED if must_call else tool_format if may_call else None,
-            tool_names=frozenset(tool.function.name for tool in conversation.offered_tools),
+            tool_format=FORCED if must_call else template.tool_format if tools else None,
+            tools={tool.function.name: tool.function.parameters for tool in tools},
+            is_enforced=bool(tools and not must_call and (is_strict or answer)),
             many_calls=conversation.allows_many_calls,
-            id_length=tool_format.id_length,
+            id_length=template.tool_format.id_length,
+        )
+        constraint = constrain_reply(
+            answer, tools, config, self.tokenizer.control_tokens, may_open_thought=may_open_thought
         )
         prepared = self._prepare(prompts, params, labels, adapter, constraint, logprobs)
         length = self._measure_system_prompt(conversation, prompts[0], params)
@@ -91,7 +123,7 @@ class ServedModel:
             generations=[replace(own, system_length=length) for own in prepared.generations],
             parser_config=config,
             # The first space matters if the reply continues a message or must match a grammar.
-            strips_first_space=not (conversation.continue_final_message or constraint),
+            strips_first_space=not (conversation.continue_final_message or answer),
         )
 
     def prepare_prompts(
@@ -99,25 +131,24 @@ class ServedModel:
         sent: list[Prompt],
         params: GenerationParams,
         labels: Labels,
+        logprobs: Logprobs = _NO_LOGPROBS,
         *,
-        logprobs: int | None = None,
         echo: bool = False,
     ) -> PreparedRequest:
         adapter = self.adapters.find(params.model)
         if len(sent) * params.n > MAX_GENERATIONS:
             problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
             raise ApiError(400, problem, param="n")
-        num_copies = params.n * (1 + (logprobs or 0) * echo)
-        prompts = self._encode_all(
-            sent, "prompt", params.add_special_tokens is not False, num_copies
-        )
-        constraint = find_constraint(params)
+        num_scores = (logprobs.of_prompt or 0) + (logprobs.of_output or 0) * echo
+        prompts = self._encode_all(sent, "prompt", params, num_scores, is_chat=False)
+        constraint = find_answer(params, None)
         prepared = self._prepare(prompts, params, labels, adapter, constraint, logprobs, echo=echo)
         if not echo:
             return prepared
+        shown = prompts if params.truncate_prompt_tokens else sent
         echoes = tuple(
             make_echo(prompt, ids, self.tokenizer, skip_special=params.skip_special_tokens)
-            for prompt, ids in zip(sent, prompts, strict=True)
+            for prompt, ids in zip(shown, prompts, strict=True)
         )
         return dataclasses.replace(prepared, echoes=echoes)
 
@@ -131,21 +162,17 @@ class ServedModel:
             if self.tokenizer.is_far_beyond(prompt, self._max_positions):
                 raise ApiError(
                     400,
-                    f"The prompt ({len(prompt):,} characters) cannot fit into the model's "
-                    f"{self._max_positions:,} tokens.",
+                    f"{describe_context(self._max_positions)} The prompt ({len(prompt):,} "
+                    "characters) cannot fit into that.",
                     param=param,
-                    code="context_length_exceeded",
+                    code=CONTEXT_OVERFLOW,
                 )
             prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
         self.check_ids(prompt, param)
         return prompt
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
-        last = self.tokenizer.vocab_size - 1
-        for id in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= id <= last:
-                problem = f"{param}: token id {id!s:.30} is not between 0 and {last}."
-                raise ApiError(400, problem, param=param)
+        check_ids(ids, param, self.tokenizer.vocab_size)
 
     def _measure_system_prompt(
         self, conversation: Conversation, prompt: list[int], params: GenerationParams
@@ -166,12 +193,32 @@ class ServedModel:
             return 0
         return sum(takewhile(bool, map(operator.eq, prompt, other)))
 
+    def _encode_end(self, prompt: Prompt, param: str, add_special: bool, count: int) -> list[int]:
+        """The prompt's last tokens. Of a huge text, only the end is tokenized."""
+        if isinstance(prompt, str):
+            end = prompt[-_MAX_TOKEN_LENGTH * min(count + 1024, 2 * self._max_positions) :]
+            prompt = self.tokenizer.encode(end, add_special_tokens=add_special)
+        return self.encode(prompt[-count:], param, add_special)
+
     def _encode_all(
-        self, sent: list[Prompt], param: str, add_special_tokens: bool, num_copies: int
+        self,
+        sent: list[Prompt],
+        param: str,
+        params: GenerationParams,
+        num_scores: int | None,
+        *,
+        is_chat: bool,
     ) -> list[list[int]]:
-        prompts, total = [], 0
+        add_special = (
+            not is_chat if params.add_special_tokens is None else params.add_special_tokens
+        )
+        prompts, total, num_copies = [], 0, params.n * (1 + (num_scores or 0))
         for prompt in sent:
-            prompts.append(ids := self.encode(prompt, param, add_special_tokens))
+            if count := params.truncate_prompt_tokens:
+                ids = self._encode_end(prompt, param, add_special, count)
+            else:
+                ids = self.encode(prompt, param, add_special)
+            prompts.append(ids)
             if not ids:
                 raise ApiError(400, f"{param}: the prompt has no tokens.", param=param)
             if (total := total + len(ids) * num_copies) > MAX_TOTAL_TOKENS:
@@ -189,11 +236,13 @@ class ServedModel:
         labels: Labels,
         adapter: Adapter | None,
         constraint: Constraint | None,
-        logprobs: int | None,
+        logprobs: Logprobs,
         *,
         echo: bool = False,
     ) -> PreparedRequest:
-        sampling = self._sampling(params, logprobs, constraint.grammar if constraint else None)
+        grammar, vocab_size = constraint.grammar if constraint else None, self.tokenizer.vocab_size
+        sampling = make_sampling(params, self._defaults, vocab_size, logprobs.most, grammar)
+        is_scored = logprobs.of_prompt is not None or (echo and logprobs.of_output is not None)
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         stop_ids = frozenset(params.stop_token_ids)
         if sampling.grammar:  # A completed grammar allows only EOS, so ignore_eos cannot apply.
@@ -209,7 +258,7 @@ class ServedModel:
                 stop_ids=stop_ids,
                 priority=params.priority,
                 salt=params.cache_salt,
-                wants_prompt_logprobs=echo and logprobs is not None and choice == 0,
+                wants_prompt_logprobs=is_scored and choice == 0,
                 adapter=adapter,
             )
             for prompt in prompts
@@ -227,31 +276,9 @@ class ServedModel:
             skips_special_tokens=params.skip_special_tokens,
             constraint=constraint,
             router_hints=params.router_hints,
-        )
-
-    def _sampling(
-        self, params: GenerationParams, logprobs: int | None, grammar: str | None
-    ) -> Sampling:
-        def given(name: str, fallback: float) -> float:
-            values = (getattr(params, name), self._defaults.get(name))
-            return float(next((value for value in values if value is not None), fallback))
-
-        bias = {int(id): value for id, value in params.logit_bias.items()}
-        self.check_ids(bias, "logit_bias")
-        top_k = given("top_k", 0)
-        return Sampling(
-            temperature=given("temperature", 1),
-            top_p=given("top_p", 1),
-            top_k=int(top_k) if 0 < top_k < self.tokenizer.vocab_size else 0,
-            min_p=given("min_p", 0),
-            seed=secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed,
-            logprobs=logprobs,
-            presence_penalty=float(params.presence_penalty),
-            frequency_penalty=float(params.frequency_penalty),
-            repetition_penalty=given("repetition_penalty", 1),
-            logit_bias=tuple((id, float(value)) for id, value in bias.items()),
-            min_tokens=params.min_tokens,
-            grammar=grammar,
+            num_logprobs=logprobs.of_output,
+            num_prompt_logprobs=logprobs.of_prompt,
+            streams_arguments=self._streams_arguments,
         )
 
 

@@ -60,7 +60,7 @@ class Row:
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     """JSON Lines, or else CSV from the first line that names one of `columns`."""
-    lines = _read_lines(path)
+    lines = read_lines(path)
     first = next(lines, None)
     if first is None:
         raise SetupError(f"{path} is empty.")
@@ -70,7 +70,7 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     return _csv_rows(path, rest, columns)
 
 
-def _read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are neither blank nor comments, with their numbers."""
     try:
         with path.open("rb") as file:

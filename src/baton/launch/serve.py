@@ -6,10 +6,11 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from baton.core.protocol.events import Drain
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.launch.console import announce
@@ -26,29 +27,34 @@ from baton.transport.listener import bind, listen, url_of
 
 if TYPE_CHECKING:  # The fork server is started before any slow import.
     from baton.model.checkpoint import Checkpoint
+    from baton.server.router_shell import RouterShell
 
 log = logging.getLogger(__name__)
 
+Job = Callable[[str, int], Coroutine[Any, Any, None]]
+"""It gets the gateway's URL, and the number of requests that the workers can run at once."""
 
-async def serve(configuration: Configuration) -> None:
+
+async def serve(configuration: Configuration, job: Job | None = None) -> None:
+    """With a job, the server ends when that is done."""
     # Until the gateway is up there is nothing to drain, and SIGTERM is as good as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings = configuration.shared
     sock = bind(settings.host, settings.port)
     listen(sock)
     if settings.distributed_executor_backend == "ray":
-        await _serve(configuration, sock, None)
+        await _serve(configuration, sock, None, job)
         return
     devices = [own.device for own in configuration.by_role.values()]
     forks = ForkServer(preloads=not may_use_gpus(devices))  # It imports while the gateway does.
     try:
-        await _serve(configuration, sock, forks)
+        await _serve(configuration, sock, forks, job)
     finally:
         forks.stop()
 
 
 async def _serve(
-    configuration: Configuration, sock: socket.socket, forks: ForkServer | None
+    configuration: Configuration, sock: socket.socket, forks: ForkServer | None, job: Job | None
 ) -> None:
     """Without a fork server, the workers run on Ray."""
     from baton.model.checkpoint import Checkpoint
@@ -68,7 +74,7 @@ async def _serve(
         fleet.spawn()
         # The context limit comes from the workers, whose roles may override the shared one.
         own = settings.model_copy(update=shared | {"max_model_len": None})
-        await _run_gateway(own, checkpoint, sock, fleet)
+        await _run_gateway(own, checkpoint, sock, fleet, job)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         fleet.stop()
@@ -87,10 +93,12 @@ def _check_model(checkpoint: "Checkpoint", specs: list[WorkerSpec]) -> None:
 
 def _share(settings: Settings, checkpoint: "Checkpoint", *, on_ray: bool) -> dict[str, Any]:
     is_on_hub, adapters = not _find_local(settings.model), settings.lora_modules or {}
+    source = settings.generation_config
     return {  # Another node has another working directory, and a download cache of its own.
         "model": settings.model if on_ray and is_on_hub else str(checkpoint.path),
         "lora_modules": {name: absolute_path(path) for name, path in adapters.items()},
         "chat_template": settings.chat_template and absolute_path(settings.chat_template),
+        "generation_config": source if source in ("auto", "vllm") else absolute_path(source),
         "served_model_name": settings.served_model_name or settings.model,
         "cluster_secret": settings.cluster_secret or secrets.token_hex(32),
     }
@@ -124,7 +132,7 @@ async def _place_on_ray(specs: list[WorkerSpec], timeout_s: float) -> Sequence[S
 
 
 async def _run_gateway(
-    settings: Settings, checkpoint: "Checkpoint", sock: socket.socket, fleet: Fleet
+    settings: Settings, checkpoint: "Checkpoint", sock: socket.socket, fleet: Fleet, job: Job | None
 ) -> None:
     await asyncio.sleep(0)  # The first worker is asked for before the slow imports below.
     from baton.api.served import ServedModel
@@ -135,5 +143,18 @@ async def _run_gateway(
     async with open_gateway(settings, model, sock, fleet.workers, fleet.end_process) as shell:
         stopped = asyncio.create_task(run_until_stopped([shell.driver], settings))
         if await fleet.start(shell.router, shell.driver.feed, stopped):
-            announce(url_of(sock), model.name, needs_key=bool(settings.api_key))
+            if job:
+                await _run_job(job, url_of(sock), shell, stopped)
+            else:
+                announce(url_of(sock), model.name, needs_key=bool(settings.api_key))
         await stopped
+
+
+async def _run_job(job: Job, url: str, shell: "RouterShell", stopped: asyncio.Task[None]) -> None:
+    decoders = (w.link.hello for w in shell.router.workers.values() if w.role == "decode")
+    num_places = sum(hello.limits.max_num_seqs for hello in decoders if hello and hello.limits)
+    running = asyncio.create_task(job(url, max(1, num_places)))
+    await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
+    if not running.cancel():
+        shell.driver.feed(Drain(0))
+        running.result()

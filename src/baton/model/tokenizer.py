@@ -42,6 +42,13 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in json.dumps(spec["decoder"])
         self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(t["id"] for t in spec["added_tokens"] if t["special"])
+        # llguidance takes these for no text, so a grammar must name them by their ids.
+        self.control_tokens: dict[str, int] = {
+            text: id
+            for id, text in self._added.items()
+            if id in self.special_ids or (text.startswith("<") and text.endswith(">"))
+        }
+        self._specials_in: dict[tuple[str, ...], frozenset[int]] = {}
         eos_ids = {*_read_eos(checkpoint), self.pretrained.eos_token_id} - {None}
         self.eos_ids = frozenset(id for id in eos_ids if 0 <= id < vocab_size)
         vocabulary = sorted(self._backend.get_vocab().items())
@@ -88,6 +95,15 @@ class Tokenizer:
     def ids_of(self, tokens: tuple[str, ...]) -> set[int]:
         """The ids of those strings that are a single token."""
         return {id for token in tokens if (id := self._backend.token_to_id(token)) is not None}
+
+    def specials_in(self, texts: tuple[str, ...]) -> frozenset[int]:
+        """The ids of the special tokens that these strings contain. They come from a fixed set."""
+        if texts not in self._specials_in:
+            joined = "\0".join(texts)
+            self._specials_in[texts] = frozenset(
+                i for i in self.special_ids if self._added[i] in joined
+            )
+        return self._specials_in[texts]
 
     def grammar_vocabulary(self) -> LLTokenizer:
         """Built on first use, since it takes most of a second and only decode workers need it."""

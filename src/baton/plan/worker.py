@@ -179,5 +179,5 @@ class TimedWorker(Process):
             self._stop_repeating()
         slices, ends, self._ends = self._steps.popleft().slices, self._ends, []
         self._num_moved = (len(ends) - 1) * len(slices)
-        sampled = Result(tuple([TimedToken(0, None, (), at_s) for at_s in ends]))
+        sampled = Result(tuple([TimedToken(0, at_s=at_s) for at_s in ends]))
         self.feed(StepDone([sampled if s.samples else _UNSAMPLED for s in slices], self._step_s))

@@ -19,6 +19,7 @@ def edits_logits(sampling: Sampling) -> bool:
         sampling.grammar
         or sampling.min_tokens
         or sampling.logit_bias
+        or sampling.allowed_ids
         or sampling.presence_penalty
         or sampling.frequency_penalty
         or sampling.repetition_penalty != 1
@@ -33,6 +34,7 @@ class LogitsProcessor:
         assert new.sampling is not None
         self._sampling = new.sampling
         self._stop_ids = new.stop_ids
+        self._allowed_ids = np.array(new.sampling.allowed_ids, np.int64)
         self._num_prompt_tokens = new.num_prompt_tokens
         self._seen = set(new.tokens[: new.num_prompt_tokens])  # in the prompt or the output
         self._counts: Counter[int] = Counter()  # in the output
@@ -89,6 +91,9 @@ class LogitsProcessor:
         if mask is not None:
             bits = np.frombuffer(mask, np.uint8)
             allowed = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+        elif len(self._allowed_ids):
+            allowed = np.zeros(size, np.bool_)
+            allowed[self._allowed_ids] = True
         if self._num_generated < self._sampling.min_tokens:
             longer = np.ones(size, np.bool_) if allowed is None else allowed.copy()
             longer[list(self._stop_ids)] = False

@@ -53,11 +53,11 @@ def sample(
     ids, *scores = kernels.download([ids, *scores])
 
     tokens = [Token(token) for token in ids.tolist()]
-    own, top_ids, top = ([row for t in scores[i::3] for row in t.tolist()] for i in range(3))
+    own, ranks, top_ids, top = ([row for t in scores[i::4] for row in t.tolist()] for i in range(4))
     for i, (row, num_top) in enumerate(num_tops.items()):
         if tokens[row].id != NO_TOKEN:
             alternatives = tuple(zip(top_ids[i], top[i], strict=True))[:num_top]
-            tokens[row] = Token(tokens[row].id, own[i], alternatives)
+            tokens[row] = Token(tokens[row].id, own[i], alternatives, ranks[i])
     return tokens
 
 
@@ -70,8 +70,8 @@ def _key(sampling: Sampling, position: int) -> int:
 
 
 def _score(logits: Tensor, ids: Tensor, num_top: int) -> list[Tensor]:
-    """For each row: its token's log-probability, the likeliest ids, and theirs."""
+    """For each row: its token's log-probability and rank, the likeliest ids, and theirs."""
     logprobs = logits.log_softmax(dim=1)
     top = logprobs.topk(min(num_top, logprobs.shape[1]))
     own = logprobs.gather(1, ids.clamp(min=0)[:, None])[:, 0]  # NO_TOKEN is negative.
-    return [own, top.indices, top.values]
+    return [own, (logprobs > own[:, None]).sum(dim=1) + 1, top.indices, top.values]

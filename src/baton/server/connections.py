@@ -9,12 +9,15 @@ the number of neither. Here each has its own `StallGuard`. A connection is in on
 """
 
 import asyncio
+import json
 from collections.abc import Callable
 from typing import cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from baton.api.dialects.openai import OpenAIDialect
+from baton.api.errors import ApiError
 from baton.transport.stall_guard import StallGuard
 
 HEADERS_TIMEOUT_S = 60.0
@@ -22,6 +25,12 @@ KEEP_ALIVE_S = 3630.0  # aiohttp's default, which outlasts the idle timeouts of 
 MAX_HEADER_BYTES = 64 << 10
 
 _END_OF_HEADERS = b"\r\n\r\n"
+_PROBLEM = ApiError(431, f"The headers are larger than {MAX_HEADER_BYTES >> 10} KiB.")
+_BODY = json.dumps(OpenAIDialect.encode_error(_PROBLEM))
+_TOO_LARGE = (
+    "HTTP/1.1 431 Request Header Fields Too Large\r\nContent-Type: application/json\r\n"
+    f"Content-Length: {len(_BODY)}\r\nConnection: close\r\n\r\n{_BODY}"
+).encode()
 
 
 class Connections:
@@ -88,6 +97,8 @@ class _Connection(asyncio.Protocol):
             if headers.find(_END_OF_HEADERS, start, MAX_HEADER_BYTES) >= 0:
                 self._headers = None
             elif len(headers) >= MAX_HEADER_BYTES:
+                assert self._transport is not None
+                self._transport.write(_TOO_LARGE)
                 self._abort()
                 return
         self._handler.data_received(data)

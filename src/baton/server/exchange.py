@@ -60,6 +60,7 @@ class Exchange:
             num_prompt_tokens=sum(len(choice.generation.prompt) for choice in firsts),
             num_cached_tokens=num_cached,
             num_output_tokens=sum(choice.num_tokens for choice in self._choices),
+            num_reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
         )
 
     async def _deltas(self, inbox: Inbox) -> AsyncIterator[Delta]:

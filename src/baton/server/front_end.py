@@ -6,6 +6,8 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
+from importlib import metadata
 
 from aiohttp import web
 
@@ -15,11 +17,18 @@ from baton.core.router.policy import ClusterPolicy
 from baton.errors import SetupError
 from baton.server.adapter_routes import AdapterRoutes
 from baton.server.bodies import BodyReader
-from baton.server.connections import KEEP_ALIVE_S, Connections, track_requests
+from baton.server.connections import KEEP_ALIVE_S, MAX_HEADER_BYTES, Connections, track_requests
+from baton.server.cors import allow_origins
 from baton.server.dashboard_routes import DashboardRoutes
 from baton.server.driver import EngineDriver, RouterDriver
 from baton.server.generation_routes import GenerationRoutes
-from baton.server.http import is_worth_logging, openai_errors, require_keys
+from baton.server.http import (
+    RequestHandler,
+    is_worth_logging,
+    json_response,
+    openai_errors,
+    require_keys,
+)
 from baton.server.metrics import Metrics
 from baton.server.model_routes import ModelRoutes
 from baton.server.operator_routes import OperatorRoutes
@@ -43,11 +52,14 @@ async def front_end(
     metrics = Metrics(shell, model.name)
     state = StateRoutes(shell, metrics.activity)
     for_all = [web.get("/health", state.health), web.get("/metrics", metrics.scrape)]
+    for_all += [web.route(method, "/ping", state.health) for method in ("GET", "POST")]
+    for_all += [web.get("/version", _version)]
     for_clients = [
         *GenerationRoutes(shell, model, reader, metrics, settings).routes,
         *ModelRoutes(shell.router, model, reader).routes,
         *state.routes,
     ]
+    for_pages = [*for_all, *for_clients]
     operator = OperatorRoutes(shell, reader)
     for_operators = [*operator.routes, *AdapterRoutes(model.adapters, reader).routes]
     if isinstance(shell.router.policy, ClusterPolicy):  # Only a gateway has these routes.
@@ -58,21 +70,30 @@ async def front_end(
     keys = require_keys(settings, for_all, for_operators, on_loopback=on_loopback)
     app = web.Application(middlewares=[track_requests, openai_errors, keys])
     app.add_routes([*for_all, *for_clients, *for_operators])
+    if settings.allowed_origins:
+        allow_origins(app, for_pages, settings.allowed_origins)
     logging.getLogger("aiohttp.server").addFilter(is_worth_logging)
-    runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        access_log=None,
-        keepalive_timeout=KEEP_ALIVE_S,
-        shutdown_timeout=_LAST_REPLIES_S,
-    )
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_LAST_REPLIES_S)
     await runner.setup()
     assert runner.server is not None
+    new_handler = partial(
+        RequestHandler,
+        runner.server,
+        loop=asyncio.get_running_loop(),
+        access_log=None,  # type: ignore[arg-type]  # aiohttp takes None for no log.
+        keepalive_timeout=KEEP_ALIVE_S,
+        max_line_size=MAX_HEADER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
+    )
     try:
-        yield Connections(runner.server).new
+        yield Connections(new_handler).new
     finally:
         await runner.cleanup()
         shell.driver.close()
+
+
+async def _version(request: web.Request) -> web.Response:
+    return json_response({"version": metadata.version("baton-serve")})
 
 
 async def run_until_stopped(

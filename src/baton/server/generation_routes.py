@@ -12,7 +12,7 @@ from aiohttp import web
 
 from baton.api import json_pieces
 from baton.api.dialects import DIALECTS
-from baton.api.dialects.interface import Dialect
+from baton.api.dialects.interface import Caller, Dialect
 from baton.api.errors import ApiError
 from baton.api.output import Delta, FinishReason
 from baton.api.served import ServedModel
@@ -21,7 +21,7 @@ from baton.core.protocol.messages import Reason
 from baton.server.bodies import BodyReader
 from baton.server.exchange import Exchange, log_name
 from baton.server.external_router import ExternalRouter
-from baton.server.http import MAX_CLIENT_ID, is_client_id
+from baton.server.http import EVENT_STREAM, MAX_CLIENT_ID, is_client_id
 from baton.server.metrics import Metrics
 from baton.server.reply_writer import ReplyWriter
 from baton.server.router_shell import RouterShell
@@ -32,11 +32,6 @@ log = logging.getLogger(__name__)
 
 _LAST_WRITE_S = 5.0
 _REFUSALS = {429: Reason.OVERLOADED, 503: Reason.UNAVAILABLE, 504: Reason.DEADLINE}
-_EVENT_STREAM = {
-    "Content-Type": "text/event-stream",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
 
 
 class GenerationRoutes:
@@ -52,6 +47,7 @@ class GenerationRoutes:
         self._model = model
         self._reader = reader
         self._metrics = metrics
+        self._keepalive_s = settings.sse_keepalive_interval
         self._external_router = ExternalRouter(shell.router, settings.cluster_secret)
 
     @property
@@ -62,7 +58,8 @@ class GenerationRoutes:
         arrived_at, client_id = time.monotonic(), request.headers.get("X-Request-Id")
         if client_id and not is_client_id(client_id):
             raise ApiError(400, f"X-Request-Id may have {MAX_CLIENT_ID} printable characters.")
-        parse = partial(kind.parse, model=self._model, client_id=client_id)
+        caller = Caller(client_id, self._shell.router.streams.max_model_len)
+        parse = partial(kind.parse, model=self._model, caller=caller)
         try:
             async with self._reader.request_timeout() as deadline:
                 body, prepared = await self._reader.read(request, parse)
@@ -83,6 +80,8 @@ class GenerationRoutes:
                 with exchange.open(age_s=time.monotonic() - arrived_at) as deltas:
                     send = self._stream if prepared.stream else self._whole
                     await send(request, response, dialect, deltas)
+        except ApiError as error:
+            raise dialect.refusal(error) from None
         except (TimeoutError, ConnectionError):
             if request.transport:
                 request.transport.abort()
@@ -111,18 +110,22 @@ class GenerationRoutes:
         dialect: Dialect[Any],
         deltas: AsyncIterator[Delta],
     ) -> None:
-        # Headers wait for the first output, so that an earlier failure gets its own status code.
-        first = _unless_aborted(await anext(deltas))
-        response.headers.update(_EVENT_STREAM)
-        writer = ReplyWriter(request, response)
-        await writer.write(chain(dialect.encode_start(), dialect.encode_events(first)))
-        failure = None
+        """A failure gets its own status code, unless an event or a comment has been sent."""
+        response.headers.update(EVENT_STREAM)
+        writer, failure, start = ReplyWriter(request, response), None, dialect.encode_start
+        has_begun = False
         try:
-            async for delta in deltas:
-                await writer.write(dialect.encode_events(delta))
+            with writer.keeping_alive(self._keepalive_s):
+                first = _unless_aborted(await anext(deltas))
+                has_begun = True
+                await writer.write(chain(start(), dialect.encode_events(first)))
+                async for delta in deltas:
+                    await writer.write(dialect.encode_events(delta))
         except ApiError as error:
+            if not response.prepared:
+                raise
             failure = error
-        await writer.end(dialect.encode_end(failure))
+        await writer.end(chain(() if has_begun else start(), dialect.encode_end(failure)))
 
 
 def _own_url(request: web.Request) -> str:

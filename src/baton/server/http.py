@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -17,6 +18,11 @@ from baton.settings import Settings
 log = logging.getLogger(__name__)
 
 MAX_CLIENT_ID = 256
+EVENT_STREAM = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
@@ -45,12 +51,31 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except Exception:
         log.exception(f"Internal error in {request.method} {request.path}")
         error = ApiError(500, "Internal error. The server's log has the details.", would_recur=True)
-    dialect = DIALECTS.get(request.path, OpenAIDialect)
-    response = json_response(dialect.encode_error(error), error.status)
+    return error_response(request, error)
+
+
+def error_response(request: web.BaseRequest, error: ApiError) -> web.Response:
+    own = (kind for path, kind in DIALECTS.items() if request.path.startswith(path))
+    response = json_response(next(own, OpenAIDialect).encode_error(error), error.status)
+    if error.events:
+        response = web.Response(body=error.events, headers=EVENT_STREAM)
     response.headers.update(error.headers)
     if (client_id := request.headers.get("X-Request-Id")) and is_client_id(client_id):
         response.headers["X-Request-Id"] = client_id
     return response
+
+
+class RequestHandler(web.RequestHandler):
+    """Gives the API's shape to the errors that aiohttp answers before any middleware runs."""
+
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
+        if resp.status >= 400 and resp.content_type != "application/json" and not resp.prepared:
+            problem = f"{resp.reason}: the server cannot read this HTTP request."
+            resp = error_response(request, ApiError(resp.status, problem))
+            resp.force_close()
+        return await super().finish_response(request, resp, start_time)
 
 
 def require_keys(
@@ -78,6 +103,8 @@ def require_keys(
                 raise ApiError(
                     401, "From another site, operator routes need --admin-key to be set."
                 )
+        elif request.method == "OPTIONS":
+            pass  # A browser sends no key when it asks whether it may call a route.
         elif settings.api_key and request.match_info.handler not in open_handlers:
             _check_key(request, [settings.api_key, operator_key or ""], "API")
         return await handler(request)
@@ -87,7 +114,8 @@ def require_keys(
 
 def _check_key(request: web.Request, keys: list[str], kind: str) -> None:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    token = given.strip().encode(errors="replace")
-    if scheme.lower() != "bearer" or not any(hmac.compare_digest(token, k.encode()) for k in keys):
+    tokens = [given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    pairs = product((token.strip().encode(errors="replace") for token in tokens), keys)
+    if not any(hmac.compare_digest(token, key.encode()) for token, key in pairs):
         problem = f'This route needs the {kind} key, as "Authorization: Bearer KEY".'
         raise ApiError(401, problem, code="invalid_api_key")

@@ -1,5 +1,6 @@
-"""/v1/models, /tokenize and /detokenize."""
+"""The routes that describe the model, or count and convert its tokens."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -7,9 +8,9 @@ from pydantic import Field
 
 from baton.api.body import Body, parse_body
 from baton.api.conversation import Conversation
+from baton.api.dialects.messages import Messages
 from baton.api.errors import ApiError
 from baton.api.served import ServedModel
-from baton.core.protocol.step import Adapter
 from baton.core.router.router import Router
 from baton.server.bodies import BodyReader
 from baton.server.http import json_response
@@ -41,14 +42,21 @@ class ModelRoutes:
             web.get("/v1/models/{name:.+}", self.get_model),
             web.post("/tokenize", self.tokenize),
             web.post("/detokenize", self.detokenize),
+            web.post("/v1/messages/count_tokens", self.count_tokens),
         ]
 
     async def list_models(self, request: web.Request) -> web.Response:
-        cards = map(self._card, [None, *self._model.adapters.by_name.values()])
-        return json_response({"object": "list", "data": list(cards)})
+        names = [*self._model.names, *self._model.adapters.by_name]
+        return json_response({"object": "list", "data": list(map(self._card, names))})
 
     async def get_model(self, request: web.Request) -> web.Response:
-        return json_response(self._card(self._model.adapters.find(request.match_info["name"])))
+        self._model.adapters.find(name := request.match_info["name"])
+        return json_response(self._card(name))
+
+    async def count_tokens(self, request: web.Request) -> web.Response:
+        async with self._reader.request_timeout():
+            count = partial(Messages.count_tokens, model=self._model)
+            return json_response(await self._reader.read(request, count))
 
     async def tokenize(self, request: web.Request) -> web.Response:
         async with self._reader.request_timeout():
@@ -59,13 +67,13 @@ class ModelRoutes:
         async with self._reader.request_timeout():
             return json_response(await self._reader.read(request, self._detokenize))
 
-    def _card(self, adapter: Adapter | None) -> dict[str, Any]:
+    def _card(self, name: str) -> dict[str, Any]:
         return {
-            "id": adapter.name if adapter else self._model.name,
+            "id": name,
             "object": "model",
             "created": self._model.created,
             "owned_by": "baton",
-            "parent": self._model.name if adapter else None,
+            "parent": None if name in self._model.names else self._model.name,
             "max_model_len": self._streams.max_model_len,
         }
 

@@ -64,6 +64,10 @@ class OperatorRoutes:
             web.post("/pause_generation", self.pause),
             web.post("/continue_generation", self.resume),
             web.post("/flush_cache", self.flush),
+            # These are vLLM's names.
+            web.post("/pause", self.pause_as_vllm),
+            web.post("/resume", self.resume),
+            web.post("/reset_prefix_cache", self.flush),
         ]
 
     @property
@@ -83,7 +87,16 @@ class OperatorRoutes:
         return json_response({"aborted": len((await self._shell.operate(command)).aborted)})
 
     async def pause(self, request: web.Request) -> web.Response:
-        mode = (await self._reader.parse(request, PauseBody)).mode
+        return await self._pause((await self._reader.parse(request, PauseBody)).mode)
+
+    async def pause_as_vllm(self, request: web.Request) -> web.Response:
+        modes: dict[str, PauseMode] = {"abort": "abort", "keep": "in_place"}
+        waits = request.query.get("wait_for_inflight_requests", "").lower() in ("true", "1")
+        if waits or not (mode := modes.get(request.query.get("mode", "abort"))):
+            raise ApiError(400, "mode: should be abort or keep.", param="mode")
+        return await self._pause(mode)
+
+    async def _pause(self, mode: PauseMode) -> web.Response:
         answer = await self._shell.operate(Pause(mode))
         return self._report(answer, status="paused", mode=mode, aborted=len(answer.aborted))
 

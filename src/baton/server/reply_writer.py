@@ -1,11 +1,13 @@
 """Sends a reply of any size without holding the event loop."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from aiohttp import web
 
 _BYTES_PER_TURN = 64 << 10
+_COMMENT = b": keep-alive\n\n"
 
 
 class ReplyWriter:
@@ -18,10 +20,22 @@ class ReplyWriter:
         self._request = request
         self._response = response
         self._num_bytes = 0  # since this writer last let other tasks run
+        self._sent_at = asyncio.get_running_loop().time()
+        self._turn = asyncio.Lock()  # A comment must not land within an event.
+
+    @contextmanager
+    def keeping_alive(self, interval_s: float) -> Iterator[None]:
+        """Sends the headers, and then a comment, whenever nothing was sent for this long."""
+        task = asyncio.create_task(self._keep_alive(interval_s))
+        try:
+            yield
+        finally:
+            task.cancel()
 
     async def write(self, pieces: Iterable[bytes]) -> None:
-        if rest := await self._send_full_turns(pieces):
-            await self._send(rest)
+        async with self._turn:
+            if rest := await self._send_full_turns(pieces):
+                await self._send(rest)
 
     async def end(self, pieces: Iterable[bytes]) -> None:
         """Ends the reply. A reply under 64 KiB gets a Content-Length; a longer one is chunked."""
@@ -30,6 +44,14 @@ class ReplyWriter:
             self._response.content_length = len(rest)
             await self._response.prepare(self._request)
         await self._response.write_eof(rest)
+
+    async def _keep_alive(self, interval_s: float) -> None:
+        now = asyncio.get_running_loop().time
+        with suppress(ConnectionError):  # The handler notices that by itself.
+            while interval_s:
+                await asyncio.sleep(self._sent_at + interval_s - now())
+                if now() >= self._sent_at + interval_s:
+                    await self.write([_COMMENT])
 
     async def _send_full_turns(self, pieces: Iterable[bytes]) -> bytes:
         """Returns the bytes that are left to send."""
@@ -44,6 +66,7 @@ class ReplyWriter:
         return b"".join(unsent)
 
     async def _send(self, data: bytes) -> None:
+        self._sent_at = asyncio.get_running_loop().time()
         if not self._response.prepared:
             await self._response.prepare(self._request)
         await self._response.write(data)

@@ -1,5 +1,6 @@
 """Every setting: its name, type, default and help. Flags, variables and YAML derive from this."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -12,6 +13,27 @@ CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Key = Annotated[str, Field(min_length=1)]  # An unset shell variable must not open the server.
 DType = Literal["auto", "bfloat16", "float16", "float32"]
+ToolParser = Literal[
+    "auto",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "hermes",
+    "kimi_k2",
+    "lfm2",
+    "llama3_json",
+    "minimax_m2",
+    "mistral",
+    "nemotron",
+    "openai",
+    "qwen3_coder",
+]
+ReasoningParser = Literal["auto", "none", "gemma4", "granite", "mistral", "openai_gptoss", "qwen3"]
 
 
 def _check_device(name: str) -> str:
@@ -36,6 +58,17 @@ def _split_pairs(value: object) -> object:
     return paths
 
 
+def _split_origins(value: object) -> object:
+    """As vLLM's JSON list, or with commas or white space between them."""
+    if not isinstance(value, str):
+        return value
+    origins = json.loads(value) if value.lstrip().startswith("[") else re.findall(r"[^\s,]+", value)
+    origins = [str(origin).lower().removesuffix("/") for origin in origins]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", origin) for origin in origins):
+        raise ValueError("each should be * or like https://example.com:8080, without a path")
+    return origins
+
+
 def _setting(group: str, default: object, description: str) -> Any:
     return Field(default, description=description, json_schema_extra={"group": group})
 
@@ -53,7 +86,8 @@ _COMMON = (
 )
 
 PAIRS = "lora_modules"
-"""The one setting that has several values."""
+LISTS = ("served_model_name", "allowed_origins")
+"""These settings have several values, which reach them with a line for each."""
 
 
 class Settings(BaseModel):
@@ -69,7 +103,18 @@ class Settings(BaseModel):
         "Serving", 8000, "The port to listen on; 0 takes a free one."
     )
     served_model_name: str | None = _setting(
-        "Serving", None, "The model's name in the API; by default, MODEL."
+        "Serving",
+        None,
+        "The model's names in the API, of which replies give the first; by default, MODEL.",
+    )
+    allowed_origins: Annotated[tuple[str, ...] | None, BeforeValidator(_split_origins)] = _setting(
+        "Serving", None, "The origins of web pages that may call the API (CORS), or * for all."
+    )
+    sse_keepalive_interval: Annotated[float, Field(ge=0, le=1e9)] = _setting(
+        "Serving", 15, "Seconds until a silent stream gets a comment; 0 turns that off."
+    )
+    stream_tool_arguments: bool = _setting(
+        "Serving", False, "Stream the tool calls of chat completions in pieces, instead of whole."
     )
     api_key: Key | None = _setting("Serving", None, "The bearer token that clients must send.")
     admin_key: Key | None = _setting(
@@ -92,13 +137,17 @@ class Settings(BaseModel):
     chat_template: str | None = _setting(
         "Model", None, "A Jinja file to use in place of the model's chat template."
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = _setting(
-        "Model", "auto", "How the model writes tool calls; auto tells from its chat template."
-    )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] = _setting(
+    generation_config: Annotated[str, Field(min_length=1)] = _setting(
         "Model",
         "auto",
-        "auto returns a leading <think> block as reasoning; qwen3 and deepseek_r1 are its aliases.",
+        "Sampling defaults: auto takes the model's, vllm takes none, and a path names a "
+        "generation_config.json or its folder.",
+    )
+    tool_call_parser: ToolParser = _setting(
+        "Model", "auto", "How the model writes tool calls; auto tells from its chat template."
+    )
+    reasoning_parser: ReasoningParser = _setting(
+        "Model", "auto", "How the model marks its reasoning; auto tells from its chat template."
     )
 
     device: Annotated[str, AfterValidator(_check_device)] = _setting(
@@ -216,6 +265,10 @@ class Settings(BaseModel):
     check_invariants: bool = _setting("Checking", False, "Recount everything after every event.")
 
     @property
+    def served_names(self) -> list[str]:
+        return list(filter(None, (self.served_model_name or "").split("\n"))) or [self.model]
+
+    @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
@@ -241,7 +294,7 @@ def names_for(command: str) -> list[str]:
     names = [name for name in Settings.model_fields if name != "model"]
     if command == "gateway":
         return [n for n in names if group_of(n) in _GATEWAY_GROUPS or n in _GATEWAY_NAMES]
-    return [name for name in names if command == "serve" or group_of(name) != "Cluster"]
+    return [name for name in names if command != "worker" or group_of(name) != "Cluster"]
 
 
 def may_differ_by_role(name: str) -> bool:

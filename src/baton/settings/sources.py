@@ -1,10 +1,11 @@
 """Reads settings from a YAML file, BATON_* variables and flags, in rising order of precedence."""
 
 import difflib
+import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
@@ -12,8 +13,16 @@ from pydantic import ValidationError
 from yaml.reader import Reader, ReaderError
 
 from baton.core.protocol.messages import Role
-from baton.errors import SetupError
-from baton.settings.definition import PAIRS, Settings, choices_of, flag_of, may_differ_by_role
+from baton.errors import SetupError, describe_unknown
+from baton.settings import vllm
+from baton.settings.definition import (
+    LISTS,
+    PAIRS,
+    Settings,
+    choices_of,
+    flag_of,
+    may_differ_by_role,
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +63,8 @@ def load_configuration(
         *(Entry(name, value, flag_of(name)) for name, value in flags.items()),
         *map(_read_override, overrides),
     ]
-    for entry in entries:
-        _check_name(entry)
+    entries = [own for entry in entries for own in _translate(entry)]
+    _check_names(entries)
     by_role = {role: _build([e for e in entries if e.role in (None, role)]) for role in ROLES}
     with_own_limit = {e.role for e in entries if e.role and e.name == "max_model_len"}
     if len(with_own_limit) == 1:  # One role's limit also holds for the other role.
@@ -88,12 +97,21 @@ def _spell(entry: Entry) -> str:
     return _normalize(entry.value) if is_choice else entry.value
 
 
-def _check_name(entry: Entry) -> None:
-    if entry.name not in Settings.model_fields:
-        (nearest,) = difflib.get_close_matches(entry.name, [*Settings.model_fields, *ROLES], 1, 0)
-        raise SetupError(f"Unknown setting {entry.origin}. Did you mean {nearest}?")
-    if entry.role and not may_differ_by_role(entry.name):
-        raise SetupError(f"{entry.origin} holds for the whole server, not for one role.")
+def _translate(entry: Entry) -> list[Entry]:
+    try:
+        translated = vllm.translate(entry.name, entry.value)
+    except ValueError as error:
+        raise SetupError(f"Bad value {entry.value!r} for {entry.origin}: {error}.") from error
+    return [replace(entry, name=name, value=value) for name, value in translated.items()]
+
+
+def _check_names(entries: list[Entry]) -> None:
+    if unknown := {e.name: e.origin for e in entries if e.name not in Settings.model_fields}:
+        known = [*Settings.model_fields, *ROLES, *vllm.SWITCHES, *vllm.WITH_VALUE]
+        raise SetupError(describe_unknown("setting", unknown, known))
+    for entry in entries:
+        if entry.role and not may_differ_by_role(entry.name):
+            raise SetupError(f"{entry.origin} holds for the whole server, not for one role.")
 
 
 def _normalize(name: str) -> str:
@@ -170,12 +188,26 @@ def _read_section(file: Path, section: yaml.Node, role: Role | None) -> Iterator
         elif name == PAIRS and not isinstance(value, yaml.ScalarNode):
             yield Entry(name, _join_pairs(value, origin), origin, role)
         elif not isinstance(value, yaml.ScalarNode):
-            _check_name(Entry(name, "", origin))
-            raise SetupError(f"{origin} takes a single value.")
+            yield Entry(name, _flatten(name, value, origin), origin, role)
         elif role is not None or name != "version":
             yield Entry(name, value.value, origin, role)
         elif value.value != FILE_VERSION:
             raise SetupError(f"{origin} is {value.value}; this Baton reads version {FILE_VERSION}.")
+
+
+def _flatten(name: str, node: yaml.Node, origin: str) -> str:
+    """The text that a flag would have in place of this list or mapping."""
+    is_mapping = isinstance(node, yaml.MappingNode)
+    cells = [cell for row in node.value for cell in row] if is_mapping else node.value
+    if all(isinstance(cell, yaml.ScalarNode) for cell in cells):
+        if name in LISTS and not is_mapping:
+            return "\n".join(cell.value for cell in cells)
+        if name == "speculative_config" and is_mapping:
+            given = (row for row in node.value if not row[1].tag.endswith(":null"))
+            return json.dumps({key.value: value.value for key, value in given})
+    if name in (*Settings.model_fields, *vllm.SWITCHES, *vllm.WITH_VALUE):
+        raise SetupError(f"{origin} takes a single value.")
+    return ""  # It is reported with the other unknown names.
 
 
 def _join_pairs(node: yaml.Node, origin: str) -> str:

@@ -1,6 +1,5 @@
 """OpenAI's /v1/completions."""
 
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -8,14 +7,13 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from baton.api import json_pieces
-from baton.api.body import parse_body
-from baton.api.dialects.interface import Json
+from baton.api.body import parse_request
+from baton.api.dialects.interface import Caller, Json
 from baton.api.dialects.openai import OpenAIBody, OpenAIDialect, finite, in_pieces, per_token
 from baton.api.output import Delta, Text
 from baton.api.params import MAX_GENERATIONS, NumLogprobs, NumTokens
 from baton.api.prepared import PreparedRequest
-from baton.api.served import ServedModel
-from baton.core.protocol.messages import Labels
+from baton.api.served import Logprobs, ServedModel
 from baton.core.protocol.step import Token
 
 
@@ -47,16 +45,19 @@ class Completions(OpenAIDialect[CompletionBody]):
 
     @staticmethod
     def parse(
-        raw: bytes, model: ServedModel, client_id: str | None
+        raw: bytes, model: ServedModel, caller: Caller
     ) -> tuple[CompletionBody, PreparedRequest]:
-        body = parse_body(raw, CompletionBody)
-        labels = Labels(f"cmpl-{uuid.uuid4().hex}", client_id)
+        body = parse_request(raw, CompletionBody)
         return body, model.prepare_prompts(
-            body.prompt, body.params, labels, logprobs=body.logprobs, echo=body.echo
+            body.prompt,
+            caller.fit(body.params),
+            caller.label("cmpl-"),
+            Logprobs(body.logprobs, body.prompt_logprobs),
+            echo=body.echo,
         )
 
     def _content(self, delta: Delta) -> Json:
-        return {"text": delta.text_of(Text)}
+        return {"text": delta.text_of(Text), **self._prompt_fields(delta)}
 
     def _logprobs(self, delta: Delta) -> Json:
         builders: dict[str, Callable[[Token], Any]] = {
@@ -86,5 +87,5 @@ class Completions(OpenAIDialect[CompletionBody]):
     def _alternatives(self, token: Token) -> Json | None:
         if token.logprob is None:
             return None  # A prompt's first token has no logprob, because nothing precedes it.
-        ranked = (*token.top_logprobs, (token.id, token.logprob))
+        ranked = (*self._top(token), (token.id, token.logprob))
         return {self._spell(id): finite(logprob) for id, logprob in ranked}

@@ -1,5 +1,6 @@
 """A dialect is one API's wire format. No other code knows which API a client has called."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,12 +8,32 @@ from typing import Any, Generic, TypeVar
 
 from baton.api.errors import ApiError
 from baton.api.output import Delta, Usage
+from baton.api.params import GenerationParams
 from baton.api.prepared import PreparedRequest
 from baton.api.served import ServedModel
+from baton.core.protocol.messages import Labels
 from baton.model.tokenizer import Tokenizer
 
 Json = dict[str, Any]  # It may hold the lazy arrays of `json_pieces`.
 BodyT = TypeVar("BodyT")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What is known of a request apart from its body."""
+
+    client_id: str | None = None
+    max_model_len: int | None = None  # the smallest among the workers
+
+    def label(self, prefix: str) -> Labels:
+        return Labels(prefix + uuid.uuid4().hex, self.client_id)
+
+    def fit(self, params: GenerationParams) -> GenerationParams:
+        """Turns a `truncate_prompt_tokens` of -1 into a length that leaves room for the output."""
+        if params.truncate_prompt_tokens != -1:
+            return params
+        room = self.max_model_len and max(1, self.max_model_len - (params.max_tokens or 1))
+        return params.model_copy(update={"truncate_prompt_tokens": room})
 
 
 @dataclass
@@ -26,15 +47,17 @@ class Dialect(ABC, Generic[BodyT]):
 
     @staticmethod
     @abstractmethod
-    def parse(
-        raw: bytes, model: ServedModel, client_id: str | None
-    ) -> tuple[BodyT, PreparedRequest]:
+    def parse(raw: bytes, model: ServedModel, caller: Caller) -> tuple[BodyT, PreparedRequest]:
         """Validates and tokenizes a request, so it must run off the event loop."""
 
     @staticmethod
     @abstractmethod
     def encode_error(error: ApiError) -> Json:
         """The body of a reply with an error status."""
+
+    def refusal(self, error: ApiError) -> ApiError:
+        """The error to raise if the request fails before anything has been sent."""
+        return error
 
     @abstractmethod
     def encode_whole(self, choices: list[Delta]) -> Json:

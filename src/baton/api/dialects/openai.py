@@ -2,16 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from baton.api import json_pieces
 from baton.api.body import Body, FieldError
 from baton.api.dialects.interface import Dialect, Json
 from baton.api.errors import ApiError
 from baton.api.output import Delta
-from baton.api.params import GenerationParams, NumTokens
+from baton.api.params import GenerationParams, NumLogprobs, NumTokens
 from baton.core.protocol.step import Token
 
 _TOKENS_PER_PIECE = 32  # With 20 alternatives each, they take about a millisecond to encode.
@@ -20,6 +21,7 @@ _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     405: "invalid_request_error",
     408: "timeout_error",
@@ -32,14 +34,12 @@ _ERROR_TYPES = {
 
 # Parameters of other servers that would change the answer. Each maps to its harmless values.
 _UNSUPPORTED: dict[str, list[Any]] = {
-    **{name: [] for name in ("allowed_token_ids", "prompt_embeds", "prompt_logprobs")},
-    **{name: [] for name in ("audio", "truncate_prompt_tokens", "web_search_options")},
+    **{name: [] for name in ("audio", "prompt_embeds", "web_search_options")},
     **{name: [] for name in ("input_ids", "repetition_detection", "thinking_token_budget")},
     **{name: [{}] for name in ("custom_params", "vllm_xargs")},
     **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors")},
     **{name: [""] for name in ("chat_template", "custom_logit_processor", "lora_path", "suffix")},
-    **{name: [""] for name in ("ebnf", "json_schema", "regex", "stop_regex", "structural_tag")},
-    **{name: [""] for name in ("guided_choice", "guided_grammar", "guided_json", "guided_regex")},
+    **{name: [""] for name in ("guided_whitespace_pattern", "stop_regex", "structural_tag")},
     **{name: [False] for name in ("return_hidden_states", "use_beam_search")},
     "function_call": ["none", "auto"],
     "length_penalty": [1],
@@ -47,6 +47,10 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "verbosity": ["medium"],
 }
+
+# vLLM's older names for the fields of structured_outputs, and those of llama.cpp and SGLang.
+_STRUCTURED = {f"guided_{name}": name for name in ("choice", "grammar", "json", "regex")}
+_STRUCTURED |= {"grammar": "grammar", "ebnf": "grammar", "json_schema": "json", "regex": "regex"}
 
 
 class StreamOptions(Body):
@@ -57,31 +61,50 @@ class StreamOptions(Body):
 class OpenAIBody(GenerationParams):
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: NumTokens | None = None
+    n_predict: Annotated[int, Field(ge=-2, lt=2**63)] | None = None  # Below 0 it sets no limit.
+    prompt_logprobs: NumLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    OTHER_NAMES = (*_UNSUPPORTED, *_STRUCTURED, "best_of")
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
         for name, harmless in (_UNSUPPORTED | {"best_of": [data.get("n") or 1]}).items():
             if data.get(name) is not None and data[name] not in harmless:
-                hint = "; use structured_outputs" if name.startswith("guided_") else ""
-                raise FieldError(name, f"this parameter is not supported{hint}")
+                raise FieldError(name, "this parameter is not supported")
+        if data.get("stream") and data.get("prompt_logprobs") is not None:
+            raise FieldError("prompt_logprobs", "a stream cannot have them")
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_constraints(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, own in _STRUCTURED.items():
+            if data.get(name) not in (None, ""):
+                if data.get("structured_outputs"):
+                    raise FieldError(name, "give only one constraint on the output")
+                data = data | {"structured_outputs": {own: data[name]}}
         return data
 
     @property
     def params(self) -> GenerationParams:
-        if self.max_completion_tokens is None:
-            return self
-        return self.model_copy(update={"max_tokens": self.max_completion_tokens})
+        for limit in (self.max_completion_tokens, self.n_predict):
+            if limit is not None and (limit >= 0 or "max_tokens" not in self.model_fields_set):
+                return self.model_copy(update={"max_tokens": limit if limit >= 0 else None})
+        return self
 
 
 _BodyT = TypeVar("_BodyT", bound=OpenAIBody)
 
 
+@dataclass
 class OpenAIDialect(Dialect[_BodyT]):
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
+
+    _begun: set[int] = field(default_factory=set)  # the choices whose prompts have been sent
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json:
@@ -92,7 +115,9 @@ class OpenAIDialect(Dialect[_BodyT]):
 
     @staticmethod
     def encode_error(error: ApiError) -> Json:
-        kind = _ERROR_TYPES.get(error.status, "server_error")
+        kind = _ERROR_TYPES.get(
+            error.status, _ERROR_TYPES[400] if error.status < 500 else "server_error"
+        )
         return {
             "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
         }
@@ -111,9 +136,11 @@ class OpenAIDialect(Dialect[_BodyT]):
             yield from _server_sent(self._envelope(self.CHUNK_OBJECT, [], has_usage=True))
         yield b"data: [DONE]\n\n"
 
-    def _chunk(self, choices: list[Json]) -> Iterator[bytes]:
+    def _chunk(self, choices: list[Json], **fields: object) -> Iterator[bytes]:
         has_usage = self.body.stream_options.continuous_usage_stats
-        return _server_sent(self._envelope(self.CHUNK_OBJECT, choices, has_usage=has_usage))
+        return _server_sent(
+            self._envelope(self.CHUNK_OBJECT, choices, has_usage=has_usage) | fields
+        )
 
     def _envelope(
         self, kind: str, choices: list[Json] | json_pieces.LazyArray, *, has_usage: bool
@@ -136,7 +163,7 @@ class OpenAIDialect(Dialect[_BodyT]):
         return envelope
 
     def _choice(self, delta: Delta) -> Json:
-        has_logprobs = self.prepared.generations[delta.index].sampling.logprobs is not None
+        has_logprobs = self.prepared.num_logprobs is not None
         choice = {
             "index": delta.index,
             **self._content(delta),
@@ -146,6 +173,28 @@ class OpenAIDialect(Dialect[_BodyT]):
         if self.body.return_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         return choice
+
+    def _prompt_fields(self, delta: Delta) -> Json:
+        """A stream has them in the first chunk of a choice."""
+        fields: Json = {}
+        if self.body.return_token_ids and delta.index not in self._begun:
+            self._begun.add(delta.index)
+            fields["prompt_token_ids"] = self.prepared.generations[delta.index].prompt
+        if self.body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = per_token(delta.scored, self._ranked)
+        return fields
+
+    def _ranked(self, token: Token) -> Json | None:
+        if token.logprob is None:
+            return None  # A prompt's first token has no logprob, because nothing precedes it.
+        top = enumerate(token.top_logprobs[: self.body.prompt_logprobs], 1)
+        return {
+            str(id): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._spell(id)}
+            for rank, (id, logprob) in ((token.rank, (token.id, token.logprob)), *top)
+        }
+
+    def _top(self, token: Token) -> tuple[tuple[int, float], ...]:
+        return token.top_logprobs[: self.prepared.num_logprobs]
 
     def _spell(self, id: int) -> str:
         as_id = self.body.return_tokens_as_token_ids

@@ -16,8 +16,13 @@ def refuse_oversize(
             else f"plus max_tokens ({max_tokens:,}) exceeds"
         )
         message = f"The prompt ({num_prompt_tokens:,} tokens) {excess} {name} ({limit:,})."
-        return Outcome(Reason.INVALID, message)
+        return Outcome(Reason.INVALID, f"{describe_context(limit)} {message}")
     return None
+
+
+def describe_context(num_tokens: int) -> str:
+    """LiteLLM and LangChain recognize an overflow by exactly these words."""
+    return f"This model's maximum context length is {num_tokens} tokens."
 
 
 def queue_full(max_queued_requests: int) -> Outcome:

@@ -46,6 +46,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_ids: tuple[int, ...] = ()  # Empty allows every token.
     min_tokens: int = 0
     grammar: str | None = None  # in llguidance's format
 
@@ -116,6 +117,7 @@ class Token(Struct, frozen=True, array_like=True):
     id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # among all tokens, from 1; only with a logprob
 
 
 class Failure(StrEnum):

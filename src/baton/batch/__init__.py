@@ -1,0 +1,1 @@
+"""`baton run-batch`: serves a file of requests in OpenAI's batch format."""
