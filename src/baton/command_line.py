@@ -46,7 +46,7 @@ def tidy(words: list[str], takes_value: Mapping[str, bool]) -> list[str]:
     if not models and len(lists.get(_NAMES, ())) > 1:
         models.append(lists[_NAMES].pop())  # --served-model-name NAME MODEL
     for flag, values in lists.items():
-        tidied += [flag, "".join(f"{value}\n" for value in values)]
+        tidied += [flag, "\n".join(values) + "\n" * (flag == _PAIRS)]
     if speculative:
         tidied += [_SPECULATIVE, json.dumps(speculative)]
     return [*tidied, "--", *models]
