@@ -304,3 +304,13 @@ def test_all_unknown_names_are_reported_at_once_with_only_close_suggestions(load
 def test_what_baton_cannot_do_of_vllm_s_settings_is_refused(load, yaml, problem):
     with pytest.raises(SetupError, match=problem):
         load(yaml)
+
+
+def test_vllm_s_flags_override_a_file(parse, tmp_path):
+    (file := tmp_path / "s.yaml").write_text("model: m\nmax-model-len: 99\nspeculative-model: d")
+    flags = "--max-model-len auto --speculative-config.method ngram --served-model-name a b"
+    settings = parse("serve", "--config", str(file), *flags.split(), "--speculative-tokens", "7")
+    assert (settings.model, settings.served_names) == ("m", ["a", "b"])
+    assert (settings.max_model_len, settings.speculative_model) == (None, None)
+    assert settings.max_drafts == 7
+    assert parse("serve", "--config", str(file), "--served-model-name", "a", "o/m").model == "o/m"

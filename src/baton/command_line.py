@@ -1,6 +1,7 @@
 """Rewrites the words of a command that takes settings, so that vLLM's command lines parse too."""
 
 import json
+import os
 from collections import deque
 from collections.abc import Iterable, Mapping
 
@@ -43,8 +44,10 @@ def tidy(words: list[str], takes_value: Mapping[str, bool]) -> list[str]:
                 tidied += [flag, value]
     if unknown:
         raise ValueError(describe_unknown("option", {flag: flag for flag in unknown}, takes_value))
-    if not models and len(lists.get(_NAMES, ())) > 1:
-        models.append(lists[_NAMES].pop())  # --served-model-name NAME MODEL
+    if not models and len(names := lists.get(_NAMES, [])) > 1:  # --served-model-name NAME MODEL
+        may_be_elsewhere = "--config" in tidied or "BATON_MODEL" in os.environ
+        if not may_be_elsewhere or "/" in names[-1] or os.path.exists(names[-1]):
+            models.append(names.pop())
     for flag, values in lists.items():
         tidied += [flag, "\n".join(values) + "\n" * (flag == _PAIRS)]
     if speculative:

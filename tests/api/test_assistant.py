@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic_core import from_json
 
 from baton.api.markup.assistant import AssistantParser
 from baton.api.markup.config import ParserConfig
@@ -177,6 +178,8 @@ def test_a_call_that_is_cut_anywhere_is_whole_or_no_json(name):
             if call.is_cut:
                 with pytest.raises(ValueError):
                     json.loads(call.arguments)
+                # Anthropic's client parses the arguments in this way while they stream.
+                assert isinstance(from_json(call.arguments, allow_partial=True), dict)
             else:
                 assert json.loads(call.arguments) == ARGUMENTS, text[:end]
     assert num_cut > 100

@@ -1,5 +1,6 @@
 """Grammars for strict calls, for answers after reasoning, and for everyday schemas."""
 
+import dataclasses
 import datetime
 import decimal
 import ipaddress
@@ -17,8 +18,12 @@ import pytest
 from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
+from baton.api import schemas
 from baton.api.choice import Choice
+from baton.api.conversation import Tool
 from baton.api.errors import ApiError
+from baton.api.grammars import arguments_of, constrain_reply
+from baton.api.markup.config import ParserConfig
 from baton.api.markup.formats import REASONING_FORMATS, TOOL_FORMATS
 from baton.api.markup.scanner import split_tags
 from baton.api.markup.spelling import spell_calls
@@ -213,6 +218,14 @@ RECORD = {"type": "object", "propertyNames": {"type": "string"}}
         (holding({"type": "string", "pattern": r"^a\\b$"}), "a\\b", "b"),
         (holding(RECORD | {"additionalProperties": {"type": "number"}}), {"a": 1}, {"a": "b"}),
         (holding({"type": "number", "maximum": 1.7976931348623157e308}), 1.5, "a"),
+        (holding({"type": "number", "multipleOf": 1e-12}), 1.5, "a"),
+        (holding({"type": "array", "items": {"type": "float"}}), [1.5], 1.5),
+        (holding({"type": "object", "patternProperties": {"^a": {}, "b$": {}}}), {"ab": 1}, 1),
+        (holding({"type": "string", "pattern": r"^\p{L}{2}[{]$"}), "ab{", "a"),
+        *(
+            (holding({"type": "string", "pattern": pattern}), "aa", 1)
+            for pattern in ("(?P<x>a)(?P=x)", r"a\Z", r"[^\0]", "^{a}$")
+        ),
     ],
 )
 def test_what_can_be_enforced_of_an_everyday_schema_is(model, schema, good, bad):
@@ -246,3 +259,52 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused(model):
 def test_other_servers_names_for_constraints_work(model, fields, good, bad):
     prepared = model.prepare(prompt="A", **fields)
     assert allows(model, prepared, good) and not allows(model, prepared, bad)
+
+
+def test_harmony_may_think_under_a_grammar_although_a_turn_ends_like_a_thought(with_template):
+    source = "{# <|channel|>analysis #}<|start|>user<|message|>{{ messages[0].content }}"
+    model = with_template(source + "<|end|><|start|>assistant")
+    thought = "<|channel|>analysis<|message|>So.<|end|><|start|>assistant"
+    prepared = model.prepare(**CHAT, response_format=ANSWER)
+    assert allows(model, prepared, thought + '<|channel|>final<|message|>{"n": 1}')
+    prompt = model.prompt(*CHAT["messages"], reasoning_effort="none")
+    assert prompt.endswith(thought.replace("So.", ""))
+    assert model.served.template.closes_thought(prompt)
+
+
+def test_the_parser_reads_arguments_by_the_schema_that_the_grammar_has(folder):
+    model = open_model(folder, "qwen3_coder")
+    schema = holding({"type": "string", "pattern": EMAIL})
+    tools = [STRICT, {"function": {"name": "mail", "parameters": schema}}]
+    prepared = model.prepare(**CHAT, tools=tools)
+    text = spell_calls(TOOL_FORMATS["qwen3_coder"], [("mail", {"value": "a@b.c"})])
+    assert allows(model, prepared, text)
+    ids = model.served.tokenizer.encode(text, add_special_tokens=False)
+    assert json.loads(events_of(model, prepared, ids)[-1].arguments) == {"value": "a@b.c"}
+
+
+def test_each_argument_takes_only_the_definitions_that_it_needs(tiny_model):
+    model = open_model(tiny_model, "qwen3_coder")
+
+    def prepare(target_of):
+        definitions = {f"d{i}": {"enum": list(range(i, i + 300))} for i in range(100)}
+        definitions["all"] = {"anyOf": [{"$ref": f"#/$defs/{name}"} for name in definitions]}
+        properties = {f"p{i}": {"$ref": f"#/$defs/{target_of(i)}"} for i in range(100)}
+        schema = {"properties": properties, "$defs": definitions}
+        tool = {"function": {"name": "f", "strict": True, "parameters": schema}}
+        config = ParserConfig(tools={"f": arguments_of(Tool(**tool))}, is_enforced=True)
+        config = dataclasses.replace(config, tool_format=model.served.template.tool_format)
+        return constrain_reply(None, config, {}, may_open_thought=False)
+
+    assert prepare("d{}".format).grammar.count('"d7": ') == 1
+    with pytest.raises(ApiError, match="their grammar takes more than"):
+        prepare(lambda _: "all")
+
+
+def test_schemas_are_read_in_time_proportional_to_their_size():
+    nested = {}
+    for _ in range(50):  # With two passes for each level, this would never end.
+        nested = {"properties": {"a": nested}, "patternProperties": {"(?=a)": {}}}
+    assert "patternProperties" not in json.dumps(schemas.relax(nested))
+    loop = {"anyOf": [{"$ref": "#/$defs/a"}, {"enum": ["x", None]}]}
+    assert schemas.find_text_choices(loop["anyOf"][0], {"$defs": {"a": loop}}) == ["x", None]

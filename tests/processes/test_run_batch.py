@@ -57,7 +57,7 @@ async def test_a_rerun_goes_on_where_the_last_stopped(tiny_model, tmp_path, sign
 
 
 @pytest.mark.parametrize(
-    "content", [line("a"), "Notes\n", '{"id": "batch_req_1", "error": null}\n']
+    "content", [line("a"), "Notes\n", "# Notes\n", '{"id": "batch_req_1", "error": null}\n']
 )
 def test_a_file_with_anything_else_is_not_overwritten(tmp_path, content):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -76,3 +76,10 @@ def test_a_file_without_a_request_is_refused(tmp_path, content, problem):
     (source := tmp_path / "in.jsonl").write_text(content)
     with pytest.raises(SetupError, match=problem):
         read_requests(source)
+
+
+def test_the_output_file_keeps_its_permissions(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(line("a"))
+    (target := tmp_path / "out.jsonl").touch(0o600)
+    Results(target, read_requests(source))
+    assert target.stat().st_mode & 0o777 == 0o600

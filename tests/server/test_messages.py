@@ -76,6 +76,8 @@ async def test_structured_output_and_a_required_call(client):
     choice = {"type": "tool", "name": "weather"}
     (call,) = (await client.messages.create(**ASK, tools=[TOOL], tool_choice=choice)).content
     assert call.input == {"city": "Oslo"}
+    chosen = await client.messages.create(**ASK, extra_body={"guided_choice": ["yes"]})
+    assert chosen.content[0].text == "yes"
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
@@ -92,9 +94,10 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
             "invalid_request_error",
             "too long",
         ),
+        ({"extra_body": {"bad_words": ["a"]}}, 400, "invalid_request_error", "not supported"),
         ({}, 401, "authentication_error", "API key"),
     ],
-    ids=["model", "image", "overflow", "key"],
+    ids=["model", "image", "overflow", "unsupported", "key"],
 )
 async def test_errors_have_this_api_s_shape(client, fields, status, kind, words):
     client.api_key = "wrong" if status == 401 else "key"

@@ -12,11 +12,9 @@ from baton.api.conversation import Conversation, Tool
 from baton.api.errors import ApiError
 from baton.api.grammar_trials import GrammarTrials
 from baton.api.markup.config import ParserConfig
-from baton.api.markup.grammar import ReplyGrammar, literal
+from baton.api.markup.grammar import MAX_GRAMMAR_BYTES, ReplyGrammar, literal
 from baton.api.params import GenerationParams
 from baton.api.schemas import ANY_OBJECT, Schema
-
-MAX_GRAMMAR_BYTES = 256 << 10
 
 
 class Constraint(NamedTuple):
@@ -43,7 +41,6 @@ def find_answer(params: GenerationParams, conversation: Conversation | None) -> 
 
 def constrain_reply(
     answer: Constraint | None,
-    tools: list[Tool],
     config: ParserConfig,
     control_tokens: Mapping[str, int],
     *,
@@ -57,8 +54,8 @@ def constrain_reply(
     if answer or reasoning.answer:
         options.append(grammar.answer(reasoning, answer and answer.grammar))
     if config.is_enforced and (form := config.tool_format):
-        own = {tool.function.name: _arguments_of(tool) for tool in tools}
-        options.append(grammar.calls(form, own, many=config.many_calls, after_text=not options))
+        many = config.many_calls
+        options.append(grammar.calls(form, config.tools, many=many, after_text=not options))
     thought = grammar.thought(reasoning, is_open=config.is_thinking) if thinks else ""
     param = answer.param if answer else "tools"
     return _checked(param, grammar.finish(f"{thought} ({' | '.join(options)})"))
@@ -109,12 +106,13 @@ def _required_calls(conversation: Conversation) -> str:
     for index, tool in enumerate(conversation.offered_tools):
         head = f'{{"name": {dump(tool.function.name)}, "arguments": '
         options.append(f'{literal(head)} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: {schemas.as_rule(_arguments_of(tool))}")
+        rules.append(f"arguments_{index}: {schemas.as_rule(arguments_of(tool))}")
     more = '(", " call)*' if conversation.allows_many_calls else ""
     return "\n".join([f'start: "[" call {more} "]"', f"call: {' | '.join(options)}", *rules])
 
 
-def _arguments_of(tool: Tool) -> Schema:
+def arguments_of(tool: Tool) -> Schema:
+    """The schema that a grammar enforces for this tool."""
     schema = schemas.for_arguments(tool.function.parameters)
     return schema if tool.function.strict else schemas.relax(schema)
 

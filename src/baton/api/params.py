@@ -16,14 +16,34 @@ MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
 
 # JSON has one type of number, and some clients write 100 as 100.0.
-_WHOLE = BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)
+WHOLE = BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)
 
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), _WHOLE]
-NumTokens = Annotated[int, Field(ge=0, lt=2**63), _WHOLE]
-NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), _WHOLE]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE]
+NumTokens = Annotated[int, Field(ge=0, lt=2**63), WHOLE]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), WHOLE]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Prompt = str | list[int]
+
+# Parameters of other servers that would change the answer. Each maps to its harmless values.
+_UNSUPPORTED: dict[str, list[Any]] = {
+    **{name: [] for name in ("audio", "prompt_embeds", "web_search_options")},
+    **{name: [] for name in ("input_ids", "repetition_detection", "thinking_token_budget")},
+    **{name: [{}] for name in ("custom_params", "vllm_xargs")},
+    **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors")},
+    **{name: [""] for name in ("chat_template", "custom_logit_processor", "lora_path", "suffix")},
+    **{name: [""] for name in ("guided_whitespace_pattern", "stop_regex", "structural_tag")},
+    **{name: [False] for name in ("return_hidden_states", "use_beam_search")},
+    "function_call": ["none", "auto"],
+    "length_penalty": [1],
+    "logprob_token_ids": [[]],
+    "modalities": [["text"]],
+    "verbosity": ["medium"],
+}
+
+# vLLM's older names for the fields of structured_outputs, and those of llama.cpp and SGLang.
+_STRUCTURED = {f"guided_{name}": name for name in ("choice", "grammar", "json", "regex")}
+_STRUCTURED |= {"grammar": "grammar", "ebnf": "grammar", "json_schema": "json", "regex": "regex"}
 
 
 def _read_stops(stop: Any) -> Any:
@@ -87,13 +107,13 @@ class RouterHints:
 
 class GenerationParams(Body):
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), _WHOLE] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), WHOLE] = 1
     stream: bool = False
     max_tokens: NumTokens | None = None
     min_tokens: NumTokens = 0
     temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
     top_p: Fraction | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**63), _WHOLE] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**63), WHOLE] | None = None
     min_p: Fraction | None = None
     seed: Int64 | None = Field(None, validation_alias=AliasChoices("seed", "sampling_seed"))
     presence_penalty: Penalty = 0
@@ -119,7 +139,7 @@ class GenerationParams(Body):
     add_special_tokens: bool | None = None  # None means true for prompts and false for chats.
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**63), _WHOLE] | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**63), WHOLE] | None = None
     priority: Int64 = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
@@ -128,6 +148,26 @@ class GenerationParams(Body):
     bootstrap_host: Any = None
     bootstrap_port: Any = None
     bootstrap_room: Any = None
+
+    OTHER_NAMES = (*_UNSUPPORTED, *_STRUCTURED, "best_of")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, harmless in (_UNSUPPORTED | {"best_of": [data.get("n") or 1]}).items():
+            if data.get(name) is not None and data[name] not in harmless:
+                raise FieldError(name, "this parameter is not supported")
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_constraints(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, own in _STRUCTURED.items():
+            if data.get(name) not in (None, ""):
+                if data.get("structured_outputs"):
+                    raise FieldError(name, "give only one constraint on the output")
+                data = data | {"structured_outputs": {own: data[name]}}
+        return data
 
     @property
     def router_hints(self) -> RouterHints:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -22,10 +23,13 @@ _NOTES = {"description", "title", "default", "examples", "deprecated", "$schema"
 _MAPS = ("properties", "patternProperties", *_DEFINITIONS)
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_REFERENCE = re.compile(r'"\$ref": "#/(\$defs|definitions)/([^"/]*)')
 _MAX_BOUND = 2**63
 _MAX_ALTERNATIVES = 256
-# Look-around, word boundaries and back references, which no finite automaton of bytes can match.
-_NOT_REGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)(?:\\\\)*\\[bBk1-9]")
+_MIN_MULTIPLE = 1e-3
+_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
+# llguidance has no look-around, word boundaries, back references, \Z, \0 or unescaped braces.
+_NOT_REGULAR = re.compile(r"\(\?[<P]?[=!]|(?<!\\)(?:\\\\)*(?:\\[bBkZ0-9]|(?<![pPux[])\{(?!\d))")
 
 
 def as_rule(schema: Schema) -> str:
@@ -45,20 +49,20 @@ def _relax(schema: Schema, has_tags: bool) -> Schema:
             return list(map(inner, value))
         return _relax(value, has_tags) if isinstance(value, dict) else value
 
+    if isinstance(patterns := schema.get("patternProperties"), dict) and (
+        len(patterns) > 1 or any(map(_NOT_REGULAR.search, patterns))  # Several may overlap.
+    ):
+        schema = {k: v for k, v in schema.items() if k != "patternProperties"}
+        schema["additionalProperties"] = True
     relaxed: Schema = {}
     for key, value in schema.items():
         if key in _MAPS and isinstance(value, dict):
-            if key == "patternProperties" and any(map(_NOT_REGULAR.search, value)):
-                return _relax({k: v for k, v in schema.items() if k != key} | _OPEN, has_tags)
             relaxed[key] = {name: inner(own) for name, own in value.items()}
         elif key in _NESTED:
             relaxed[key] = inner(value)
         elif key == "format" and re.fullmatch(r"uuid\d", str(value)):
             relaxed[key] = "uuid"
-        elif not (
-            (key == "pattern" and _NOT_REGULAR.search(str(value)))
-            or (key in _BOUNDS and isinstance(value, int | float) and abs(value) >= _MAX_BOUND)
-        ):
+        elif _can_enforce(key, value):
             relaxed[key] = value
     if has_tags and isinstance(required := schema.get("required", []), list):
         # A union's tag that has a default is optional, yet validators need it to pick the member.
@@ -68,7 +72,14 @@ def _relax(schema: Schema, has_tags: bool) -> Schema:
     return relaxed
 
 
-_OPEN = {"additionalProperties": True}
+def _can_enforce(key: str, value: Any) -> bool:
+    if key == "pattern":
+        return not _NOT_REGULAR.search(str(value))
+    if key == "type":
+        return all(name in _TYPES for name in _as_list(value))
+    if key == "multipleOf" and isinstance(value, int | float):
+        return value >= _MIN_MULTIPLE
+    return not (key in _BOUNDS and isinstance(value, int | float) and abs(value) >= _MAX_BOUND)
 
 
 def for_arguments(parameters: Schema) -> Schema:
@@ -114,9 +125,17 @@ def envelop(name: str, key: str, parameters: Schema) -> Schema:
 
 
 def with_definitions(schema: Schema, root: Schema) -> Schema:
-    """A property's schema as one that stands alone."""
-    needed = _DEFINITIONS if '"$ref"' in json.dumps(schema) else ()
-    return schema | {key: root[key] for key in (*needed, _OPTIONS) if key in root}
+    """A property's schema as one that stands alone, with the definitions that it needs."""
+    alone = schema | {key: root[key] for key in root.keys() & {_OPTIONS}}
+    needed: dict[str, Schema] = {}
+    unread = [schema]
+    while unread:
+        for folder, name in _REFERENCE.findall(json.dumps(unread.pop(), ensure_ascii=False)):
+            name = unquote(name).replace("~1", "/").replace("~0", "~")
+            if name not in needed.setdefault(folder, {}):
+                unread.append(definition := _definition(root, folder, name))
+                needed[folder][name] = definition
+    return alone | needed
 
 
 def property_of(schema: Schema, key: str) -> Schema:
@@ -128,9 +147,9 @@ def find_types(schema: Schema, root: Schema) -> set[str]:
     """The JSON types that the schema names. Integers count as numbers."""
     types = set()
     for own in _alternatives(schema, root):
-        named = _as_list(own.get("type", []))
+        named = _as_list(own.get("type", []))[: len(_TYPES)]
         types |= {"number" if name == "integer" else str(name) for name in named}
-        types |= {type_of(value) for value in _constants(own)}
+        types |= {type_of(kind()) for kind in set(map(type, _constants(own)))}
     return types
 
 
@@ -158,6 +177,7 @@ def type_of(value: Any) -> str:
 def _alternatives(schema: Schema, root: Schema) -> Iterator[Schema]:
     """The schemas that its unions and references lead to."""
     queue: list[Any] = [schema]
+    followed = set()
     for count, own in enumerate(queue):
         if count == _MAX_ALTERNATIVES or not isinstance(own, dict):
             yield {}
@@ -165,10 +185,15 @@ def _alternatives(schema: Schema, root: Schema) -> Iterator[Schema]:
         inner = [*_as_list(own.get("anyOf", [])), *_as_list(own.get("oneOf", []))]
         if isinstance(reference := own.get("$ref"), str):
             folder, _, name = reference.removeprefix("#/").partition("/")
-            inner.append(root[folder].get(name) if isinstance(root.get(folder), dict) else None)
+            inner += [] if reference in followed else [_definition(root, folder, name)]
+            followed.add(reference)
         queue += inner[:_MAX_ALTERNATIVES]
-        if not inner or own.keys() - _NOTES - {"anyOf", "oneOf", "$ref"}:
+        if not (inner or reference) or own.keys() - _NOTES - {"anyOf", "oneOf", "$ref"}:
             yield own
+
+
+def _definition(root: Schema, folder: str, name: str) -> Any:
+    return root[folder].get(name) if isinstance(root.get(folder), dict) else None
 
 
 def _constants(schema: Schema) -> list[Any]:

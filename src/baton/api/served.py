@@ -17,7 +17,7 @@ from baton.api.conversation import ChatMessage, Conversation
 from baton.api.echo import make_echo
 from baton.api.errors import CONTEXT_OVERFLOW, ApiError
 from baton.api.grammar_trials import GrammarTrials
-from baton.api.grammars import Constraint, check_grammar, constrain_reply, find_answer
+from baton.api.grammars import Constraint, arguments_of, check_grammar, constrain_reply, find_answer
 from baton.api.markup.config import ParserConfig
 from baton.api.markup.formats import FORCED
 from baton.api.params import MAX_GENERATIONS, MAX_TOTAL_TOKENS, GenerationParams, Prompt
@@ -102,19 +102,20 @@ class ServedModel:
             and not template.closes_thought(text)
         )
         is_strict = any(tool.function.strict for tool in tools)
+        is_enforced = bool(tools and not must_call and (is_strict or answer))
         config = ParserConfig(
             reasoning=template.reasoning_format,
             may_think=may_open_thought if answer else may_think,
             is_thinking=is_thinking,
             shows_thought=includes_reasoning,
             tool_format=FORCED if must_call else template.tool_format if tools else None,
-            tools={tool.function.name: tool.function.parameters for tool in tools},
-            is_enforced=bool(tools and not must_call and (is_strict or answer)),
+            tools={tool.function.name: arguments_of(tool) if is_enforced else tool.function.parameters for tool in tools},
+            is_enforced=is_enforced,
             many_calls=conversation.allows_many_calls,
             id_length=template.tool_format.id_length,
         )
         constraint = constrain_reply(
-            answer, tools, config, self.tokenizer.control_tokens, may_open_thought=may_open_thought
+            answer, config, self.tokenizer.control_tokens, may_open_thought=may_open_thought
         )
         prepared = self._prepare(prompts, params, labels, adapter, constraint, logprobs)
         length = self._measure_system_prompt(conversation, prompts[0], params)
@@ -242,6 +243,9 @@ class ServedModel:
     ) -> PreparedRequest:
         grammar, vocab_size = constraint.grammar if constraint else None, self.tokenizer.vocab_size
         sampling = make_sampling(params, self._defaults, vocab_size, logprobs.most, grammar)
+        if len(sampling.allowed_ids) * len(prompts) * params.n > MAX_TOTAL_TOKENS:
+            problem = f"allowed_token_ids: times the choices, they exceed {MAX_TOTAL_TOKENS:,}."
+            raise ApiError(400, problem, param="allowed_token_ids")
         is_scored = logprobs.of_prompt is not None or (echo and logprobs.of_output is not None)
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         stop_ids = frozenset(params.stop_token_ids)

@@ -62,7 +62,11 @@ class ChatTemplate:
         return prompt.rstrip().endswith(self.reasoning_format.opener.rstrip())
 
     def closes_thought(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.reasoning_format.closer + self.reasoning_format.after)
+        form = self.reasoning_format
+        before, ending, rest = prompt.rpartition(form.closer + form.after)
+        if form.closer in form.framing and before.rfind(form.opener) <= before.rfind(form.closer):
+            return False  # The same marker ends every turn, and this turn was no thought.
+        return bool(ending) and not rest.strip()
 
     def _end_thought(self, prompt: str) -> str:
         """Not every template has a switch for reasoning, but every model goes on after its end."""

@@ -6,6 +6,7 @@ even if lines were added, moved or repaired in between.
 
 import json
 import os
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +93,8 @@ class Results:
             target = self.path.resolve()
             scratch = target.with_name(f".{target.name}.partial")
             self._write(scratch, "w", [self.by_id[x.id] for x in self._lines if x.id in self.by_id])
+            if target.exists():
+                shutil.copymode(target, scratch)
             os.replace(scratch, target)
 
     def _write(self, path: Path, mode: str, results: list[Json]) -> None:
@@ -103,7 +106,7 @@ class Results:
 
     def _read_answers(self) -> dict[str, Json]:
         answers, ids = {}, {line.id for line in self._lines}
-        for number, text in read_lines(self.path) if self.path.exists() else ():
+        for number, text in read_lines(self.path, comments=()) if self.path.exists() else ():
             try:
                 result = json.loads(text)
                 if result["error"] is None:

@@ -70,7 +70,7 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     return _csv_rows(path, rest, columns)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, comments: tuple[str, ...] = ("#", "//")) -> Iterator[tuple[int, str]]:
     """The lines that are neither blank nor comments, with their numbers."""
     try:
         with path.open("rb") as file:
@@ -81,7 +81,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
                 for number, line in enumerate(text, 1):
                     line = line.strip(" \r\n\x00\x1a\xa0\ufeff")
-                    if line.strip() and not line.startswith(("#", "//")):
+                    if line.strip() and not line.startswith(comments):
                         yield number, line
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror or error}.") from error

@@ -43,6 +43,7 @@ class Entry:
     value: str
     origin: str  # where the value was given, for error messages
     role: Role | None = None
+    is_reset: bool = False  # True restores the setting's default.
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,14 @@ def load_configuration(
         *(Entry(name, value, flag_of(name)) for name, value in flags.items()),
         *map(_read_override, overrides),
     ]
-    entries = [own for entry in entries for own in _translate(entry)]
+    drafting = (entry for entry in entries if entry.name == "speculative_config")
+    defaults = [replace(entry, name="speculative_tokens", value="4") for entry in drafting]
+    entries = defaults + [own for entry in entries for own in _translate(entry)]
     _check_names(entries)
     by_role = {role: _build([e for e in entries if e.role in (None, role)]) for role in ROLES}
     with_own_limit = {e.role for e in entries if e.role and e.name == "max_model_len"}
     if len(with_own_limit) == 1:  # One role's limit also holds for the other role.
-        limit = min(s.max_model_len for s in by_role.values() if s.max_model_len)
+        limit = min((s.max_model_len for s in by_role.values() if s.max_model_len), default=None)
         for role in set(ROLES) - with_own_limit:
             by_role[role] = by_role[role].model_copy(update={"max_model_len": limit})
     return Configuration(_build([entry for entry in entries if entry.role is None]), by_role)
@@ -76,6 +79,7 @@ def load_configuration(
 
 def _build(entries: list[Entry]) -> Settings:
     latest = {entry.name: entry for entry in entries}
+    latest = {name: entry for name, entry in latest.items() if not entry.is_reset}
     if "model" not in latest:
         raise SetupError("Name a model: a Hugging Face name or a path, as MODEL or in --config.")
     try:
@@ -102,7 +106,10 @@ def _translate(entry: Entry) -> list[Entry]:
         translated = vllm.translate(entry.name, entry.value)
     except ValueError as error:
         raise SetupError(f"Bad value {entry.value!r} for {entry.origin}: {error}.") from error
-    return [replace(entry, name=name, value=value) for name, value in translated.items()]
+    return [
+        replace(entry, name=name, value=value or "", is_reset=value is None)
+        for name, value in translated.items()
+    ]
 
 
 def _check_names(entries: list[Entry]) -> None:

@@ -14,7 +14,7 @@ _ALWAYS_ON = (
     *("enable_prefix_caching", "enable_chunked_prefill", "enable_auto_tool_choice", "enable_lora"),
     *("async_scheduling", "enable_reasoning", "enable_prompt_tokens_details"),
     *("enable_request_id_headers", "language_model_only", "disable_uvicorn_access_log"),
-    "disable_log_requests",
+    *("disable_log_requests", "disable_log_stats"),
 )
 SWITCHES = (*_ALWAYS_ON, *(f"no_{name}" for name in _ALWAYS_ON), "trust_remote_code")
 
@@ -51,8 +51,11 @@ _SPECULATIVE = {"model": "speculative_model", "num_speculative_tokens": "specula
 _LOOKUP_LENGTHS = ("prompt_lookup_max", "prompt_lookup_min")
 
 
-def translate(name: str, value: str) -> dict[str, str]:
-    """The settings that this one amounts to. Raises ValueError if Baton cannot do what it asks."""
+def translate(name: str, value: str) -> dict[str, str | None]:
+    """The settings that this one amounts to, with None for a setting's default.
+
+    Raises ValueError if Baton cannot do what it asks.
+    """
     word = value.strip().lower()
     if name in SWITCHES:
         _check_switch(name, word)
@@ -65,7 +68,9 @@ def translate(name: str, value: str) -> dict[str, str]:
         found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM])", value.strip())
     ):
         return {name: str(int(Decimal(found[1]) * _MULTIPLES[found[2]]))}
-    elif name != "max_lora_rank" and not (name == "max_model_len" and word in ("auto", "-1")):
+    elif name == "max_model_len" and word in ("auto", "-1"):
+        return {name: None}
+    elif name != "max_lora_rank":
         return {_RENAMED.get(name, name): _ALIASES.get(name, {}).get(word.replace("-", "_"), value)}
     return {}
 
@@ -81,7 +86,7 @@ def _check_switch(name: str, word: str) -> None:
         log.warning("--trust-remote-code has no effect: Baton never runs a checkpoint's code.")
 
 
-def _read_speculative(text: str) -> dict[str, str]:
+def _read_speculative(text: str) -> dict[str, str | None]:
     try:
         config = {key.replace("-", "_"): value for key, value in json.loads(text).items()}
     except (ValueError, AttributeError) as error:
@@ -102,4 +107,4 @@ def _read_speculative(text: str) -> dict[str, str]:
     given = {
         own: str(config[key]) for key, own in _SPECULATIVE.items() if config.get(key) is not None
     }
-    return {"speculative_tokens": "4"} | given
+    return {"speculative_model": None, **given}

@@ -12,7 +12,7 @@ from baton.api.body import Body, FieldError
 from baton.api.dialects.interface import Dialect, Json
 from baton.api.errors import ApiError
 from baton.api.output import Delta
-from baton.api.params import GenerationParams, NumLogprobs, NumTokens
+from baton.api.params import WHOLE, GenerationParams, NumLogprobs, NumTokens
 from baton.core.protocol.step import Token
 
 _TOKENS_PER_PIECE = 32  # With 20 alternatives each, they take about a millisecond to encode.
@@ -32,26 +32,6 @@ _ERROR_TYPES = {
     504: "timeout_error",
 }
 
-# Parameters of other servers that would change the answer. Each maps to its harmless values.
-_UNSUPPORTED: dict[str, list[Any]] = {
-    **{name: [] for name in ("audio", "prompt_embeds", "web_search_options")},
-    **{name: [] for name in ("input_ids", "repetition_detection", "thinking_token_budget")},
-    **{name: [{}] for name in ("custom_params", "vllm_xargs")},
-    **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors")},
-    **{name: [""] for name in ("chat_template", "custom_logit_processor", "lora_path", "suffix")},
-    **{name: [""] for name in ("guided_whitespace_pattern", "stop_regex", "structural_tag")},
-    **{name: [False] for name in ("return_hidden_states", "use_beam_search")},
-    "function_call": ["none", "auto"],
-    "length_penalty": [1],
-    "logprob_token_ids": [[]],
-    "modalities": [["text"]],
-    "verbosity": ["medium"],
-}
-
-# vLLM's older names for the fields of structured_outputs, and those of llama.cpp and SGLang.
-_STRUCTURED = {f"guided_{name}": name for name in ("choice", "grammar", "json", "regex")}
-_STRUCTURED |= {"grammar": "grammar", "ebnf": "grammar", "json_schema": "json", "regex": "regex"}
-
 
 class StreamOptions(Body):
     include_usage: bool = False
@@ -61,32 +41,16 @@ class StreamOptions(Body):
 class OpenAIBody(GenerationParams):
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: NumTokens | None = None
-    n_predict: Annotated[int, Field(ge=-2, lt=2**63)] | None = None  # Below 0 it sets no limit.
+    n_predict: Annotated[int, Field(ge=-2, lt=2**63), WHOLE] | None = None  # < 0 is no limit.
     prompt_logprobs: NumLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    OTHER_NAMES = (*_UNSUPPORTED, *_STRUCTURED, "best_of")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, harmless in (_UNSUPPORTED | {"best_of": [data.get("n") or 1]}).items():
-            if data.get(name) is not None and data[name] not in harmless:
-                raise FieldError(name, "this parameter is not supported")
-        if data.get("stream") and data.get("prompt_logprobs") is not None:
+    @model_validator(mode="after")
+    def _refuse_streamed_prompt_logprobs(self) -> "OpenAIBody":
+        if self.stream and self.prompt_logprobs is not None:
             raise FieldError("prompt_logprobs", "a stream cannot have them")
-        return data
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_other_constraints(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, own in _STRUCTURED.items():
-            if data.get(name) not in (None, ""):
-                if data.get("structured_outputs"):
-                    raise FieldError(name, "give only one constraint on the output")
-                data = data | {"structured_outputs": {own: data[name]}}
-        return data
+        return self
 
     @property
     def params(self) -> GenerationParams:

@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import count
 
 from baton.api.body import parse_request
@@ -30,6 +29,7 @@ class Responses(BlockDialect[ResponsesBody]):
         raw: bytes, model: ServedModel, caller: Caller
     ) -> tuple[ResponsesBody, PreparedRequest]:
         body, labels = parse_request(raw, ResponsesBody), caller.label("resp_")
+        body.echoed_tools  # noqa: B018  (This is slow for many tools, and is kept.)
         try:
             return body, model.prepare_chat(body.conversation, caller.fit(body.params), labels)
         except ApiError as error:
@@ -134,11 +134,7 @@ class Responses(BlockDialect[ResponsesBody]):
     def _tool_of(self, block: Block) -> ResponsesTool:
         assert block.start is not None
         unknown = ResponsesTool.model_construct(name=block.start.name)
-        return self._functions.get(block.start.name, unknown)
-
-    @cached_property
-    def _functions(self) -> dict[str, ResponsesTool]:
-        return self.body.functions
+        return self.body.functions.get(block.start.name, unknown)
 
 
 def _part(block: Block) -> Json:
@@ -173,11 +169,7 @@ def _describe(body: ResponsesBody, id: str, model: str, created: int) -> Json:
             | {"type": body.text.format.type}
         },
         "tool_choice": body.tool_choice.given,
-        "tools": [
-            tool.model_dump(exclude_unset=True) | {"type": tool.type}
-            for tool in body.tools
-            if tool.type in ("function", "custom", "namespace")
-        ],
+        "tools": body.echoed_tools,
     }
 
 

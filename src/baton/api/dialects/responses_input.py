@@ -1,5 +1,6 @@
 """Reads a request to /v1/responses as a conversation."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -145,9 +146,7 @@ class ResponsesBody(BlockBody):
     metadata: dict[str, str] = {}
     chat_template_kwargs: dict[str, Any] = {}
     top_logprobs: Literal[0] = 0
-    store: bool = (
-        False  # Clients send true by default, and mostly never ask for the response again.
-    )
+    store: bool = False  # Clients send true by default, and rarely ask for the response again.
 
     @model_validator(mode="before")
     @classmethod
@@ -157,7 +156,12 @@ class ResponsesBody(BlockBody):
                 raise FieldError(name, _STATELESS)
         return data
 
-    @property
+    @cached_property
+    def echoed_tools(self) -> list[dict[str, Any]]:
+        known = (tool for tool in self.tools if tool.type in ("function", "custom", "namespace"))
+        return [tool.model_dump(exclude_unset=True) | {"type": tool.type} for tool in known]
+
+    @cached_property
     def functions(self) -> dict[str, ResponsesTool]:
         """The tools that the client runs, by the names that the model sees."""
         found = {}

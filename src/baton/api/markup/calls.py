@@ -12,6 +12,7 @@ from baton.api.markup.formats import Literals, Tags, ToolFormat
 from baton.api.markup.scanner import Reading, Scanner, first_tags, split_tags
 from baton.api.markup.values import Malformed, ValueReader, read_value
 from baton.api.output import CallArguments, CallStart, OutputEvent, Text, ToolCall
+from baton.api.schemas import property_of
 
 _BETWEEN = regex.compile(r"([\s,;]*+)")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
@@ -141,7 +142,12 @@ class CallReader:
         others = {key: value for key, value in members.items() if key not in _OTHER_KEYS}
         if not is_whole:
             key = next((key for key in _ARGUMENTS_KEYS if key in others), None)
-            arguments, others = (others.pop(key), others) if key else (others, {})
+            if key:
+                arguments = others.pop(key)
+            else:
+                schema = self._config.tools.get(self._call.name, {})
+                own = {k: members[k] for k in members.keys() & {"type", "id"} if property_of(schema, k)}
+                arguments, others = own | others, {}
             self._write(dump(read_arguments(arguments)))
             self._end()
         if others:

@@ -9,11 +9,15 @@ from collections.abc import Mapping
 
 from baton.api import schemas
 from baton.api.arguments import dump
+from baton.api.errors import ApiError
 from baton.api.markup.formats import Literals, ReasoningFormat, Tags, ToolFormat
 from baton.api.markup.scanner import split_tags
 from baton.api.markup.spelling import fill
 from baton.api.schemas import Schema
 
+MAX_GRAMMAR_BYTES = 256 << 10
+
+_MAX_BUILT_BYTES = 16 * MAX_GRAMMAR_BYTES  # Most rules are built several times, and kept once.
 _ANY_TEXT = "(?s:.*)"
 _NO_BRACE_FIRST = r"\s*(?:[^\s{](?s:.*))?"
 _SPACE = r"/\n{0,2}/"
@@ -27,6 +31,7 @@ class ReplyGrammar:
         longest_first = sorted(control_tokens, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._rules: dict[str, str] = {}  # their names, by their definitions
+        self._num_built_bytes = 0
 
     def finish(self, start: str) -> str:
         rules = (name + definition for definition, name in self._rules.items())
@@ -152,6 +157,10 @@ class ReplyGrammar:
         return self._rule(schemas.as_rule(schema))
 
     def _rule(self, body: str, options: str = "", *, terminal: bool = False) -> str:
+        self._num_built_bytes += len(body)
+        if self._num_built_bytes > _MAX_BUILT_BYTES:
+            problem = f"tools: their grammar takes more than {MAX_GRAMMAR_BYTES:,} bytes."
+            raise ApiError(400, problem, param="tools")
         name = f"{'T' if terminal else 'r'}{len(self._rules)}"
         return self._rules.setdefault(f"{options}: {body}", name)
 

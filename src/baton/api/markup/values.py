@@ -76,13 +76,22 @@ class ValueReader:
 
     def finish_with(self, raw: str) -> None:
         """Completes the output after `Malformed`, with the model's own text as a last argument."""
-        inner = "".join(reversed(self._closers[1:]))
-        start = inner + ", " * self._has_members if self._closers else "{"
-        self._output(f'{start}"_raw": {dump(raw)}}}')
+        self._output(self._raw_member(raw) + "}")
 
     def break_off(self) -> None:
-        """Leaves the output incomplete, with the text that has not been rewritten yet."""
-        self._output("{" * (not self._closers) + self._scanner.text[self.written_to :])
+        """Adds the text that has not been rewritten yet, and leaves the start of a JSON object."""
+        rest = self._scanner.text[self.written_to :]
+        if self._closers[-1:] == ['"']:
+            self._write_text(rest)
+        elif rest.strip():
+            self._output(self._raw_member(rest))
+        elif not self._closers:
+            self._output("{")
+
+    def _raw_member(self, raw: str) -> str:
+        inner = "".join(reversed(self._closers[1:]))
+        start = inner + ", " * self._has_members if self._closers else "{"
+        return f'{start}"_raw": {dump(raw)}'
 
     def value(self) -> Reading[None]:
         scanner = self._scanner
