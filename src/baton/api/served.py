@@ -109,7 +109,10 @@ class ServedModel:
             is_thinking=is_thinking,
             shows_thought=includes_reasoning,
             tool_format=FORCED if must_call else template.tool_format if tools else None,
-            tools={tool.function.name: arguments_of(tool) if is_enforced else tool.function.parameters for tool in tools},
+            tools={
+                tool.function.name: arguments_of(tool) if is_enforced else tool.function.parameters
+                for tool in tools
+            },
             is_enforced=is_enforced,
             many_calls=conversation.allows_many_calls,
             id_length=template.tool_format.id_length,

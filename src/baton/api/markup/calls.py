@@ -146,7 +146,9 @@ class CallReader:
                 arguments = others.pop(key)
             else:
                 schema = self._config.tools.get(self._call.name, {})
-                own = {k: members[k] for k in members.keys() & {"type", "id"} if property_of(schema, k)}
+                own = {
+                    k: members[k] for k in members.keys() & {"type", "id"} if property_of(schema, k)
+                }
                 arguments, others = own | others, {}
             self._write(dump(read_arguments(arguments)))
             self._end()
