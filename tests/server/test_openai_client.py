@@ -204,8 +204,9 @@ async def test_what_can_never_fit_is_a_400_that_gives_the_numbers(servers, strea
         400,
         {
             "error": {
-                "message": "This model's maximum context length is 9217 tokens. The prompt "
-                "(9,300 tokens) plus max_tokens (64) exceeds max_model_len (9,217).",
+                "message": "This model's maximum context length is 9217 tokens, so the prompt is "
+                "too long. The prompt (9,300 tokens) plus max_tokens (64) exceeds max_model_len "
+                "(9,217).",
                 "type": "invalid_request_error",
                 "param": None,
                 "code": "context_length_exceeded",

@@ -8,7 +8,7 @@ from baton.api.body import parse_request
 from baton.api.dialects.blocks import Block, BlockDialect
 from baton.api.dialects.interface import Caller, Json
 from baton.api.dialects.messages_input import MessagesBody
-from baton.api.errors import CONTEXT_OVERFLOW, ApiError
+from baton.api.errors import ApiError
 from baton.api.output import FinishReason
 from baton.api.prepared import PreparedRequest
 from baton.api.served import ServedModel
@@ -58,10 +58,8 @@ class Messages(BlockDialect[MessagesBody]):
     @staticmethod
     def encode_error(error: ApiError) -> Json:
         usual = "invalid_request_error" if error.status < 500 else "api_error"
-        # Anthropic's clients recognize an overflow by these words.
-        message = "prompt is too long. " * (error.code == CONTEXT_OVERFLOW) + str(error)
         kind = _ERROR_TYPES.get(error.status, usual)
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
     def encode_start(self) -> Iterator[bytes]:
         return self._encode([{"type": "message_start", "message": self._whole()}])

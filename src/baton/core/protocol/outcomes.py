@@ -21,8 +21,8 @@ def refuse_oversize(
 
 
 def describe_context(num_tokens: int) -> str:
-    """LiteLLM and LangChain recognize an overflow by exactly these words."""
-    return f"This model's maximum context length is {num_tokens} tokens."
+    """LiteLLM detects an overflow by the first words; LangChain and Claude Code by the last."""
+    return f"This model's maximum context length is {num_tokens} tokens, so the prompt is too long."
 
 
 def queue_full(max_queued_requests: int) -> Outcome:
