@@ -13,8 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from huggingface_hub import snapshot_download
-
+from baton.model.checkpoint import Checkpoint
 from tests.client import Client, completion, token_prompt
 from tests.commands import serve
 from tests.tiny import REAL_MODEL
@@ -65,8 +64,7 @@ async def offload(tasks: Tasks) -> None:
 
 
 def _weight_bytes(model: str) -> int:
-    folder = Path(snapshot_download(model, allow_patterns="*.safetensors"))
-    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return sum(file.stat().st_size for file in Checkpoint.find(model).weight_files())
 
 
 async def memory(_: Tasks) -> None:

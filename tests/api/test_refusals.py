@@ -134,7 +134,6 @@ def chain(length):
     ("constraint", "words"),
     [
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"json": {"type": "colour"}}, "colour"),
         ({"json": {"$ref": "#"}}, "no text satisfies it"),
         ({"json": {"description": "a" * (256 << 10)}}, "the limit is 262,144"),
         ({"json": chain(6000)}, "nested too deeply"),  # It overflows the compiler's stack.
@@ -146,6 +145,15 @@ def chain(length):
 def test_a_grammar_that_cannot_be_enforced_is_refused_with_the_reason(model, constraint, words):
     assert words in str(refusal(model, structured_outputs=constraint))
     assert model.prepare(prompt="A", structured_outputs={"regex": f"a{{{len(words)}}}"}).generations
+
+
+def test_an_unknown_type_is_refused_only_in_a_strict_schema(model):
+    def ask_for(*, strict):
+        schema = {"name": "paint", "schema": {"type": "colour"}, "strict": strict}
+        return {"response_format": {"type": "json_schema", "json_schema": schema}}
+
+    assert "colour" in str(refusal(model, **ask_for(strict=True)))
+    assert model.prepare(prompt="A", **ask_for(strict=False)).generations
 
 
 async def test_a_grammar_that_is_slow_to_compile_is_refused(model, monkeypatch):

@@ -57,6 +57,7 @@ def test_the_smallest_context_limit_is_enforced_at_the_door():
     client = script.send(prompt(37), 4)
     assert client.outcome.reason == "invalid"
     assert client.outcome.message == (
+        "This model's maximum context length is 40 tokens, so the prompt is too long. "
         "The prompt (37 tokens) plus max_tokens (4) exceeds max_model_len (40)."
     )
     assert script.finish(script.send(prompt(36), 4)) == ["length"]

@@ -22,18 +22,29 @@ NAME, COMMIT = "baton/tiny", "c" * 40
 class Hub(BaseHTTPRequestHandler):
     """Serves the folder `server.repository` as the only commit of `NAME`."""
 
+    lists_commits = True
+
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
         folder, path = self.server.repository, self.path.partition("?")[0]
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        wanted = folder / path.partition(f"{COMMIT}/")[2]
+        if not (
+            wanted.is_file() if "/resolve/" in path else self.lists_commits or COMMIT not in path
+        ):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "EntryNotFound" if "/resolve/" in path else "")
+            self.end_headers()
+            return b""
         if "/resolve/" in path:
-            body = (folder / path.partition(f"{COMMIT}/")[2]).read_bytes()
+            body = wanted.read_bytes()
         elif "/tree/" in path:
-            files = [file for file in folder.rglob("*") if file.is_file()]
             body = json.dumps([describe(file, folder) for file in files]).encode()
         else:
-            body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
+            siblings = [{"rfilename": str(file.relative_to(folder))} for file in files]
+            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -74,7 +85,9 @@ def names(files):
     return sorted(file.name for file in files)
 
 
-def test_only_the_files_that_are_read_are_downloaded(repository):
+@pytest.mark.parametrize("lists_commits", [True, False], ids=["the hub", "a plainer mirror"])
+def test_only_the_files_that_are_read_are_downloaded(repository, monkeypatch, lists_commits):
+    monkeypatch.setattr(Hub, "lists_commits", lists_commits)
     checkpoint = Checkpoint.find(NAME)
     assert not checkpoint.has_weights
     assert names(checkpoint.weight_files()) == names(repository.glob("*.safetensors"))

@@ -153,7 +153,7 @@ def test_a_busy_port_is_one_clear_line(tiny_model, command):
         (["serve", "not/cached", "--port", 0], "Cannot get model 'not/cached'"),
         (["serve"], "Name a model"),
         (["serve", "m", "--block-size", "big"], "Bad value 'big' for --block-size"),
-        (["serve", "m", "--max-num-seq", 1], "No such option.*--max-num-seqs"),
+        (["serve", "m", "--max-num-seq", 1], "Unknown option.*--max-num-seqs"),
         (["serve", "--config", "missing.yaml"], "Cannot read missing.yaml"),
         (["worker", "m"], "--role"),
         (["gateway", "m", "--decode", "host:port"], "is not an address"),

@@ -11,7 +11,7 @@ import pytest
 
 from baton.api.dialects.chat import ChatBody
 from baton.api.dialects.completions import CompletionBody
-from baton.api.dialects.openai import _UNSUPPORTED
+from baton.api.params import _UNSUPPORTED
 from baton.api.template import ChatTemplate
 from baton.server.model_routes import TokenizeBody
 from tests.client import completion, token_prompt

@@ -178,7 +178,7 @@ async def test_headers_are_bounded_in_bytes(start, connect, before):
     allowed = await connect(client, before + HEALTH[:-2] + b"".join(fields[:8]) + b"\r\n")
     assert (await allowed.receive(until=b"}")).startswith(b"HTTP/1.1 200")
     endless = await connect(client, before + HEALTH[:-2] + b"".join(fields))
-    assert await endless.receive() == b""
+    assert (await endless.receive()).startswith(b"HTTP/1.1 431")
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ class Rank:
             self._report(Failed(str(error)))
         except Exception as error:
             traceback.print_exc()
+            output.flush()  # Rank 0 kills this process as soon as it has the report.
             self._report(Failed(repr(error)))
         finally:
             output.flush_and_exit(1)

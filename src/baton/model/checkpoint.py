@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder, in a GGUF file or on the Hugging Face hub."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,8 @@ class Checkpoint:
             return []
         if self.from_hub and not self.has_weights:
             # The hub may have a whole file, which makes the shards of an index needless.
-            hub.fetch_weights(self.name, self.folder, [self._main_file()])
+            with suppress(SetupError):  # The next call reports any problem, for the right files.
+                hub.fetch_weights(self.name, self.folder, [self._main_file()])
             hub.fetch_weights(self.name, self.folder, self._weight_names())
         names = self._weight_names()
         for name in names:

@@ -3,17 +3,27 @@
 import glob
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import filter_repo_objects
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.errors import SetupError
 from baton.model.formats.gguf.file import SPLIT_NAME
 
 log = logging.getLogger(__name__)
+
+_NUM_DOWNLOADS = 8
 
 # A pattern such as *.json would also match files that nothing reads, like original/params.json.
 _SMALL_FILES = [
@@ -38,7 +48,7 @@ def fetch_small_files(name: str, revision: str | None) -> Path:
     """Returns the cache's folder for the model, with its configuration and tokenizer in it."""
     with _explain_errors(name, revision), disable_progress_bars():
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+            return _download(name, revision, _SMALL_FILES)
         except errors.LocalEntryNotFoundError:
             # A cache that transformers filled has only one of a tokenizer's several formats.
             config = try_to_load_from_cache(name, "config.json", revision=revision)
@@ -56,7 +66,7 @@ def fetch_weights(name: str, folder: Path, files: list[str]) -> None:
     commit = folder.name
     with _explain_errors(name, commit):
         try:
-            snapshot_download(name, revision=commit, allow_patterns=files)
+            _download_each(name, commit, files)
         except errors.LocalEntryNotFoundError as error:
             missing = ", ".join(file for file in files if not (folder / file).is_file())
             problem = f"The cache of {name} has no {missing}, and the hub cannot be reached."
@@ -80,8 +90,31 @@ def fetch_gguf(name: str, quant: str, revision: str | None) -> Path:
             files = [str(path.relative_to(cached)) for path in Path(cached).rglob("*")]
             return Path(cached, _choose_gguf(f"The cache of {name}", files, quant)[0])
         parts = _choose_gguf(name, files, quant)
-        patterns = [glob.escape(part) for part in parts]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns), parts[0])
+        return _download(name, revision, list(map(glob.escape, parts))) / parts[0]
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Returns the cache's folder for the revision, with the files that match in it.
+
+    `snapshot_download` alone needs a listing of the commit's tree, which not every mirror has.
+    """
+    api = HfApi()
+    try:
+        commit = api.resolve_revision(name, revision=revision)
+        listed = [file.rfilename for file in api.model_info(name, revision=commit).siblings or ()]
+    except Exception:  # `snapshot_download` then makes do with the cache, or gives the cause.
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    _download_each(name, commit.resolved, filter_repo_objects(listed, allow_patterns=patterns))
+    return Path(snapshot_download(name, revision=commit.resolved, allow_patterns=patterns))
+
+
+def _download_each(name: str, commit: str, files: Iterable[str]) -> None:
+    def download(file: str) -> None:
+        with suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(name, file, revision=commit)
+
+    with ThreadPoolExecutor(_NUM_DOWNLOADS) as threads:
+        list(threads.map(download, files))
 
 
 def _choose_gguf(owner: str, files: list[str], quant: str) -> list[str]:
