@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub import (
@@ -15,7 +16,6 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils import filter_repo_objects
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.errors import SetupError
@@ -104,7 +104,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         listed = [file.rfilename for file in api.model_info(name, revision=commit).siblings or ()]
     except Exception:  # `snapshot_download` then makes do with the cache, or gives the cause.
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    _download_each(name, commit.resolved, filter_repo_objects(listed, allow_patterns=patterns))
+    wanted = (file for file in listed if any(fnmatchcase(file, own) for own in patterns))
+    _download_each(name, commit.resolved, wanted)
     return Path(snapshot_download(name, revision=commit.resolved, allow_patterns=patterns))
 
 
