@@ -1,6 +1,6 @@
-"""Checks a published checkpoint from end to end, through `baton serve` with its default layout.
+"""Checks a published checkpoint from end to end, through `baton serve`.
 
-    python -m benchmarks.published_weights [MODEL] [--tokens 96]
+    python -m benchmarks.published_weights [MODEL] [--tokens 96] [-- FLAGS OF SERVE]
 
 A chat goes through a handoff, and must give the greedy tokens of transformers in float32. Then the
 same chat runs again while its decode worker is killed, and must give the same tokens and the same
@@ -13,6 +13,7 @@ import os
 import signal
 import sys
 
+import psutil
 import torch
 import transformers
 
@@ -40,21 +41,27 @@ def logprobs_of(stream: Streamed) -> list[float]:
     return [entry["logprob"] for part in parts for entry in part]
 
 
-async def chat_twice(model: str, num_tokens: int) -> tuple[Streamed, Streamed, dict[str, bool]]:
-    async with serve(model) as (_, gateway):
+async def chat_twice(
+    model: str, num_tokens: int, flags: list[str]
+) -> tuple[Streamed, Streamed, dict[str, bool]]:
+    async with serve(model, *flags) as (_, gateway):
         calm = await chat(gateway, num_tokens, "calm").finished()
-        decode = (await gateway.idle())["decode-0"]
+        workers = await gateway.idle()
+        for id, worker in workers.items():
+            print(f"{id} has {psutil.Process(worker['pid']).memory_info().rss >> 20} MiB resident.")
+        decoders = [worker for worker in workers.values() if worker["role"] == "decode"]
         harmed = chat(gateway, num_tokens, "harmed")
 
         async def is_under_way() -> bool:
             return len(harmed.token_ids) >= len(calm.token_ids) // 3
 
         await eventually(is_under_way)
-        os.kill(decode["pid"], signal.SIGKILL)
+        (busy,) = (w for w in (await gateway.workers()).values() if w["seats"]["held"])
+        os.kill(busy["pid"], signal.SIGKILL)
         await harmed.finished()
         checks = {
-            "the prompt was handed off": decode["handoffs"]["completed"] == 1,
-            "the stream was resumed": (await gateway.state())["gateway"]["resumes"] == 1,
+            "the prompt was handed off": sum(w["handoffs"]["completed"] for w in decoders) == 1,
+            "the stream was resumed": (await gateway.state())["gateway"]["resumes"] >= 1,
         }
         return calm, harmed, checks
 
@@ -79,8 +86,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("flags", nargs="*", help="for `baton serve`, after --")
     args = parser.parse_args()
-    calm, harmed, checks = asyncio.run(chat_twice(args.model, args.tokens))
+    calm, harmed, checks = asyncio.run(chat_twice(args.model, args.tokens, args.flags))
     print("".join(choice["delta"].get("content") or "" for choice in calm.choices), end="\n\n")
     tokens, logprobs = ask_transformers(args.model, args.tokens)
     checks["the tokens are transformers' greedy ones"] = calm.token_ids == tokens

@@ -30,6 +30,12 @@ def worker(name, **values):
     return WorkerTraits(name, name.partition("-")[0], replace(LIMITS, **limits), **values)
 
 
+def group(role, size=2, **values):
+    """The members of a group that shares its experts."""
+    names = tuple(f"{role}-{rank}" for rank in range(size))
+    return [worker(name, group=names, **values) for name in names]
+
+
 def prompt(length, stem=0):
     return [(7 * index + stem) % 50 for index in range(length)]
 

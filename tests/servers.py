@@ -2,6 +2,7 @@
 
 from baton.api.served import ServedModel
 from baton.core.protocol.events import AddWorker
+from baton.host import ALONE, Neighbours
 from baton.launch.local_ranks import LocalRanks
 from baton.model.checkpoint import Checkpoint
 from baton.server.gateway import open_gateway
@@ -44,8 +45,8 @@ class Servers:
             **DEFAULTS | {"model": str(self._model), "served_model_name": "tiny"} | settings
         )
 
-    async def worker(self, role, prefill=(), **settings):
-        sock = self._stack.enter_context(bind("127.0.0.1", 0))
+    async def worker(self, role, prefill=(), sock=None, neighbours=ALONE, **settings):
+        sock = sock or self._stack.enter_context(bind("127.0.0.1", 0))
         id = f"{role}-{list(self._roles.values()).count(role)}"
         self._roles[url_of(sock)] = role
         opening = open_worker(
@@ -56,10 +57,22 @@ class Servers:
             [w.url for w in prefill],
             lambda _: None,
             LocalRanks(),
+            neighbours,
         )
         self.drivers += await self._stack.enter_async_context(opening)
         await _hear_from_all(self.drivers[-1]._machine)
         return await self._client(sock, settings)
+
+    async def group(self, role, size=2, by_rank=None, **settings):
+        """The members of a group that shares its experts. `by_rank` has settings for only one."""
+        socks = [self._stack.enter_context(bind("127.0.0.1", 0)) for _ in range(size)]
+        settings |= {"data_parallel_size": size, "enable_expert_parallel": True}
+        members = []
+        for rank, sock in enumerate(socks):
+            place = Neighbours(member=rank, member_urls=tuple(map(url_of, socks)))
+            own = settings | (by_rank or {}).get(rank, {})
+            members.append(await self.worker(role, (), sock, place, **own))
+        return members
 
     async def gateway(self, *workers, **settings):
         sock, values = bind("127.0.0.1", 0), self.settings(**settings)

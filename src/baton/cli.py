@@ -96,16 +96,26 @@ def worker(
     role: Annotated[RoleName, typer.Option(help="What the worker does.")],
     model: Model = None,
     prefill: PrefillUrls = None,
+    data_parallel_rank: Annotated[
+        int, typer.Option(min=0, help="This worker's rank in a group that shares experts.")
+    ] = 0,
+    data_parallel_url: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="A member of that group. Repeats, in the order of ranks."),
+    ] = None,
     config: ConfigFile = None,
     overrides: Overrides = None,
     **flags: Any,
 ) -> None:
     """Run one worker."""
     configuration = _configure(role, flags | {"model": model}, overrides, config)
+    from baton.host import Neighbours
     from baton.launch.process import run_process
     from baton.launch.standalone import run_worker
 
-    run_process(run_worker(configuration.by_role[role.value], role.value, _parse_urls(prefill)))
+    group = Neighbours(member=data_parallel_rank, member_urls=(*_parse_urls(data_parallel_url),))
+    settings = configuration.by_role[role.value]
+    run_process(run_worker(settings, role.value, _parse_urls(prefill), group))
 
 
 @app.command(cls=CommandWithSettings)

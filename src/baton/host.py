@@ -27,10 +27,12 @@ class SharedCores(NamedTuple):
 
 
 class Neighbours(NamedTuple):
-    """What a worker shares with the others that `baton serve` has started on its machine."""
+    """What a worker shares with others: a machine's cores and weights, or a model's experts."""
 
     cores: SharedCores | None = None
     num_sharing_weights: int = 1  # the workers that map the same packed weights, itself included
+    member: int = 0  # its rank in a group that shares experts
+    member_urls: tuple[str, ...] = ()  # of all members, by rank
 
 
 ALONE = Neighbours()

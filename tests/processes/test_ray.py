@@ -11,6 +11,7 @@ import pytest
 
 from baton.launch.ray.placement import share_cores
 from tests.commands import BATON
+from tests.tiny import write_checkpoint
 
 # With a namespace for process ids too, all that Ray starts ends with the command.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -46,6 +47,14 @@ def test_streams_outlive_a_node_and_a_frozen_worker(tiny_model):
     ]
     assert result.returncode == 0, "\n".join(ours)
     assert "decode-0 moves to" in result.stdout
+
+
+@pytest.mark.timeout(300)
+def test_a_group_restarts_as_a_unit(tmp_path):
+    model = write_checkpoint(tmp_path, "mixtral")
+    result = run_isolated(sys.executable, "-m", "tests.processes.ray_group", model)
+    assert result.returncode == 0, result.stdout
+    assert "Restarting decode-0, decode-1" in result.stdout
 
 
 def test_a_particular_gpu_cannot_be_asked_of_ray(tiny_model):

@@ -94,7 +94,7 @@ def test_a_rank_is_not_blamed_for_the_time_in_which_it_was_stopped():
 
 @pytest.mark.parametrize(
     "start",
-    ["watching = asyncio.create_task(supervisor._watch(Mock(), TIMEOUT_S))", "supervisor.retire()"],
+    ["watching = asyncio.create_task(supervisor.watch(Mock(), TIMEOUT_S))", "supervisor.retire()"],
     ids=["loading", "retiring"],
 )
 def test_a_supervisor_that_was_stopped_gives_its_worker_the_rest_of_its_time(start):

@@ -10,7 +10,7 @@ import pytest
 from baton.core.protocol.links import Link
 from baton.core.protocol.messages import Hello
 from baton.core.router.placement import Worker
-from baton.launch import supervisor as module
+from baton.launch import restarts
 from baton.launch.fork_server import ForkServer
 from baton.launch.local import LocalSupervisor
 from baton.launch.supervisor import WorkerSpec
@@ -51,11 +51,11 @@ async def test_back_off_doubles_to_a_cap_and_starts_over_after_a_good_run(
         worker.is_leaving = not lifetimes
         return "It died."
 
-    monkeypatch.setattr(module, "asyncio", SimpleNamespace(sleep=sleep))
-    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(supervisor, "spawn", lambda: None)
-    monkeypatch.setattr(supervisor, "_watch", live)
-    await supervisor.keep_alive(live(), worker, move=None)
+    monkeypatch.setattr(restarts, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    monkeypatch.setattr(restarts, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(supervisor, "spawn", lambda member_urls: None)
+    monkeypatch.setattr(supervisor, "watch", live)
+    await restarts.keep_alive([supervisor], [asyncio.create_task(live())], [worker], move=None)
     assert waits == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 0.1]
 
 
@@ -68,7 +68,7 @@ async def test_a_restart_that_never_comes_up_is_killed(supervisor, worker, has_g
     if has_greeted:
         hello = Hello(id="", boot_id="", pid=started.pid, fingerprint={}, peer_timeout_s=1)
         worker.link.hello = hello
-    problem = await asyncio.wait_for(supervisor._watch(worker, load_timeout_s=0.01), 60)
+    problem = await asyncio.wait_for(supervisor.watch(worker, load_timeout_s=0.01), 60)
     assert problem == "decode-0 was killed because it did not respond."
     assert not started.is_running()
 
@@ -88,7 +88,7 @@ async def test_a_fork_server_that_hangs_or_dies_is_replaced(
     await asyncio.sleep(0)
     forks._process.send_signal(signum)
     load_timeout_s = 0.01 if signum == signal.SIGSTOP else 60
-    assert await asyncio.wait_for(supervisor._watch(worker, load_timeout_s), 60) == problem
+    assert await asyncio.wait_for(supervisor.watch(worker, load_timeout_s), 60) == problem
     supervisor.spawn()
     await supervisor._forking
     started = psutil.Process(supervisor.pid)

@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from baton.core.protocol.step import Sampling, Token
+from baton.core.protocol.step import NO_TOKEN, Sampling, Token
 from baton.kernels.reference import ReferenceKernels
-from baton.runner.sampler import NO_TOKEN, sample
+from baton.runner.sampler import sample
 
 KERNELS = ReferenceKernels(torch.device("cpu"), torch.float32)
 ROWS = [

@@ -81,7 +81,7 @@ async def test_a_faulty_rank_ends_its_group_and_is_named(
 
 
 async def test_a_rank_that_fails_while_the_others_connect_ends_the_start(tiny_model, plant):
-    plant(1, "baton.runner.ranks.collectives._new_group", sticks=False)
+    plant(1, "baton.runner.ranks.collectives.new_group", sticks=False)
     flags = ["--role", "decode", "--device", "cpu", "--tensor-parallel-size", 2]
     with Command("worker", tiny_model, *flags) as command:
         await command.says("ValueError: planted")

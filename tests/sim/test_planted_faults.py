@@ -1,12 +1,11 @@
 """The simulator must be able to fail. Each test plants a fault that another server once had."""
 
 import math
-import re
 
 import pytest
 from msgspec.structs import replace
 
-from baton.core.engine import batching, engine, kv_cache
+from baton.core.engine import batching, kv_cache
 from baton.core.engine.adapters import AdapterSlots
 from baton.core.engine.admission import Admission
 from baton.core.engine.batching import Batcher
@@ -32,41 +31,11 @@ from baton.core.router.streams import Streams
 from baton.sim import cluster
 from baton.sim.device import Device
 from baton.sim.model import Model
-from baton.sim.simulation import simulate
 from baton.sim.world import Violation
 from tests.core.test_preparation import pass_an_adapter_request
 from tests.core.test_reads import land_a_late_read, over_nixl
 from tests.scripted import Script, prompt, worker
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    def plant(owner, name):
-        """The decorated function replaces a method, and gets the original as its first argument."""
-
-        def install(fault):
-            original = getattr(owner, name)
-            monkeypatch.setattr(owner, name, lambda *a, **k: fault(original, *a, **k))
-
-        return install
-
-    return plant
-
-
-@pytest.fixture
-def without_audit(monkeypatch):
-    """For faults that the simulator should catch from outside, had the audit missed them."""
-    monkeypatch.setattr(engine, "audit", lambda *parts: [])
-
-
-def assert_caught(pattern):
-    seen = set()
-    for seed in range(300):
-        if violation := simulate(seed).violation:
-            if re.search(pattern, violation):
-                return
-            seen.add(violation)
-    pytest.fail(f"no seed showed {pattern!r}; there were {sorted(seen)[:5]}")
+from tests.sim.seeds import assert_caught
 
 
 def test_promoting_loaded_requests_past_max_num_seqs_is_caught(plant):

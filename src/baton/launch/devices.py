@@ -28,7 +28,7 @@ def share_devices(
         if device in ("auto", "cuda") and num_gpus:
             if size > num_gpus:
                 raise SetupError(
-                    f"A worker of {size} ranks needs {size} GPUs; torch sees {num_gpus}."
+                    f"A worker or group of {size} ranks needs {size} GPUs; torch sees {num_gpus}."
                 )
             users = _count_users(devices, sizes)
             firsts = [f"cuda:{first}" for first in range(num_gpus - size + 1)]
@@ -52,5 +52,10 @@ def _count_users(devices: list[str], sizes: list[int]) -> Counter[str]:
 
 def _span(device: str, num_ranks: int) -> list[str]:
     """The devices of a worker's ranks."""
+    return list(dict.fromkeys(shift_device(device, rank) for rank in range(num_ranks)))
+
+
+def shift_device(device: str, count: int) -> str:
+    """The GPU so many after this one. The CPU stays as it is."""
     kind, _, first = device.partition(":")
-    return [f"{kind}:{int(first) + rank}" for rank in range(num_ranks)] if first else [device]
+    return f"{kind}:{int(first) + count}" if first else device

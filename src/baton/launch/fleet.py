@@ -10,6 +10,7 @@ from baton.core.protocol.messages import Hello
 from baton.core.router.placement import Worker
 from baton.core.router.router import Router
 from baton.errors import SetupError
+from baton.launch import restarts
 from baton.launch.console import Loading
 from baton.launch.supervisor import Supervisor
 
@@ -21,15 +22,19 @@ Feed = Callable[[AddWorker | RemoveWorker], None]
 class Fleet:
     def __init__(self, supervisors: Sequence[Supervisor]) -> None:
         self._supervisors = {supervisor.url: supervisor for supervisor in supervisors}
-        self._restarts: dict[str, asyncio.Task[None]] = {}
+        self._units: list[list[Supervisor]] = []
+        for supervisor in supervisors:
+            self._units += [] if supervisor.member else [[]]
+            self._units[-1].append(supervisor)
+        self._restarts: dict[str, asyncio.Task[None]] = {}  # by each worker's id
 
     @property
     def workers(self) -> list[AddWorker]:
         return [_introduce(supervisor) for supervisor in self._supervisors.values()]
 
     def spawn(self) -> None:
-        for supervisor in self._supervisors.values():
-            supervisor.spawn()
+        for unit in self._units:
+            restarts.spawn(unit)
 
     async def start(self, router: Router, feed: Feed, stopped: asyncio.Task[None]) -> bool:
         """Wait until all workers are up, then keep them running. False if `stopped` came first.
@@ -38,22 +43,26 @@ class Fleet:
         """
         supervisors = list(self._supervisors.values())
         with Loading([supervisor.id for supervisor in supervisors]) as loading:
-            ended = [
-                asyncio.create_task(s.wait(partial(loading.update, s.id))) for s in supervisors
-            ]
-            while any(worker.link.is_starting for worker in router.workers.values()):
-                done, _ = await asyncio.wait([stopped, *ended], timeout=0.02)
+            ends = {
+                s: asyncio.create_task(s.wait(partial(loading.update, s.id))) for s in supervisors
+            }
+            while router.starting:
+                done, _ = await asyncio.wait([stopped, *ends.values()], timeout=0.02)
                 if stopped in done:
                     return False
                 for task in done:
                     raise SetupError(task.result())
-        for supervisor, end in zip(supervisors, ended, strict=True):
-            if worker := router.workers.get(supervisor.url):
+        for unit in self._units:
+            workers = [router.workers[s.url] for s in unit if s.url in router.workers]
+            if len(workers) < len(unit):  # An operator has removed it already.
+                for supervisor in unit:
+                    supervisor.terminate()
+                continue
+            for worker in workers:
                 log.info(f"{worker.id} is up at {worker.url}{_describe(worker.link.hello)}.")
-                restart = supervisor.keep_alive(end, worker, partial(self._move, router, feed))
-                self._restarts[supervisor.id] = asyncio.create_task(restart)
-            else:
-                supervisor.terminate()  # An operator has removed it already.
+            move = partial(self._move, router, feed)
+            restart = restarts.keep_alive(unit, [ends[s] for s in unit], workers, move)
+            self._restarts |= dict.fromkeys((s.id for s in unit), asyncio.create_task(restart))
         return True
 
     def end_process(self, verdict: Unresponsive | WorkerRemoved) -> None:
@@ -76,7 +85,7 @@ class Fleet:
         self._supervisors[supervisor.url] = supervisor
         log.info(f"{supervisor.id} moves to {supervisor.url}.")
         feed(_introduce(supervisor))
-        feed(RemoveWorker(old.url))
+        feed(RemoveWorker(old.url, with_group=False))
         return router.workers[supervisor.url]
 
 

@@ -14,7 +14,7 @@ import psutil
 from baton.awake import sleep_awake
 from baton.host import ALONE, Neighbours
 from baton.launch.child import Report, WorkerArgs
-from baton.launch.devices import count_sharers, may_use_gpus, share_devices
+from baton.launch.devices import count_sharers, may_use_gpus, share_devices, shift_device
 from baton.launch.fork_server import ForkServer
 from baton.launch.memory import plan_memory
 from baton.launch.neighbours import find_neighbours
@@ -28,8 +28,15 @@ _STOP_TIMEOUT_S = 2.0
 
 def place_here(specs: list[WorkerSpec], forks: ForkServer) -> list["LocalSupervisor"]:
     sizes = [spec.settings.num_ranks for spec in specs]
-    requested = [spec.settings.device for spec in specs]
-    devices = share_devices(requested, None if may_use_gpus(requested) else 0, sizes)
+    # A group is placed as a whole, since NCCL refuses two of its ranks on one GPU.
+    firsts = [spec.settings for spec in specs if not spec.member]
+    requested, spans = [s.device for s in firsts], [s.num_ranks * s.num_members for s in firsts]
+    first_devices = share_devices(requested, None if may_use_gpus(requested) else 0, spans)
+    devices = [
+        shift_device(device, member * settings.num_ranks)
+        for device, settings in zip(first_devices, firsts, strict=True)
+        for member in range(settings.num_members)
+    ]
     workers = []
     for spec, device, count in zip(specs, devices, count_sharers(devices, sizes), strict=True):
         own = {"device": device, "workers_per_device": max(spec.settings.workers_per_device, count)}
@@ -46,6 +53,7 @@ class LocalSupervisor(Supervisor):
     def __init__(self, spec: WorkerSpec, forks: ForkServer, neighbours: Neighbours = ALONE) -> None:
         self.id = spec.id
         self.role = spec.role
+        self.member = spec.member
         self._settings = spec.settings
         self._forks = forks
         self._neighbours = neighbours
@@ -62,11 +70,12 @@ class LocalSupervisor(Supervisor):
     def pid(self) -> int:
         return self._process.pid if self._process else 0
 
-    def spawn(self) -> None:
+    def spawn(self, member_urls: tuple[str, ...] = ()) -> None:
         sock, self._sock = self._sock or bind(_HOST, self._port), None
-        self._spawned_at, self._process, self._was_killed = time.monotonic(), None, False
+        neighbours = self._neighbours._replace(member=self.member, member_urls=member_urls)
+        self.spawned_at, self._process, self._was_killed = time.monotonic(), None, False
         self._report_fd, child_fd = os.pipe()
-        args = WorkerArgs(self.id, self.role, self._settings.model_dump(), self._neighbours)
+        args = WorkerArgs(self.id, self.role, self._settings.model_dump(), neighbours)
         fds = [sock.fileno(), child_fd]
         if cores := self._neighbours.cores:
             fds.append(cores.board_fd)
@@ -144,3 +153,4 @@ class LocalSupervisor(Supervisor):
 
     async def find_place(self) -> None:
         """A local worker restarts on the port that it had."""
+        self._sock = self._sock or bind(_HOST, self._port)

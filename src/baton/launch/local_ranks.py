@@ -6,6 +6,7 @@ import sys
 
 import msgspec
 
+from baton.launch.devices import shift_device
 from baton.runner.ranks.messages import RankArgs
 from baton.system import describe_exit
 
@@ -36,8 +37,5 @@ class LocalRanks:
     address = "127.0.0.1"
 
     def start(self, args: RankArgs) -> LocalRank:
-        kind, _, index = args.settings["device"].partition(":")
-        if kind == "cuda":
-            settings = args.settings | {"device": f"cuda:{int(index) + args.rank}"}
-            args = msgspec.structs.replace(args, settings=settings)
-        return LocalRank(args)
+        settings = args.settings | {"device": shift_device(args.settings["device"], args.rank)}
+        return LocalRank(msgspec.structs.replace(args, settings=settings))

@@ -34,5 +34,6 @@ def _maps_weights(worker: Settings) -> bool:
 
 
 def _is_whole_on_cpu(worker: Settings) -> bool:
-    """The ranks of a sharded worker wait for each other, so each needs its cores all the time."""
-    return worker.device == "cpu" and worker.kernels in ("auto", "cpu") and worker.num_ranks == 1
+    """Ranks and members wait for each other, so each needs its cores all the time."""
+    is_whole = worker.num_ranks == worker.num_members == 1
+    return worker.device == "cpu" and worker.kernels in ("auto", "cpu") and is_whole

@@ -111,13 +111,15 @@ def _find_local(model: str | None) -> str | None:
 def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[WorkerSpec]:
     settings = configuration.shared
     counts: dict[Role, int] = {"prefill": settings.num_prefill, "decode": settings.num_decode}
-    workers = [(f"{role}-{i}", role) for role, count in counts.items() for i in range(count)]
-    specs = []
-    for port, (id, role) in enumerate(workers, settings.port + 1):
+    specs: list[WorkerSpec] = []
+    for role, count in counts.items():
         own = configuration.by_role[role].model_copy(update=shared)
         if path := _find_local(own.speculative_model):
             own = own.model_copy(update={"speculative_model": path})
-        specs.append(WorkerSpec(id, role, own, port if settings.port and port < 65536 else 0))
+        for index in range(count * own.data_parallel_size):
+            port = settings.port + 1 + len(specs)
+            port = port if settings.port and port < 65536 else 0
+            specs.append(WorkerSpec(f"{role}-{index}", role, own, port, index % own.num_members))
     return specs
 
 

@@ -7,6 +7,7 @@ from baton.kernels.interface import Backend
 from baton.model.adapters import Factors
 from baton.model.part_specs import MixerSpec
 from baton.model.parts.blocks import Block
+from baton.model.parts.experts import ExpertShare
 from baton.model.parts.forward import Forward
 from baton.model.parts.layer_inputs import LayerInputs
 from baton.model.parts.loader import Loader, TensorSource
@@ -38,6 +39,7 @@ class Decoder:
         own = [(i, block) for i in shard.layers(spec) for block in spec.layers[i].blocks]
         self._blocks = [Block(block, load.for_layer(i)) for i, block in own]
         self._linears = load.linears
+        self.expert_shares: dict[int, ExpertShare] = load.expert_shares  # by layer
         # If no row wants logits, a pass ends with the last block that writes to the cache.
         last = max(group.layers[-1] for group in spec.cache("float32").groups)
         self._num_writing = sum(

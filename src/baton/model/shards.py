@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from baton.cache_spec import CacheSpec
 from baton.errors import SetupError
-from baton.model.part_specs import AttentionSpec, MixerSpec
+from baton.model.part_specs import AttentionSpec, ExpertsSpec, MixerSpec
 from baton.model.spec import ModelSpec, layer_of
 
 if TYPE_CHECKING:  # The launcher checks a layout without importing torch.
@@ -21,11 +21,14 @@ class Shard:
     """One rank's place: rank = pipeline stage * tensor_size + tensor shard.
 
     Rank 0 also has the embedding and the head, so that a step begins and ends with the engine.
+    With expert parallelism, the rank's worker is a member of a group, and has only some experts.
     """
 
     rank: int = 0
     tensor_size: int = 1
     num_stages: int = 1
+    member: int = 0
+    num_members: int = 1
 
     @property
     def num_ranks(self) -> int:
@@ -72,6 +75,23 @@ class Shard:
                     f"--pipeline-parallel-size {self.num_stages} is too large: {problem}."
                 )
 
+    def check_experts(self, spec: ModelSpec) -> None:
+        """Refuse expert parallelism where it cannot work."""
+        parts = (part for layer in spec.layers for part in layer.parts)
+        count = next((part.num_experts for part in parts if isinstance(part, ExpertsSpec)), 0)
+        if not count:
+            raise SetupError(
+                "--enable-expert-parallel needs a mixture of experts, not a dense model."
+            )
+        if self.num_members > count:
+            raise SetupError(
+                f"--data-parallel-size {self.num_members} exceeds the model's {count} experts."
+            )
+        if self.num_members > 1 and self.num_stages > 1:
+            raise SetupError(
+                "--enable-expert-parallel does not work with --pipeline-parallel-size."
+            )
+
     def _find_obstacle(self, spec: ModelSpec) -> str | None:
         """Why this stage cannot run apart from the others."""
         layers = self.layers(spec)
@@ -94,9 +114,13 @@ class Shard:
         """About the most that any one rank holds, given the bytes of each tensor."""
         by_layer = Counter[int | None]()
         for name, size in sizes.items():
-            by_layer[layer_of(name)] += size
+            by_layer[layer_of(name)] += size // (self.num_members if ".experts." in name else 1)
         largest = max(sum(by_layer[i] for i in shard.layers(spec)) for shard in self.all_ranks)
         return by_layer[None] + largest // self.tensor_size
+
+    def experts_of(self, member: int, count: int) -> slice:
+        """A member's share of so many experts."""
+        return slice(count * member // self.num_members, count * (member + 1) // self.num_members)
 
     def part_of(self, length: int, start: int = 0) -> slice:
         """This tensor shard's part of a range."""

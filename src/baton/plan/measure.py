@@ -30,6 +30,7 @@ class _Limits(Capacity, frozen=True, kw_only=True, forbid_unknown_fields=False):
     speculative_tokens: int
     pipeline_parallel_size: int
     workers_sharing_cores: int = 1
+    workers_sharing_experts: int = 1
 
 
 class _Cache(Struct, frozen=True):
@@ -120,6 +121,11 @@ def _check(workers: list[_Worker]) -> None:
     for worker in workers:
         if worker.status != "serving" or not worker.limits:
             raise SetupError(f"{worker.id} is {worker.status}. Measure when all are serving.")
+        if worker.limits.workers_sharing_experts > 1:
+            raise SetupError(
+                f"{worker.id} has expert parallelism (--enable-expert-parallel), which a plan does "
+                "not model. Measure a worker without it."
+            )
         if worker.limits.pipeline_parallel_size > 1 or worker.limits.speculative_tokens:
             raise SetupError(
                 f"{worker.id} has pipeline stages or speculative decoding, which a plan does not "

@@ -22,7 +22,7 @@ from baton.model.spec import ModelSpec
 from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory, measure_peak
 from baton.runner.gpus import count_gpus
-from baton.runner.preflight import check_draft, check_model
+from baton.runner.preflight import check_draft, check_model, shard_of
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.runner.sizing import count_threads, fit_limits
@@ -56,7 +56,7 @@ def load_runner(
     spec, weights = _open_model(settings, checkpoint, spec, on_progress)
     draft = _open_model(settings, *found, lambda fraction: None) if found else None
     if group:
-        group.start(settings.model_copy(update={"device": str(device)}))
+        group.start(settings.model_copy(update={"device": str(device)}), neighbours.member)
     runner = start_runner(settings, spec, weights, device, draft, group, neighbours)
     if draft:
         draft[1].close()
@@ -93,7 +93,7 @@ def start_runner(
                 "On a GPU, latent attention and recurrent layers run on the slow reference kernels."
             )
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
-        shard = group.shard if group else WHOLE
+        shard = shard_of(settings, member=neighbours.member)
         count = methodcaller("count_bytes", held_dtype, packs_codes=kernels.packs_codes)
         model_bytes = shard.count_bytes(spec, count(weights))
         draft_bytes = sum(count(draft[1]).values()) if draft else 0

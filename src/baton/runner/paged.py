@@ -15,8 +15,10 @@ from baton.errors import SetupError
 from baton.model.adapters import AdapterFiles
 from baton.model.decoder import Decoder
 from baton.runner.batches import BlockTables, Span, make_pass
+from baton.runner.ranks.blame import BusyClock
+from baton.runner.ranks.exchange import ExpertExchange
 from baton.runner.ranks.group import Group
-from baton.runner.ranks.messages import Allocate, PutAdapter, RunBatch
+from baton.runner.ranks.messages import Allocate, EndStep, JoinExchange, PutAdapter, RunBatch
 from baton.runner.stage import Stage, never
 
 _T = TypeVar("_T")
@@ -72,6 +74,22 @@ class PagedModel:
         return PendingStep(
             partial(self.decoder.logits, x, forward), partial(self._group.peers.take_back, x)
         )
+
+    def join_exchange(self, store: str, host: str, clock: BusyClock) -> None:
+        """Connect each rank to the ranks of the other members that have its tensor shard."""
+        if self._group:
+            self._group.tell_all(JoinExchange(store, host))
+        self._stage.exchange = ExpertExchange(self.decoder, store, host, clock)
+
+    def end_step(self) -> float:
+        """Serve any other members until the step ends. Returns the seconds that they added."""
+        if (exchange := self._stage.exchange) is None:
+            return 0.0
+        if self._group:
+            self._group.tell_all(EndStep())
+        exchange.end_step()
+        waited_s, exchange.waited_s = exchange.waited_s, 0.0
+        return waited_s
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """Read an adapter into a slot that no step uses. This runs beside the steps."""

@@ -9,13 +9,16 @@ from baton.model.spec import ModelSpec
 from baton.settings import Settings
 
 
-def shard_of(settings: Settings, rank: int = 0) -> Shard:
-    return Shard(rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
+def shard_of(settings: Settings, rank: int = 0, member: int = 0) -> Shard:
+    sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    return Shard(rank, *sizes, member, settings.num_members)
 
 
 def check_model(settings: Settings, checkpoint: Checkpoint) -> ModelSpec:
     spec = read_config(checkpoint)
     shard_of(settings).check(spec)
+    if settings.enable_expert_parallel:
+        shard_of(settings).check_experts(spec)
     if (settings.max_model_len or 0) > spec.max_positions:
         raise SetupError(
             f"max_model_len ({settings.max_model_len:,}) exceeds the model's "

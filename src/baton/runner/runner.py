@@ -9,14 +9,24 @@ import torch
 from torch import Tensor
 
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.step import Blocks, Failure, NewSeat, Result, Sampling, Slice, Step, Token
+from baton.core.protocol.step import (
+    NO_TOKEN,
+    Blocks,
+    Failure,
+    NewSeat,
+    Result,
+    Sampling,
+    Slice,
+    Step,
+    Token,
+)
 from baton.model.decoder import Decoder
 from baton.runner.batches import BlockTables, Span
 from baton.runner.drafts import Drafter, ModelDrafter, NgramDrafter
 from baton.runner.grammars import Grammars, Mask
 from baton.runner.paged import PagedModel, PendingStep
 from baton.runner.ranks.group import Group
-from baton.runner.sampler import NO_TOKEN, sample
+from baton.runner.sampler import sample
 from baton.runner.seats import SeatState
 from baton.runner.stage import never
 
@@ -76,6 +86,7 @@ class Runner:
         # A table that has fewer layers than the others takes as much memory.
         self.kv_bytes_per_token = self.cache_spec.block_bytes(1) * len(limits.windows)
         self.load_adapter = self._model.load_adapter
+        self.join_exchange = self._model.join_exchange
         self._drafter: Drafter = NgramDrafter()
         if draft_decoder is not None:
             draft_model = PagedModel(
@@ -126,6 +137,11 @@ class Runner:
     ) -> list[Result]:
         tokens = self._sample(forward.finish(), live)
         return [_accept(part, tokens) for part in parts]
+
+    @torch.no_grad()
+    def end_step(self) -> float:
+        """Call this after a step's `finish`. Returns the seconds that went to other workers."""
+        return self._model.end_step() + self.decoder.kernels.withheld_seconds()
 
     def warm_up(self) -> None:
         """Compile every kernel and take the memory of the largest step. It overwrites block 0."""

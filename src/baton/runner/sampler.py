@@ -6,11 +6,8 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from baton.core.protocol.step import Sampling, Token
+from baton.core.protocol.step import NO_TOKEN, Sampling, Token
 from baton.kernels.interface import Backend, SamplingParams
-
-NO_TOKEN = -1
-"""The id that the kernels give for a row whose logits are not finite."""
 
 _MIN_TEMPERATURE = 1e-5  # Below this, sampling is greedy.
 _MIN_TOP_P = 1e-30  # Smaller values would round to zero in float32.

@@ -89,6 +89,7 @@ def fit_limits(
         lookahead=num_stages == 1,
         num_host_blocks=_count_host_blocks(settings, sum(sizes)),
         max_loras=settings.max_loras,
+        num_members=settings.num_members,
         short_context=spec.short_context,
         max_drafts=settings.max_drafts,
         target_step_s=settings.target_itl_ms and settings.target_itl_ms / 1000,

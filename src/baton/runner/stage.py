@@ -16,6 +16,7 @@ from baton.model.decoder import Decoder
 from baton.model.parts.forward import Forward
 from baton.runner.pool import KVPool
 from baton.runner.ranks.collectives import Collectives
+from baton.runner.ranks.exchange import ExpertExchange
 from baton.runner.rollback import Drafted, Rollback
 
 
@@ -46,6 +47,7 @@ class Stage:
     def __init__(self, decoder: Decoder, spec: CacheSpec, limits: Limits, num_blocks: int) -> None:
         self._decoder, self._kernels = decoder, decoder.kernels
         self.pool = KVPool(self._kernels, spec, limits, num_blocks)
+        self.exchange: ExpertExchange | None = None  # once its group has formed
         self._has_state = spec.state_bytes > 0
         self._rollback = Rollback(self._kernels, self.pool.memory)
         self._is_abandoned: Callable[[], bool] = never  # of the pass that is running
@@ -103,6 +105,7 @@ class Stage:
             state=self._kernels.plan_state(batch, memory) if self._has_state else None,
             draft_rows=self._rollback.prepare(batch, work.drafted) if has_drafts else None,
             adapter_rows=[(s, rows_of([v.adapter_slot == s for v in variants])) for s in slots],
+            exchange=self.exchange,
             is_abandoned=self._is_abandoned,
             long_rows=rows_of(are_long) if any(are_long) else None,
         )

@@ -17,19 +17,23 @@ from baton.core.engine.preparation import MAX_COMPILING
 from baton.core.protocol.events import (
     AbandonStep,
     AdapterLoaded,
+    CheckStep,
     CloseReader,
     CompileGrammar,
+    ConnectGroup,
     CopyDone,
     DropGrammar,
     EngineEffect,
     ExpectReads,
     GrammarCompiled,
+    GroupConnected,
     Launch,
     LoadAdapter,
     OpenReader,
     ReadKV,
     RestoreKV,
     StepDone,
+    StepStalled,
     StoreKV,
 )
 from baton.core.protocol.messages import Hello, Role
@@ -37,10 +41,13 @@ from baton.core.protocol.step import Result, Step
 from baton.errors import SetupError
 from baton.runner.grammars import compile_grammar
 from baton.runner.paged import PendingStep
+from baton.runner.ranks.blame import BusyClock
 from baton.runner.ranks.collectives import RankLost
+from baton.runner.ranks.exchange import MemberLost
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.server.driver import EngineDriver
+from baton.server.membership import Membership
 from baton.server.transfers import Transfers
 from baton.settings import Settings
 
@@ -60,6 +67,7 @@ class EngineShell:
         step_thread: Executor,
         group: Group | None,
         transfers: Transfers,
+        membership: Membership | None,
     ) -> None:
         self.engine = Engine(
             role,
@@ -80,7 +88,9 @@ class EngineShell:
         self._runner = runner
         self._vocabulary = vocabulary
         self._group = group
-        self._working = group.working if group else nullcontext
+        self._membership = membership
+        self._clock = group.step_clock if group else BusyClock()
+        self._has_lost_member = False
         self._step_thread = step_thread
         self._copy_thread = ThreadPoolExecutor(1, "copy")
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING, "grammar")
@@ -92,6 +102,8 @@ class EngineShell:
         if group:
             failure = asyncio.wrap_future(group.failure)
             failure.add_done_callback(lambda _: self.driver.stop(failure.result()))
+        if membership:
+            self.driver.feed(membership.joining)
 
     def _perform(self, effect: EngineEffect) -> None:
         match effect:
@@ -99,6 +111,11 @@ class EngineShell:
                 self._step_thread.submit(self._guard, self._begin, effect.step)
             case AbandonStep():
                 self._abandoned.add(effect.id)
+            case ConnectGroup():
+                self._step_thread.submit(self._guard, self._connect, effect.store)
+            case CheckStep():
+                is_busy = self._clock.busy_s > 0 or (self._group and self._group.has_busy_follower)
+                self._loop.call_soon(self.driver.feed, StepStalled(is_waiting=not is_busy))
             case StoreKV() | RestoreKV():
                 self._copy_thread.submit(self._guard, self._copy, effect)
             case ExpectReads() | OpenReader() | ReadKV() | CloseReader():
@@ -112,9 +129,17 @@ class EngineShell:
             case _:
                 assert_never(effect)
 
+    def _connect(self, store: str) -> None:
+        assert self._membership is not None
+        with self._clock.running():
+            self._runner.join_exchange(store, self._membership.host, self._clock)
+        self._loop.call_soon_threadsafe(self.driver.feed, GroupConnected())
+
     def _begin(self, step: Step) -> None:
+        if self._has_lost_member:
+            return  # The step before this one will never end.
         began_at = time.monotonic()
-        with self._working():
+        with self._clock.running():
             pending = self._runner.begin(step, lambda: step.id in self._abandoned)
         finish = partial(self._finish, step.id, pending, began_at)
         if self._wait_thread:
@@ -127,9 +152,9 @@ class EngineShell:
         self._step_thread.submit(self._guard, finish)
 
     def _finish(self, id: int, pending: PendingStep[list[Result]], began_at: float) -> None:
-        with self._working():
+        with self._clock.running():
             results = pending.finish()
-        withheld_s = self._runner.decoder.kernels.withheld_seconds()
+            withheld_s = self._runner.end_step()
         duration_s = time.monotonic() - began_at
         done = StepDone(results, duration_s, core_share=max(0.01, 1 - withheld_s / duration_s))
         self._loop.call_soon_threadsafe(self._end_step, id, done)
@@ -167,6 +192,9 @@ class EngineShell:
         """Do work on a thread, and stop the worker if it fails."""
         try:
             work(*arguments)
+        except MemberLost:
+            self._has_lost_member = True
+            self._loop.call_soon_threadsafe(self.driver.feed, StepStalled(is_waiting=True))
         except RankLost as error:
             assert self._group is not None
             self._group.explain(error)

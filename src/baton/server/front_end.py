@@ -100,8 +100,11 @@ async def run_until_stopped(
     drivers: Sequence[EngineDriver | RouterDriver], settings: Settings
 ) -> None:
     """SIGTERM gives requests the shutdown timeout to finish; Ctrl-C ends them at once."""
+    is_draining = False
 
     def drain(timeout_s: float) -> None:
+        nonlocal is_draining
+        is_draining = True
         for driver in drivers:
             driver.feed(Drain(timeout_s))
 
@@ -113,3 +116,5 @@ async def run_until_stopped(
     for exited in asyncio.as_completed([driver.exited for driver in drivers]):
         if problem := await exited:
             raise SetupError(problem)
+        if not is_draining:  # The engine has drained with its group, and its router must follow.
+            drain(settings.shutdown_timeout)

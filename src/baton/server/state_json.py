@@ -124,5 +124,6 @@ def _render_limits(limits: Limits, timeouts: Timeouts) -> dict[str, Any]:
         "target_itl_ms": limits.target_step_s and 1000 * limits.target_step_s,
         "speculative_tokens": limits.max_drafts,
         "pipeline_parallel_size": limits.pipeline_parallel_size,
+        "workers_sharing_experts": limits.num_members,
         "workers_sharing_cores": limits.num_sharing,
     }

@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.api.served import ServedModel
 from baton.core.engine.audit import check_seats
 from baton.core.protocol.events import AddWorker
@@ -25,6 +27,7 @@ from baton.runner.runner import Runner
 from baton.server.driver import EngineDriver, RouterDriver, make_hello
 from baton.server.engine_shell import EngineShell
 from baton.server.front_end import front_end
+from baton.server.membership import Membership
 from baton.server.router_shell import RouterShell
 from baton.server.transfers import Transfers
 from baton.settings import Settings
@@ -74,12 +77,16 @@ async def open_worker(
         stack.callback(transfers.close)
         fingerprint |= model.fingerprint | {"KV transport": settings.kv_transport}
         hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
+        membership = None
+        if settings.num_members > 1:
+            membership = Membership(id, neighbours, runner)
+            hello = replace(hello, group=membership.group_name)
         vocabulary = model.tokenizer.grammar_vocabulary
         if role == "decode":  # Building it holds the GIL, which would stall every stream later.
             with suppress(ValueError):  # Then the model is served without grammars.
                 vocabulary()
         engine = EngineShell(
-            role, hello, settings, runner, vocabulary, step_thread, group, transfers
+            role, hello, settings, runner, vocabulary, step_thread, group, transfers, membership
         )
         front = RouterShell(
             make_hello(id, settings, fingerprint),
@@ -108,7 +115,7 @@ def _load(
     address: tuple[str, int],
 ) -> tuple[Runner, dict[str, str], Transfers]:
     try:
-        with group.working() if group else nullcontext():
+        with group.step_clock.running() if group else nullcontext():
             runner, fingerprint = load_runner(settings, checkpoint, on_progress, group, neighbours)
             transfers = Transfers(settings, runner.pool, address, group)
     except RankLost as error:

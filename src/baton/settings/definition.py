@@ -258,6 +258,12 @@ class Settings(BaseModel):
     pipeline_parallel_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
         "Scale", 1, "Into how many stages a worker splits the layers."
     )
+    data_parallel_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
+        "Scale", 1, "Each worker becomes so many, with their own requests and KV pools."
+    )
+    enable_expert_parallel: bool = _setting(
+        "Scale", False, "Those data-parallel workers divide the experts, and keep step as a group."
+    )
     max_loras: Annotated[int, Field(ge=1, le=1024)] = _setting(
         "Scale", 4, "LoRA adapters that a worker runs at once; requests for others wait."
     )
@@ -271,6 +277,11 @@ class Settings(BaseModel):
     @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def num_members(self) -> int:
+        """The size of the group that shares experts. An ordinary worker is a group of one."""
+        return self.data_parallel_size if self.enable_expert_parallel else 1
 
     @property
     def max_drafts(self) -> int:

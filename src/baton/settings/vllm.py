@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size"}
 SHORT_FLAGS |= {"-q": "--quantization", "-sc": "--speculative-config"}
+SHORT_FLAGS |= {"-dp": "--data-parallel-size", "-ep": "--enable-expert-parallel"}
 
 _ALWAYS_ON = (
     *("enable_prefix_caching", "enable_chunked_prefill", "enable_auto_tool_choice", "enable_lora"),

@@ -18,6 +18,7 @@ from baton.sim.checks import (
 )
 from baton.sim.clients import Clients
 from baton.sim.fairness import FairnessCheck
+from baton.sim.groups import Groups, KeepingStepCheck
 from baton.sim.network import Network
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.scenario import Scenario, WorkerTraits, draw_worker
@@ -37,6 +38,7 @@ class Cluster:
         self._traits: dict[str, WorkerTraits] = {}  # of each worker's present boot
         self._pids = count(1)
         self._pools: dict[bytes, WorkerProcess] = {}
+        self.groups = Groups(scenario)
         self._common_checks = [] if scenario.faults else [check_no_timer_acts]
         for spec in scenario.workers:
             self._boot(spec, spec.role)
@@ -48,11 +50,16 @@ class Cluster:
 
     def is_settled(self) -> bool:
         """Whether every worker is alive and awake, and every gateway has heard from it."""
-        return all(p.is_alive and not p.is_frozen for p in self.processes) and all(
-            worker.status == "serving" and worker.link.hello is self.workers[url].hello
-            for gateway in self.gateways
-            if isinstance(gateway.machine, Router)
-            for url, worker in gateway.machine.workers.items()
+        is_whole = all(map(self.groups.is_whole, self.workers.values()))
+        return (
+            is_whole
+            and all(p.is_alive and not p.is_frozen for p in self.processes)
+            and all(
+                worker.status == "serving" and worker.link.hello is self.workers[url].hello
+                for gateway in self.gateways
+                if isinstance(gateway.machine, Router)
+                for url, worker in gateway.machine.workers.items()
+            )
         )
 
     def introduce(self, gateway: Process, name: str) -> None:
@@ -68,6 +75,7 @@ class Cluster:
             fingerprint={"weights": str(spec.weights)} if spec else {},
             peer_timeout_s=self.scenario.timeouts.peer_s,
             limits=spec.limits if spec else None,
+            group=spec.group[0] if spec and spec.group else None,
         )
 
     def _boot(self, traits: WorkerTraits, role: Role) -> None:
@@ -77,10 +85,13 @@ class Cluster:
         world, hello = self.world, self._hello(spec.name, spec)
         world.note(spec.name, f"starts as {role} with {spec.limits}")
         timeouts = self.scenario.timeouts
-        worker = WorkerProcess(spec, model, role, hello, timeouts, world, self.network, self._pools)
+        worker = WorkerProcess(
+            spec, model, role, hello, timeouts, world, self.network, self._pools, self.groups
+        )
         worker.observers += [check_books, check_memory, check_load_slot_waits]
         worker.observers += [check_fetches_need_a_serving_prefill_worker, FairnessCheck()]
         worker.observers += [check_only_stuck_workers_exit, *self._common_checks]
+        worker.observers += [self.groups.check_blame, KeepingStepCheck()] * bool(spec.group)
         self.clients.booted.append(spec)
         worker.on_poison = self.clients.count_poison_death
         worker.on_death = lambda: world.after(
@@ -93,7 +104,8 @@ class Cluster:
     def _restart(self, dead: WorkerProcess) -> None:
         scenario, spec = self.scenario, self.next_specs.pop(dead.name, self._traits[dead.name])
         if scenario.restarts_differ:
-            spec = draw_worker(self.world.random, spec.name, spec.role, scenario.num_weights)
+            other = draw_worker(self.world.random, spec.name, spec.role, scenario.num_weights)
+            spec = replace(other, group=spec.group, weights=spec.weights) if spec.group else other
         self._boot(spec, dead.engine.role)
 
     def _open_gateway(self, index: int, home: str | None) -> Process:

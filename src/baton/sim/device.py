@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.step import NO_BLOCK, Adapter, Blocks, NewSeat, Result, Slice, Step, Token
+from baton.core.protocol.step import (
+    NO_BLOCK,
+    NO_TOKEN,
+    Adapter,
+    Blocks,
+    NewSeat,
+    Result,
+    Slice,
+    Step,
+    Token,
+)
 from baton.sim.model import VOCAB_SIZE, Model, Sequence
 from baton.sim.world import Violation
 
@@ -54,7 +64,7 @@ class Device:
 
     def _take_seats(self, step: Step) -> None:
         seats = [s.seat for s in step.slices]
-        if len(set(seats)) < len(seats) or max(seats) >= len(self._seats):
+        if len(set(seats)) < len(seats) or max(seats, default=0) >= len(self._seats):
             raise Violation(f"a step uses seats {seats}, of {len(self._seats)}")
         for seat in step.released:
             self._seats[seat] = None
@@ -77,7 +87,8 @@ class Device:
         is_deferred = s.samples and _lacks_mask(seat, step_id)
         sampling = new.sampling if s.samples and not is_deferred else None
         variant = self._model.identify(adapter, new.is_long)
-        sequence = self._load(s.blocks, variant, start, self._first_state(s, start))
+        following = seat.tokens[1 : start + 1]
+        sequence = self._load(s.blocks, variant, start, self._first_state(s, start), following)
         states = {start: sequence.state}  # by position
         for token in seat.tokens[start : start + s.num_tokens - is_deferred]:
             sequence.advance(token)
@@ -90,12 +101,13 @@ class Device:
             self.write(table, start, kv[start:])
 
         def read_back(position: int) -> Sequence:
-            return self._load(s.blocks, variant, position, states[position])
+            return self._load(s.blocks, variant, position, states[position], following)
 
         positions = range(start + 1, start + 1 + s.num_prompt_logprobs)
         logprobs = tuple(read_back(at).score(seat.tokens[at]) for at in positions)
         if sampling is None:
             self._keep_states(s, states, end)
+            self._run_drafter(s, seat, start, end)
             return Result(prompt_logprobs=logprobs, is_deferred=is_deferred)
         sampled = [read_back(end).draw(sampling)]
         for draft in drafts:
@@ -104,12 +116,30 @@ class Device:
             sampled.append(read_back(end + len(sampled)).draw(sampling))
         self._keep_states(s, states, end + len(sampled) - 1)
         seat.tokens += sampled
+        self._run_drafter(s, seat, start, end + len(sampled) - 1)
         seat.has_ended = sampled[-1] in new.stop_ids
         return Result(tuple(map(Token, sampled)), len(drafts), logprobs)
 
-    def _load(self, blocks: Blocks, variant: int, position: int, state: list[int]) -> Sequence:
+    def _load(
+        self, blocks: Blocks, variant: int, position: int, state: list[int], following: list[int]
+    ) -> Sequence:
         kv = [self.read(table, 0, position) for table in blocks.tables]
+        kv[0][: len(following)] = self._mix(kv[0], following)
         return Sequence(self._model, variant, kv, state)
+
+    def _run_drafter(self, s: Slice, seat: _Seat, start: int, end: int) -> None:
+        following = [*seat.tokens, NO_TOKEN][start + 1 : end + 1]
+        table = s.blocks.tables[0]
+        self.write(table, start, self._mix(self.read(table, start, end), following))
+
+    def _mix(self, kv: list[int], following: list[int]) -> list[int]:
+        """A drafter's KV stands here as each position's next token, mixed into the first table.
+
+        Mixing the same tokens in again undoes that, so other next tokens show as a wrong output.
+        """
+        if not self._model.has_drafter:
+            return kv[: len(following)]
+        return [value ^ token for value, token in zip(kv, following, strict=False)]
 
     def _first_state(self, s: Slice, start: int) -> list[int]:
         source = {at.position: at.blocks for at in s.snapshots}.get(start, s.blocks.state)

@@ -21,6 +21,7 @@ class Model:
     state_size: int = 0  # the integers in its recurrent state
     short_context: int | None = None  # with long rope
     weights: int = 0  # Models with different numbers give different tokens.
+    has_drafter: bool = False  # Its KV at each position depends on the next token.
 
     def identify(self, adapter: Adapter | None, is_long: bool) -> int:
         return 1000 * is_long + 100 * self.weights + (int(adapter.digest) if adapter else 0)

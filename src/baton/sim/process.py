@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -14,9 +14,11 @@ from baton.core.engine.sharing import MAX_WEIGHT, share_of
 from baton.core.protocol.events import (
     AbandonStep,
     AdapterLoaded,
+    CheckStep,
     Close,
     CloseReader,
     CompileGrammar,
+    ConnectGroup,
     Copy,
     CopyDone,
     Dial,
@@ -24,6 +26,8 @@ from baton.core.protocol.events import (
     Effect,
     Exit,
     GrammarCompiled,
+    GroupConnected,
+    JoinGroup,
     Launch,
     LoadAdapter,
     OpenReader,
@@ -31,11 +35,12 @@ from baton.core.protocol.events import (
     RestoreKV,
     Send,
     StepDone,
+    StepStalled,
     StoreKV,
     Tick,
 )
 from baton.core.protocol.limits import Timeouts
-from baton.core.protocol.messages import Hello, Role
+from baton.core.protocol.messages import Hello, Member, Role
 from baton.core.protocol.step import Step
 from baton.core.router.router import Router
 from baton.sim.device import Device
@@ -45,6 +50,9 @@ from baton.sim.reads import Reader
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, WorkerTraits
 from baton.sim.trace import describe
 from baton.sim.world import Action, Violation, World
+
+if TYPE_CHECKING:
+    from baton.sim.groups import Groups
 
 _LAYER_S = 0.003  # An abandoned step stops at the end of its present layer.
 _STEP_DECODER = msgpack.Decoder(Step)
@@ -62,6 +70,7 @@ class Process:
         self.ends: dict[str, End] = {}
         self.is_alive = True
         self.is_silent = False
+        self.has_exited = False  # by its own decision
         self.observers: list[Observer] = []  # They see each event with its effects.
         self.on_death: Action = lambda: None
         self._world = world
@@ -81,6 +90,9 @@ class Process:
         elif self.is_alive:
             action()
 
+    def run_soon(self, action: Action) -> None:
+        self._world.after(0, lambda: self.run(action))
+
     def feed(self, event: Any, not_before: float = -1e18) -> None:
         world = self._world
         world.num_events += 1
@@ -95,6 +107,7 @@ class Process:
         for observe in self.observers:
             observe(self, event, effects)
         if any(isinstance(effect, Exit) for effect in effects):
+            self.has_exited = True
             self.kill()
         self._arm_timer()
         world.after_event()
@@ -153,6 +166,7 @@ class WorkerProcess(Process):
         world: World,
         network: Network,
         pools: dict[bytes, "WorkerProcess"],
+        groups: "Groups",
     ) -> None:
         """`pools` has every worker that has booted, by the description of its pool."""
         timeouts = replace(timeouts, step_s=spec.step_timeout_s or timeouts.step_s)
@@ -171,8 +185,16 @@ class WorkerProcess(Process):
         self._abandoned: set[int] = set()
         self._copies_end_at = 0.0
         self._core_share = 1.0  # of the step that runs
+        self._groups = groups
+        self._is_waiting = False  # Its step has reached the exchange with its group.
         if problem := check_seats(spec.limits, self.device.seat_buffers):
             raise Violation(f"{self.name} cannot start: {problem}")
+        if spec.group:
+            rank = spec.group.index(self.name)
+            member = Member(
+                id=self.name, rank=rank, layout="", store=None if rank else hello.boot_id
+            )
+            self.run_soon(lambda: self.feed(JoinGroup(member, spec.group)))
 
     def _carry_out(self, effect: Effect) -> None:
         world, device = self._world, self.device
@@ -189,6 +211,10 @@ class WorkerProcess(Process):
                     and running.step.id == effect.id
                 ):
                     self._end_step_after(_LAYER_S, running)
+            case ConnectGroup():
+                self._groups.connect(self, effect.store, lambda: self.feed(GroupConnected()))
+            case CheckStep():
+                self.run_soon(lambda: self.feed(StepStalled(self._is_waiting)))
             case OpenReader():
                 self.reader.sources[effect.link] = self._pools[effect.description]
             case ReadKV():
@@ -236,21 +262,28 @@ class WorkerProcess(Process):
 
     def _end_step_after(self, seconds: float, launch: Launch) -> None:
         began_at = self._world.now
-        self._world.after(seconds, lambda: self.run(lambda: self._end_step(launch, began_at)))
+        self._world.after(seconds, lambda: self.run(lambda: self._exchange(launch, began_at)))
 
-    def _end_step(self, launch: Launch, began_at: float) -> None:
-        if self.is_stuck or not self._step_jobs or self._step_jobs[0] is not launch:
-            return  # It never ends, or it was abandoned and has ended already.
-        step = launch.step
-        if step.id in self._abandoned:
-            self._abandoned.remove(step.id)
-            done = StepDone(self.device.abandon(step), 0)
-        elif self.device.computes(step, POISON):
+    def _exchange(self, launch: Launch, began_at: float) -> None:
+        """The worker has done its own part of the step. In a group, it now waits for the others."""
+        is_over = self._is_waiting or not self._step_jobs or self._step_jobs[0] is not launch
+        if self.is_stuck or is_over:
+            return  # It never ends, or it was abandoned and has got here already.
+        if launch.step.id not in self._abandoned and self.device.computes(launch.step, POISON):
             self.on_poison()
             self.kill()
             return
-        else:  # A step that spans a freeze is measured as long, as it is on a real clock.
-            done = StepDone(self.device.run(step), self._world.now - began_at, self._core_share)
+        # A step that spans a freeze is measured as long, as it is on a real clock.
+        self._is_waiting, own_s = True, self._world.now - began_at
+        self._groups.exchange(self, launch.step, lambda: self._end_step(launch, own_s))
+
+    def _end_step(self, launch: Launch, own_s: float) -> None:
+        step, self._is_waiting = launch.step, False
+        if step.id in self._abandoned:
+            self._abandoned.remove(step.id)
+            done = StepDone(self.device.abandon(step), 0)
+        else:
+            done = StepDone(self.device.run(step), own_s, self._core_share)
         self.in_flight.remove(launch)
         self._step_jobs.popleft()
         self._begin_step()

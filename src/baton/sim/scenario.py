@@ -1,5 +1,6 @@
 """What a seed draws: a topology, tiny limits, a workload and a mix of trouble."""
 
+import dataclasses
 import random
 from dataclasses import dataclass
 
@@ -51,6 +52,7 @@ class WorkerTraits:
     weights: int = 0  # Workers with different numbers give different tokens.
     blocks_per_snapshot: int = 2  # the snapshot interval, if the model has recurrent state
     snapshots_per_handoff: int = 1  # A handoff includes one in so many of those snapshots.
+    group: tuple[str, ...] = ()  # the names of the workers that keep step, its own included
 
     def limits_for(self, model: Model) -> Limits:
         """`limits` describes a pool for one group of layers, which grows by the other groups."""
@@ -61,6 +63,8 @@ class WorkerTraits:
             limits,
             num_blocks=limits.num_blocks * len(model.windows) + 2 * state_blocks,
             num_host_blocks=limits.num_host_blocks * len(model.windows),
+            num_members=len(self.group) or 1,
+            has_drafter=model.has_drafter,
             short_context=model.short_context,
             windows=model.windows,
             state_blocks=state_blocks,
@@ -122,7 +126,9 @@ def draw_scenario(seed: int) -> Scenario:
         step_s=rng.choice([1.0, 3.0]),
         shutdown_s=rng.choice([0.05, 1.0]) if has_faults else LONG_S,
     )
-    model = _draw_model(rng)
+    extras = random.Random(f"extras {seed}")
+    workers = _form_groups(extras, workers)
+    model = dataclasses.replace(_draw_model(rng), has_drafter=extras.random() < 0.3)
     return Scenario(
         seed=seed,
         workers=workers,
@@ -137,6 +143,19 @@ def draw_scenario(seed: int) -> Scenario:
         num_weights=num_weights,
         model=model,
     )
+
+
+def _form_groups(rng: random.Random, workers: list[WorkerTraits]) -> list[WorkerTraits]:
+    """In a third of the clusters, some workers get one or two others that share their experts."""
+    formed, odds = [], rng.choice([0, 0, 0.6])
+    for first in workers:
+        if rng.random() >= odds:
+            formed.append(first)
+            continue
+        names = (first.name, *(first.name + letter for letter in "bc"[: rng.randint(1, 2)]))
+        members = [first, *(draw_worker(rng, name, first.role, 1) for name in names[1:])]
+        formed += [dataclasses.replace(m, group=names, weights=first.weights) for m in members]
+    return formed
 
 
 def _draw_model(rng: random.Random) -> Model:

@@ -142,7 +142,12 @@ class Troubles:
         cluster, gateway = self._cluster, self._cluster.gateways[0]
         if name := self._spare_worker():
             gateway.run(lambda: gateway.feed(RemoveWorker(name)))
-            self._mend(lambda: gateway.run(lambda: cluster.introduce(gateway, name)), 1.0)
+
+            def bring_back() -> None:
+                for member in cluster.workers[name].spec.group or [name]:
+                    cluster.introduce(gateway, member)
+
+            self._mend(lambda: gateway.run(bring_back), 1.0)
 
     def switch(self) -> None:
         if name := self._spare_worker():
@@ -183,7 +188,8 @@ class Troubles:
         )
 
     def _spare_worker(self) -> str | None:
-        return self._random.choice(list(self._cluster.workers)[1:] or [""]) or None
+        num_kept = len(self._cluster.scenario.workers[0].group) or 1
+        return self._random.choice(list(self._cluster.workers)[num_kept:] or [""]) or None
 
     def _target(self) -> tuple[Process, str | None]:
         """A gateway, and the one worker that is meant, if not all of them."""

@@ -19,6 +19,7 @@ from operator import attrgetter
 
 from baton.core.engine.costs import FIRST_ROWS, StepCosts, Terms, expect_result, terms_of
 from baton.core.engine.kv_cache import KVCache
+from baton.core.engine.lockstep import Lockstep
 from baton.core.engine.request import Request, RequestTable
 from baton.core.engine.sharing import MAX_STRETCH, MAX_WEIGHT, share_of, weigh_streams
 from baton.core.protocol.context import Context
@@ -66,17 +67,24 @@ class Batcher:
         table: RequestTable,
         cache: KVCache,
         costs: StepCosts,
+        lockstep: Lockstep,
     ) -> None:
         self._context = context
         self._limits = limits
         self._cache = cache
         self._costs = costs
+        self._lockstep = lockstep
         # Costs are in seconds on all cores, and other workers may leave a step only some of those.
-        least_share = share_of(limits, 1, others_weight=MAX_WEIGHT)
+        # A group's step may take as long as those of all its members together.
+        least_share = share_of(limits, 1, others_weight=MAX_WEIGHT) / limits.num_members
         self._longest_step_s = min(_TIMEOUT_SHARE, least_share / 2) * timeouts.step_s
         self._holders = table.holders
         self._running = table.in_phase[Phase.RUNNING]
         self._receiving = table.in_phase[Phase.RECEIVING]
+
+    @property
+    def has_streams(self) -> bool:
+        return any(request.awaits_tokens for request in self._running)
 
     def plan(self) -> dict[Request, Slice]:
         """The slices of the next step, with blocks for their rows. Empty if nothing can advance."""
@@ -163,7 +171,7 @@ class Batcher:
         target_s = self._limits.target_step_s
         if target_s is None and not any(request.has_prompt_left for request in requests):
             return math.inf
-        if not any(request.awaits_tokens for request in self._running):
+        if not (self.has_streams or self._lockstep.others_stream):
             return math.inf
         base_s = self._costs.predict(base)
         if target_s is None:

@@ -8,6 +8,7 @@ from baton.core.engine.blocks import BlockPool
 from baton.core.engine.costs import StepCosts
 from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.kv_cache import KVCache
+from baton.core.engine.lockstep import Lockstep
 from baton.core.engine.preparation import Preparation
 from baton.core.engine.reads import Reads
 from baton.core.engine.receiver import Receiver
@@ -25,6 +26,8 @@ from baton.core.protocol.events import (
     EngineEvent,
     Exit,
     GrammarCompiled,
+    GroupConnected,
+    JoinGroup,
     LinkDown,
     LinkUp,
     OpenReader,
@@ -32,6 +35,7 @@ from baton.core.protocol.events import (
     Received,
     SharedEffect,
     StepDone,
+    StepStalled,
     Tick,
 )
 from baton.core.protocol.limits import Limits, Timeouts
@@ -45,8 +49,11 @@ from baton.core.protocol.messages import (
     Fetch,
     Finished,
     Flush,
+    GroupEnded,
     Heartbeat,
     Inspect,
+    Member,
+    MemberState,
     Message,
     Offer,
     Outcome,
@@ -85,26 +92,35 @@ class Engine:
         self.costs = costs or StepCosts()
         self.table = table = RequestTable(context)
         pool = BlockPool(limits)
-        self.in_flight = in_flight = InFlight(context, timeouts, pool)
+        self.in_flight = in_flight = InFlight(context, limits, timeouts, pool)
         self.cache = cache = KVCache(context, limits, pool, in_flight, counters)
-        self.links = Links(self.context, timeouts, self._heartbeat, self._receive, self._link_lost)
+        self.links = Links(
+            context, timeouts, self._heartbeat, self._receive, self._link_lost, self._link_up
+        )
+        self.lockstep = Lockstep(context, limits, timeouts, in_flight, self.links, self._drain)
         self.sender = Sender(context, limits, table, cache, in_flight, kv_bytes_per_token)
         self.reads = reads = Reads(context, limits, timeouts, pool, in_flight, self.links)
         self.receiver = receiver = Receiver(
             context, limits, timeouts, table, cache, reads, self.links, counters, self._requeue
         )
         self.preparation = preparation = Preparation(context, limits, table, pool.adapters)
-        batcher = Batcher(context, limits, timeouts, table, cache, self.costs)
+        self._batcher = batcher = Batcher(
+            context, limits, timeouts, table, cache, self.costs, self.lockstep
+        )
         self.scheduler = Scheduler(
             context, limits, table, cache, in_flight, batcher, receiver, preparation, counters
         )
         self._pool_info = PoolInfo(pool_description)
-        self._draining = False
+        self._draining = self._has_given_up = False
         self._newest_ids: dict[str, int] = {}  # by link
 
     @property
     def status(self) -> Status:
-        return "draining" if self._draining else "paused" if self.is_paused else "serving"
+        if self._draining:
+            return "draining"
+        if not self.lockstep.is_formed:
+            return "starting"
+        return "paused" if self.is_paused else "serving"
 
     def handle(self, event: EngineEvent, now: float) -> list[SharedEffect | EngineEffect]:
         self.context.set_time(now)
@@ -123,14 +139,27 @@ class Engine:
             case AdapterLoaded():
                 for request in self.preparation.end_load(event.slot, has_failed=event.has_failed):
                     self.scheduler.finish(request, outcomes.ADAPTER_FAILED)
+            case JoinGroup():
+                self.lockstep.join(event)
+            case GroupConnected():
+                self.lockstep.finish_forming()
+            case StepStalled():
+                self.lockstep.judge_stall(is_waiting=event.is_waiting)
             case Tick():
                 self.context.deadlines.expire(now)
             case Drain():
                 self._drain(event.timeout_s)
             case _:
                 assert_never(event)
-        if not self.is_paused:
+        if self.lockstep.is_formed and not self.is_paused:
             self.scheduler.advance()
+        if self.limits.num_members > 1:
+            self.lockstep.keep_step()
+            self.lockstep.announce(
+                has_streams=self._batcher.has_streams and not self.is_paused,
+                is_draining=self._draining,
+                is_drained=self._draining and not self.table,
+            )
         self.preparation.start_compiles()  # It looks at the queue, so it comes after admission.
         self.sender.offer_computed()
         waiting = self.table.in_phase[Phase.WAITING]
@@ -138,7 +167,7 @@ class Engine:
         if not self.table:
             if not was_idle:
                 self.links.beat()  # Gateways would otherwise route by a load that is gone.
-            if self._draining:
+            if self._draining and (self._has_given_up or self.lockstep.others_are_drained):
                 self.context.emit(Exit())
         return self.context.take_effects()
 
@@ -170,6 +199,8 @@ class Engine:
                     self.receiver.fail(handoff, message.outcome.message or "it ended early")
             case Heartbeat():
                 self.receiver.check_known(link, message)
+            case Member() | MemberState() | GroupEnded():
+                self.lockstep.receive(link, message)
             case Call():
                 self.context.send(link, self._answer(message))
 
@@ -236,6 +267,7 @@ class Engine:
             adapter=fetch.adapter,
             room=fetch.room,
             is_long=fetch.is_long,
+            next_token=fetch.next_token,
             num_offered=fetch.start,
             wanted_from=tuple([max(fetch.start, start) for start in windows]),
         )
@@ -294,18 +326,24 @@ class Engine:
     def _heartbeat(self, link: str) -> Heartbeat:
         owned = self.table.on_link(link) if link in self._newest_ids else []
         fetches, load = [request for request in owned if request.is_fetch], self.table.work
+        # A member of a group may wait a peer timeout longer, and is not judged by the others.
+        grace_s = self.timeouts.peer_s * (self.limits.num_members > 1)
         return Heartbeat(
             role=self.role,
             status=self.status,
             load=load,
             load_of_others=load - sum(fetch.work for fetch in fetches),
-            step_age_s=self.in_flight.step_age_s,
-            step_timeout_s=self.timeouts.step_s,
+            step_age_s=0 if link in self.lockstep.members else self.in_flight.step_age_s,
+            step_timeout_s=self.timeouts.step_s + grace_s,
             handoffs=tuple(fetch.id for fetch in fetches),
             newest_id=self._newest_ids.get(link, 0),
         )
 
+    def _link_up(self, link: Link) -> None:
+        self.lockstep.greet(link)
+
     def _link_lost(self, link: Link) -> None:
+        self.lockstep.lose(link)
         self._newest_ids.pop(link.name, None)
         for request in self.table.on_link(link.name):
             self.scheduler.finish(request, _OWNER_LEFT)
@@ -346,6 +384,7 @@ class Engine:
 
     def _drain(self, timeout_s: float) -> None:
         def give_up() -> None:
+            self._has_given_up = True
             for request in self.table:
                 self.scheduler.finish(request, outcomes.SHUTTING_DOWN)
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from baton.core.engine.blocks import Allocation, BlockPool
 from baton.core.engine.request import Request
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import AbandonStep, EngineEffect, Exit, Launch
-from baton.core.protocol.limits import Timeouts
-from baton.core.protocol.step import NewSeat, Result, Slice, Step
+from baton.core.protocol.events import AbandonStep, CheckStep, EngineEffect, Exit, Launch
+from baton.core.protocol.limits import Limits, Timeouts
+from baton.core.protocol.step import NO_TOKEN, NewSeat, Result, Slice, Step
 
 
 class CopyKind(Enum):
@@ -43,10 +43,14 @@ class CopyWork(Work, frozen=True):
 
 
 class InFlight:
-    def __init__(self, context: Context[EngineEffect], timeouts: Timeouts, pool: BlockPool) -> None:
+    def __init__(
+        self, context: Context[EngineEffect], limits: Limits, timeouts: Timeouts, pool: BlockPool
+    ) -> None:
+        self.num_launched = 0
         self.steps: deque[tuple[Step, list[Work]]] = deque()
         self.copies: dict[int, CopyWork] = {}  # by id
         self._context = context
+        self._is_in_group = limits.num_members > 1
         self._timeouts = timeouts
         self._pool = pool
         self._occupants: dict[int, Allocation] = {}  # of the seats, as the runner knows them
@@ -82,6 +86,7 @@ class InFlight:
             core_weight=core_weight,
         )
         self.steps.append((step, parts))
+        self.num_launched += 1
         self._context.emit(Launch(step))
         if len(self.steps) == 1:
             self._step_began_s = self._context.awake_s
@@ -146,7 +151,7 @@ class InFlight:
         """Restart the watchdog for steps or for local copies. It times only the oldest of them.
 
         Work that is overdue may still write to its blocks, so they cannot be given to another
-        request. The worker exits instead.
+        request. The worker exits instead. In a group, it first finds out whose fault that is.
         """
         context = self._context
         context.deadlines.clear((kind, None))
@@ -154,7 +159,8 @@ class InFlight:
             return
         timeout_s = self._timeouts.step_s
         stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).", is_stuck=True)
-        context.watch(timeout_s, (kind, None), lambda: context.emit(stuck))
+        effect = CheckStep() if kind == "step" and self._is_in_group else stuck
+        context.watch(timeout_s, (kind, None), lambda: context.emit(effect))
 
 
 def _hold(request: Request, name: str) -> Allocation:
@@ -166,7 +172,7 @@ def _hold(request: Request, name: str) -> Allocation:
 def _introduce(request: Request, allocation: Allocation) -> NewSeat:
     return NewSeat(
         seat=allocation.seat,
-        tokens=request.tokens.copy(),
+        tokens=request.tokens + [request.next_token] * (request.next_token != NO_TOKEN),
         num_prompt_tokens=request.num_prompt_tokens,
         sampling=request.sampling,
         stop_ids=request.stop_ids,

@@ -294,5 +294,8 @@ class KVCache:
     def _hashes(self, request: Request) -> list[bytes]:
         key = cache_key(request.salt, request.adapter)
         key = f"long {key}" if request.is_long else key
-        extend_hashes(request.hashes, request.tokens, self._block_size, key)
+        tokens, has_drafter = request.tokens, self._limits.has_drafter
+        if has_drafter and len(tokens) == request.max_length:
+            tokens = [*tokens, request.next_token]
+        extend_hashes(request.hashes, tokens, self._block_size, key, num_beyond=has_drafter)
         return request.hashes

@@ -95,6 +95,7 @@ class Receiver:
             labels=request.labels,
             tokens=request.tokens[: handoff_end(request)],
             start=start,
+            next_token=request.tokens[-1],
             block_size=self._limits.block_size,
             is_long=request.is_long,
             priority=request.priority,

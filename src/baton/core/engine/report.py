@@ -48,7 +48,7 @@ def report(engine: "Engine", inspect: Inspect) -> WorkerState:
         peers={
             link.name: link.problem or link.state
             for link in engine.links.by_name.values()
-            if link.wanted_until is not None
+            if link.wanted_until is not None and link.name not in engine.lockstep.members
         },
         requests=None if inspect.num_requests == 0 else _requests(engine, inspect.num_requests),
         timelines=None if response_id is None else _timelines(engine, response_id),

@@ -13,7 +13,7 @@ from baton.core.protocol.context import Context
 from baton.core.protocol.events import EngineEffect
 from baton.core.protocol.messages import Labels, remaining_work
 from baton.core.protocol.state import QUEUED, Phase, Wait
-from baton.core.protocol.step import Adapter, Sampling, Token
+from baton.core.protocol.step import NO_TOKEN, Adapter, Sampling, Token
 
 _DRAFT_WEIGHT = 0.25  # of one draft in the moving average of a request's acceptance rate
 _PRIOR_ACCEPTANCE_RATE, _PRIOR_WEIGHT = 0.9, 0.01
@@ -73,6 +73,7 @@ class Request:
     # A model with long rope rotates all positions differently in a sequence that is longer than
     # its `short_context`. Such a sequence shares no KV with a short one, even its own past.
     is_long: bool = False
+    next_token: int = NO_TOKEN  # after a fetch's tokens
     wanted_from: tuple[int, ...] = ()  # for each table, the first token that a fetch's owner needs
 
     phase: Phase = Phase.WAITING

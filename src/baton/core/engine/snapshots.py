@@ -28,7 +28,8 @@ class Snapshots:
         """Where the request wants snapshots, after `start` tokens and up to `end`."""
         interval, block_size = self._limits.snapshot_interval, self._limits.block_size
         prompt_end = request.num_prompt_tokens - (not request.is_fetch)
-        ends = (prompt_end, request.system_length, request.branch_point)
+        system_end = request.system_length - self._limits.has_drafter
+        ends = (prompt_end, system_end, request.branch_point)
         special = (position - position % block_size for position in ends)
         regular = range(start - start % interval + interval, end + 1, interval)
         return sorted({*regular, *(position for position in special if start < position <= end)})

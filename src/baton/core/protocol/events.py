@@ -11,6 +11,7 @@ from baton.core.protocol.messages import (
     Command,
     Generation,
     Hello,
+    Member,
     Message,
     Offer,
     Outcome,
@@ -85,6 +86,23 @@ class AdapterLoaded(_Record, frozen=True):
     has_failed: bool = False
 
 
+class JoinGroup(_Record, frozen=True):
+    """The first event of a worker that shares its experts with others."""
+
+    member: Member
+    urls: tuple[str, ...]  # of all members, by rank
+
+
+class GroupConnected(_Record, frozen=True):
+    pass
+
+
+class StepStalled(_Record, frozen=True):
+    """The answer to `CheckStep`. It also comes unasked when an exchange with a member fails."""
+
+    is_waiting: bool  # for another member of the group
+
+
 # Events for the router.
 
 
@@ -117,6 +135,7 @@ class AddWorker(_Record, frozen=True):
 
 class RemoveWorker(_Record, frozen=True):
     url: str
+    with_group: bool = True  # False if the worker has only moved to another URL
 
 
 # Effects of the engine and the router.
@@ -158,6 +177,16 @@ class AbandonStep(_Record, frozen=True):
     """Nobody needs this launched step any more, so it may stop early. It still ends in its turn."""
 
     id: int
+
+
+class ConnectGroup(_Record, frozen=True):
+    """Connect the group's collectives, before any step."""
+
+    store: str
+
+
+class CheckStep(_Record, frozen=True):
+    """A step of a group is overdue. Find out whether this worker computes, or only waits."""
 
 
 class CompileGrammar(_Record, frozen=True):
@@ -279,10 +308,14 @@ class WorkerRemoved(_Record, frozen=True):
 Copy = StoreKV | RestoreKV
 Transfer = ExpectReads | OpenReader | ReadKV | CloseReader
 SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
-EngineEvent = SharedEvent | StepDone | CopyDone | ReadDone | GrammarCompiled | AdapterLoaded
+GroupEvent = JoinGroup | GroupConnected | StepStalled
+EngineEvent = (
+    SharedEvent | StepDone | CopyDone | ReadDone | GrammarCompiled | AdapterLoaded | GroupEvent
+)
 RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
 SharedEffect = Dial | Send | Close | Log | Exit
-EngineEffect = Launch | AbandonStep | Copy | Transfer | CompileGrammar | DropGrammar | LoadAdapter
+StepEffect = Launch | AbandonStep | ConnectGroup | CheckStep
+EngineEffect = StepEffect | Copy | Transfer | CompileGrammar | DropGrammar | LoadAdapter
 RouterEffect = (
     DeliverPromptLogprobs | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved
 )

@@ -22,10 +22,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     pipeline_parallel_size: int = 1
     lookahead: bool = False  # a step may be planned on tokens that an earlier one has yet to sample
     max_drafts: int = 0  # for each request in a step
+    # A trained drafter's KV at a position depends on the next token too, so block hashes cover it.
+    has_drafter: bool = False
     target_step_s: float | None = None
     num_host_blocks: int = 0
     max_loras: int = 1
     num_sharing: int = 1  # the workers that lend each other cores, this one included
+    num_members: int = 1  # the workers that share their experts and keep step, this one included
     short_context: int | None = None  # See `Request.is_long`.
     # A sequence has a block table for each of these, and keeps only the window's blocks in it.
     windows: tuple[int | None, ...] = (None,)  # None keeps every block. Those tables come first.

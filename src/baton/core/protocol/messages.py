@@ -13,10 +13,10 @@ from msgspec import Struct
 
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.state import WorkerState
-from baton.core.protocol.step import Adapter, Blocks, Sampling, Token
+from baton.core.protocol.step import NO_TOKEN, Adapter, Blocks, Sampling, Token
 
 Role = Literal["prefill", "decode"]
-Status = Literal["serving", "paused", "draining"]
+Status = Literal["starting", "serving", "paused", "draining"]
 PauseMode = Literal["abort", "retract", "in_place"]
 
 _WORK_HORIZON = 256  # Most requests stop long before max_tokens, so only this much output counts.
@@ -83,6 +83,7 @@ class Hello(Struct, frozen=True, kw_only=True):
     peer_timeout_s: float
     limits: Limits | None = None
     kernels: str | None = None
+    group: str | None = None  # Workers with the same name here share experts, and end together.
 
 
 def find_mismatch(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
@@ -118,6 +119,7 @@ class Fetch(_Message, frozen=True, kw_only=True):
     labels: Labels
     tokens: list[int]
     start: int
+    next_token: int = NO_TOKEN  # the one after `tokens`. See `Limits.has_drafter`.
     block_size: int  # the owner's, from which follows where its windows start
     is_long: bool = False
     priority: int
@@ -255,6 +257,29 @@ class Reply(_Message, frozen=True):
     state: WorkerState | None = None
 
 
+# Between the members of a group. See `core/engine/lockstep.py`.
+
+
+class Member(_Message, frozen=True, kw_only=True):
+    """The first message from each end."""
+
+    id: str
+    rank: int
+    layout: str  # what all members must agree on, in words
+    store: str | None = None  # Rank 0 says where the members meet to connect their collectives.
+
+
+class MemberState(_Message, frozen=True):
+    num_steps: int = 0  # The sender has launched at least this many.
+    has_streams: bool = False  # The others then keep their steps short too.
+    is_draining: bool = False
+    is_drained: bool = False
+
+
+class GroupEnded(_Message, frozen=True):
+    problem: str
+
+
 # In both directions.
 
 
@@ -284,5 +309,8 @@ Message = (
     | Finished
     | Call
     | Reply
+    | Member
+    | MemberState
+    | GroupEnded
     | Heartbeat
 )

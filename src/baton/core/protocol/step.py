@@ -13,6 +13,9 @@ from msgspec import Struct
 NO_BLOCK = -1
 """Stands in a block table for a block that has left the window."""
 
+NO_TOKEN = -1
+"""Stands for a token that is not known. The kernels give it for logits that are not finite."""
+
 
 class Blocks(Struct, frozen=True, array_like=True):
     """Blocks of one sequence, by what they hold."""
@@ -63,7 +66,7 @@ class NewSeat(Struct, frozen=True, kw_only=True):
     """The sequence that takes a seat. A runner builds all that it knows of a request from this."""
 
     seat: int
-    tokens: list[int]  # the prompt, and the output from before a preemption or a resume
+    tokens: list[int]  # the prompt, and any earlier output; for a fetch, also its next token
     num_prompt_tokens: int
     sampling: Sampling | None = None  # None on a prefill worker, which only computes KV
     stop_ids: frozenset[int] = frozenset()

@@ -1,6 +1,7 @@
 """What a router knows of each worker, and how it picks one: by cached prefix and remaining work."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from baton.core.protocol.events import Timing
@@ -34,6 +35,8 @@ class Stream:
     full_workers: set[str] = field(default_factory=set)  # URLs that refused it as overloaded
     num_losses: int = 0  # workers that were lost while they had it
     num_strikes: int = 0  # workers that were lost while running it, since its last token
+    # The boots of the workers that share experts with the last one lost. They will end too.
+    doomed: frozenset[str] = frozenset()
 
     @property
     def length(self) -> int:
@@ -130,6 +133,17 @@ class Worker:
     def fingerprint(self) -> dict[str, str]:
         return self.link.hello.fingerprint if self.link.hello else {}
 
+    @property
+    def boot_id(self) -> str:
+        return self.link.hello.boot_id if self.link.hello else ""
+
+    def find_group(self, workers: Iterable["Worker"]) -> list["Worker"]:
+        """This worker, and those with which it shares its experts."""
+        if not (group := self.link.hello and self.link.hello.group):
+            return [self]
+        others = (w for w in workers if w.link.hello and w.link.hello.group == group)
+        return list(dict.fromkeys([self, *others]))
+
     def max_tokens_for(self, stream: Stream) -> int:
         """How much of the stream's output fits here. A restart may have left a smaller pool."""
         assert self.limits is not None
@@ -160,7 +174,7 @@ class Worker:
             count -= PREFIX_BLOCK
         return count
 
-    def cost(self, stream: Stream) -> tuple[bool, bool, int]:
+    def cost(self, stream: Stream) -> tuple[bool, bool, bool, int]:
         """A sort key: the worker with the lowest cost gets the stream.
 
         The gateway's own count of the worker's load is fresher than the worker's report, but only
@@ -170,7 +184,8 @@ class Worker:
         counted = sum([a.work for a in self.attempts.values()]) + sum(self.prefills.values())
         load = max(counted, self.link.heartbeat.load)
         is_short = bool(stream.output) and self.max_tokens_for(stream) < stream.max_tokens
-        return self.status == "paused", is_short, load + self.count_uncached(stream)
+        is_doomed = self.boot_id in stream.doomed
+        return self.status == "paused", is_doomed, is_short, load + self.count_uncached(stream)
 
     def remember(self, stream: Stream) -> None:
         """Assume that the worker now caches the stream's prompt."""

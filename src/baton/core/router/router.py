@@ -95,13 +95,18 @@ class Router:
         return self.policy.operated(self.workers)
 
     @property
+    def starting(self) -> list[str]:
+        """The ids of the supervised workers that load, or wait for the rest of their group."""
+        workers = (worker for worker in self.workers.values() if worker.supervised)
+        return [w.id for w in workers if w.link.is_starting or w.status == "starting"]
+
+    @property
     def problem(self) -> str | None:
         """Why a request could not be served now; None when healthy."""
         if self._draining:
             return "The server is shutting down."
-        starting = [w.id for w in self.workers.values() if w.link.is_starting]
-        if starting and not self._has_started:
-            return f"Still starting: {', '.join(starting)}."
+        if self.starting and not self._has_started:
+            return f"Still starting: {', '.join(self.starting)}."
         statuses = [worker.status for worker in self.streams.decoders]
         if "serving" in statuses:
             return None
@@ -126,18 +131,20 @@ class Router:
                 self._add(event)
             case RemoveWorker():
                 if worker := self.workers.get(event.url):
-                    self._begin_removal(worker)
+                    for member in self._group_of(worker) if event.with_group else [worker]:
+                        self._begin_removal(member)
             case Drain():
                 self._draining = True
                 self.context.after(event.timeout_s, ("drain", None), self._give_up)
             case _:
                 assert_never(event)
         for worker in [w for w in self.workers.values() if w.is_leaving]:
-            if not (worker.attempts or worker.prefills):
+            leaving = (member for member in self._group_of(worker) if member.is_leaving)
+            if not any(member.attempts or member.prefills for member in leaving):
                 self._remove(worker)
         self.streams.place_waiting()
         if self.workers and not self._has_started:
-            self._has_started = not any(w.link.is_starting for w in self.workers.values())
+            self._has_started = not self.starting
         if self._draining and not self.streams.by_id:
             self.context.emit(Exit())
         return self.context.take_effects()
@@ -177,10 +184,14 @@ class Router:
 
     # Workers
 
+    def _group_of(self, worker: Worker) -> list[Worker]:
+        return worker.find_group(self.workers.values())
+
     def _add(self, event: AddWorker) -> None:
         if worker := self.workers.get(event.url):
-            worker.is_leaving = False
-            self.context.deadlines.clear(("removal", worker))
+            for member in self._group_of(worker):
+                member.is_leaving = False
+                self.context.deadlines.clear(("removal", member))
             return
         link = self.links.want(event.url)
         link.is_starting = event.supervised
@@ -226,12 +237,12 @@ class Router:
     # Operators
 
     def _operate(self, event: Operate) -> None:
-        command = event.command
-        if command == SetRole("prefill") and self._staying_decoders() == [event.url]:
+        command, workers = event.command, self._find_targets(event)
+        staying = self._staying_decoders()
+        if command == SetRole("prefill") and staying and set(staying) <= set(workers):
             refusal = "It is the only decode worker. Add another first."
             self.context.emit(Answered(event.id, frozenset(), {}, refusal))
             return
-        workers = [worker for worker in self.operated if event.url in (None, worker.url)]
         call = OpenCall(event, set(), dict.fromkeys(w.url for w in workers), set())
         match None if event.url else command:  # A command for all workers applies here too.
             case Abort() as abort:
@@ -256,15 +267,22 @@ class Router:
         if not call.awaited:
             self._answer(id)
 
-    def _staying_decoders(self) -> list[str]:
-        """The URLs of the decode workers that are not about to become prefill workers.
+    def _find_targets(self, event: Operate) -> list[Worker]:
+        """A group changes its role as a whole."""
+        workers = [worker for worker in self.operated if event.url in (None, worker.url)]
+        if event.url and workers and isinstance(event.command, SetRole):
+            return workers[0].find_group(self.operated)
+        return workers
+
+    def _staying_decoders(self) -> list[Worker]:
+        """The decode workers that are not about to become prefill workers.
 
         A role switch counts from when it is sent. Otherwise two at once could leave no decoder.
         """
-        operations = (call.operation for call in self.calls.values())
-        switching = {op.url for op in operations if op.command == SetRole("prefill")}
+        calls = (c for c in self.calls.values() if c.operation.command == SetRole("prefill"))
+        switching = {url for call in calls for url in call.replies}
         return [
-            worker.url
+            worker
             for worker in self.streams.decoders
             if (worker.takes_work or worker.is_expected) and worker.url not in switching
         ]

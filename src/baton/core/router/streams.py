@@ -26,6 +26,7 @@ Poison. A request may itself be what crashes workers, and resuming it for ever w
 all. A stream therefore gets a *strike* when its worker is lost while running it, and a new token
 clears its strikes. At `MAX_STRIKES` the stream ends with an error. Innocent streams in the same
 batch collect the same strikes, so last tries run one at a time, which tells them from the culprit.
+Workers that share their experts end together, which counts as one loss for each of their streams.
 """
 
 from collections.abc import Iterator
@@ -180,11 +181,13 @@ class Streams:
 
     def move_off(self, worker: Worker, *, blame: bool) -> None:
         """Resume a worker's streams elsewhere. With `blame`, a stream may have crashed it."""
+        group = worker.find_group(self._workers.values())
         for attempt in list(worker.attempts.values()):
             stream = attempt.stream
             self._context.send(worker.url, Cancel(attempt.id))
             self._detach(attempt)
-            if blame:
+            if blame and worker.boot_id not in stream.doomed:
+                stream.doomed = frozenset(other.boot_id for other in group if other is not worker)
                 stream.num_losses += 1
                 stream.num_strikes += attempt.has_started
             if stream.num_strikes < MAX_STRIKES and stream.num_losses < MAX_LOSSES:

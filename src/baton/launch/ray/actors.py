@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
-from baton.host import available_memory, total_memory
+from baton.host import Neighbours, available_memory, total_memory
 from baton.launch.console import start_logging
 from baton.launch.ray.memory import Node
 from baton.settings import Settings
@@ -64,7 +64,14 @@ class WorkerActor:
             self._sock = bind_or_any(ray.util.get_node_ip_address(), preferred_port)
         return url_of(self._sock), os.getpid()
 
-    def serve(self, id: str, role: Role, values: dict[str, Any], place: PlacementGroup) -> str:
+    def serve(
+        self,
+        id: str,
+        role: Role,
+        values: dict[str, Any],
+        place: PlacementGroup,
+        neighbours: Neighbours,
+    ) -> str:
         """Run the worker, and return a sentence that says why it ended."""
         if self._sock is None:
             return f"{id} was restarted before it began."
@@ -72,7 +79,7 @@ class WorkerActor:
         start_logging(id)
         raise_file_limit()
         try:
-            work = _work(id, role, Settings(**values), self._sock, place)
+            work = _work(id, role, Settings(**values), self._sock, place, neighbours)
             uvloop.new_event_loop().run_until_complete(work)
         except SetupError as error:
             return str(error)
@@ -111,11 +118,17 @@ class RayRanks(msgspec.Struct):
 
 
 async def _work(
-    id: str, role: Role, settings: Settings, sock: socket.socket, place: PlacementGroup
+    id: str,
+    role: Role,
+    settings: Settings,
+    sock: socket.socket,
+    place: PlacementGroup,
+    neighbours: Neighbours,
 ) -> None:
     from baton.server.front_end import run_until_stopped
     from baton.server.worker import open_worker
 
     ranks = RayRanks(sock.getsockname()[0], place)
-    async with open_worker(id, role, settings, sock, [], lambda fraction: None, ranks) as drivers:
+    opening = open_worker(id, role, settings, sock, [], lambda fraction: None, ranks, neighbours)
+    async with opening as drivers:
         await run_until_stopped(drivers, settings)

@@ -27,16 +27,18 @@ async def place_workers(specs: list[WorkerSpec], timeout_s: float) -> list[RaySu
     has_gpus = any(node.get("GPU") for node in nodes)
     default_threads = share_cores(cores, sum(spec.settings.num_ranks for spec in specs))
     supervisors, places, memory = [], [], ClusterMemory()
-    for id, role, settings, port in specs:
+    for spec in specs:
+        settings = spec.settings
         on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)
         threads = settings.threads or (1 if on_gpu else default_threads)
         own = {"device": "cuda" if on_gpu else "cpu", "threads": threads}
         bundle = {"CPU": float(threads)}
         if on_gpu:  # Given fractions, Ray could put two ranks on one card, which NCCL refuses.
-            bundle["GPU"] = 1 / settings.workers_per_device if settings.num_ranks == 1 else 1
+            is_whole = settings.num_ranks == settings.num_members == 1
+            bundle["GPU"] = 1 / settings.workers_per_device if is_whole else 1
         places.append(placement_group([bundle] * settings.num_ranks, "PACK"))
-        placed = settings.model_copy(update=own)
-        supervisors.append(RaySupervisor(id, role, placed, port, places[-1], memory))
+        placed = spec._replace(settings=settings.model_copy(update=own))
+        supervisors.append(RaySupervisor(placed, places[-1], memory))
     ready = [asyncio.ensure_future(place.ready()) for place in places]
     for wait_s in (min(_QUIET_WAIT_S, timeout_s), max(timeout_s - _QUIET_WAIT_S, 0)):
         await asyncio.wait(ready, timeout=wait_s)

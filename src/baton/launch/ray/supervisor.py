@@ -7,33 +7,25 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from baton.core.protocol.messages import Role
 from baton.errors import SetupError
+from baton.host import Neighbours
 from baton.launch.ray.actors import WorkerActor, measure_nodes, start_actor
 from baton.launch.ray.memory import ClusterMemory
-from baton.launch.supervisor import Supervisor
-from baton.settings import Settings
+from baton.launch.supervisor import Supervisor, WorkerSpec
 
 
 class RaySupervisor(Supervisor):
     """Ray restarts the actor, on another node if it must. This class has each new actor serve."""
 
-    def __init__(
-        self,
-        id: str,
-        role: Role,
-        settings: Settings,
-        preferred_port: int,
-        place: PlacementGroup,
-        memory: ClusterMemory,
-    ) -> None:
-        self.id = id
-        self.role = role
-        self._settings = settings
+    def __init__(self, spec: WorkerSpec, place: PlacementGroup, memory: ClusterMemory) -> None:
+        self.id = spec.id
+        self.role = spec.role
+        self.member = spec.member
+        self._settings = spec.settings
         self._place = place
         self._memory = memory
         self._actor = start_actor(WorkerActor, place, 0, max_restarts=-1)
-        self._preferred_port = preferred_port
+        self._preferred_port = spec.preferred_port
         self._pid = 0
         self._is_running = self._was_killed = self._is_gone = False
 
@@ -49,9 +41,10 @@ class RaySupervisor(Supervisor):
         except RayError as error:
             raise SetupError(f"Ray cannot start {self.id}: {_last_line(error)}") from error
 
-    def spawn(self) -> None:
-        values, self._spawned_at = self._memory.settings_for(self.id).model_dump(), time.monotonic()
-        self._served = self._actor.serve.remote(self.id, self.role, values, self._place)
+    def spawn(self, member_urls: tuple[str, ...] = ()) -> None:
+        values, self.spawned_at = self._memory.settings_for(self.id).model_dump(), time.monotonic()
+        neighbours = Neighbours(member=self.member, member_urls=member_urls)
+        self._served = self._actor.serve.remote(self.id, self.role, values, self._place, neighbours)
         self._is_running, self._was_killed = True, False
 
     async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:

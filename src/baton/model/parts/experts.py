@@ -1,6 +1,7 @@
 """The feed-forward part of a mixture of experts.
 
-Every tensor shard has the whole router, and its share of the width of every expert.
+Every tensor shard has the whole router, and its share of the width of every expert. With expert
+parallelism it holds only some of the experts, and the other members of its group run the rest.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,39 @@ _ROUTER, _EXPERTS = "mlp.gate", "mlp.experts"
 _ReadGateUp = Callable[[], Iterable[Weight]]
 
 
+class ExpertShare:
+    """The experts of one layer that this rank holds."""
+
+    def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
+        self.layer, self.num_experts = load.layer, spec.num_experts
+        self.width = spec.widening.num_inputs if spec.widening else spec.hidden_size  # of a row
+        self._kernels, self._activation = load.kernels, spec.activation
+        self._num_members = load.shard.num_members
+        matrices = list(_pack_own(spec, load, self.width))
+        self._count, self._experts = len(matrices), load.kernels.pack_experts(matrices)
+
+    def mix(self, x: Tensor, ids: Tensor, weights: Tensor, forward: Forward) -> Tensor:
+        """For each row, the weighted sum of its experts' outputs, wherever those experts are."""
+        if self._num_members == 1:
+            return self._kernels.mix_experts(x, self._experts, self._activation, ids, weights)
+        outputs = (forward.exchange or ExpertShare._rehearse)(self, x, ids)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for terms in (outputs * weights[:, :, None]).unbind(1):  # in the kernels' own order
+            total += terms
+        return total.to(x.dtype)
+
+    def run(self, x: Tensor, ids: Tensor) -> Tensor:
+        """Each row through one expert. The ids count from the first expert of this share."""
+        ids, ones = ids.int()[:, None], torch.ones(len(x), 1, device=x.device)
+        return self._kernels.mix_experts(x, self._experts, self._activation, ids, ones)
+
+    def _rehearse(self, x: Tensor, ids: Tensor) -> Tensor:
+        """A warm-up comes before the group forms. It takes as much memory as an exchange can."""
+        rows = x.repeat(ids.shape[1] * self._num_members, 1)
+        outputs = self.run(rows, ids.flatten().repeat(self._num_members) % self._count)
+        return outputs[: ids.numel()].view(*ids.shape, -1)
+
+
 class Experts:
     def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
         self._spec = spec
@@ -34,7 +68,7 @@ class Experts:
         bias = load.take(f"{_ROUTER}.bias", count) if spec.has_biases else None
         self._router = kernels.keep(partial(kernels.pack, router, bias))
         self._choice_bias = load.vector(spec.choice_bias, count) if spec.choice_bias else None
-        self._experts = kernels.pack_experts(list(_pack_each(spec, load)))
+        self._share = load.expert_shares[load.layer] = ExpertShare(spec, load)
         self._shared = Mlp(spec.shared, load) if spec.shared else None
         self._scales = load.vector(spec.scales, count) if spec.scales else None
         self._router_norm, self._norm = map(load.any_norm, (spec.router_norm, spec.expert_norm))
@@ -52,7 +86,7 @@ class Experts:
             weights *= self._scales[ids]
         y = kernels.normalize(x, self._norm) if self._norm else x
         y = self._narrowing(y, forward) if self._narrowing else y
-        y = forward.sum_shards(kernels.mix_experts(y, self._experts, spec.activation, ids, weights))
+        y = forward.sum_shards(self._share.mix(y, ids, weights, forward))
         y = self._widening(y, forward).clone() if self._widening else y
         return y.add_(self._run_shared(self._shared, x, forward)) if self._shared else y
 
@@ -63,8 +97,11 @@ class Experts:
         return shared(x, forward).mul_(gate)
 
 
-def _pack_each(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Any, Any]]:
-    """This shard's gate-and-up matrix and down matrix of each expert."""
+def _pack_own(spec: ExpertsSpec, load: Loader, hidden: int) -> Iterator[tuple[Any, Any]]:
+    """This shard's gate-and-up matrix and down matrix of each expert that its worker holds.
+
+    The tensors of the other experts are taken too, so that all members have one fingerprint.
+    """
     kernels, own = load.kernels, load.shard.part_of(spec.width)
 
     def pack_gated(read: _ReadGateUp, bias: Tensor | None) -> Any:
@@ -75,17 +112,19 @@ def _pack_each(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[Any, Any]]:
         return kernels.pack(load.shard.cut_inputs(read()), bias)
 
     biases = _read_biases(spec, load) if spec.has_biases else repeat((None, None))
-    for (gate_up, down), (gate_up_bias, down_bias) in zip(_find(spec, load), biases, strict=False):
-        yield (
-            kernels.keep(partial(pack_gated, gate_up, gate_up_bias)),
-            kernels.keep(partial(pack_down, down, down_bias)),
-        )
+    held = range(spec.num_experts)[load.shard.experts_of(load.shard.member, spec.num_experts)]
+    each = zip(_find(spec, load, hidden), biases, strict=False)
+    for index, ((gate_up, down), (gate_up_bias, down_bias)) in enumerate(each):
+        if index in held:
+            yield (
+                kernels.keep(partial(pack_gated, gate_up, gate_up_bias)),
+                kernels.keep(partial(pack_down, down, down_bias)),
+            )
 
 
-def _find(spec: ExpertsSpec, load: Loader) -> Iterator[tuple[_ReadGateUp, ReadWeight]]:
+def _find(spec: ExpertsSpec, load: Loader, hidden: int) -> Iterator[tuple[_ReadGateUp, ReadWeight]]:
     """A checkpoint has either two tensors that stack all the experts, or some for each expert."""
     count, width = spec.num_experts, spec.width
-    hidden = spec.widening.num_inputs if spec.widening else spec.hidden_size
     names = ("gate", "up") if spec.activation.is_gated else ("up",)
     stack = f"{_EXPERTS}.{'_'.join(names)}_proj"
     if load.has(stack):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -27,6 +28,8 @@ class Forward:
     adapter_rows: Sequence[tuple[int, Tensor]] = ()  # each adapter slot in use, with its rows
     long_rows: Tensor | None = None  # the rows of sequences beyond the model's `short_context`
     sum_shards: Callable[[Tensor], Tensor] = lambda term: term  # over the tensor shards
+    # With expert parallelism, this gets the outputs of each row's experts. See `ExpertExchange`.
+    exchange: Callable[[Any, Tensor, Tensor], Tensor] | None = None
     is_abandoned: Callable[[], bool] = lambda: False  # Then the remaining layers are skipped.
     # What several layers need of each row, such as its rotation, by whatever computes it.
     shared: dict[object, Tensor] = field(default_factory=dict)

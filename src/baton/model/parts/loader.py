@@ -49,6 +49,7 @@ class Loader:
         self.layer = 0
         self.cache = shard.cache(spec, "float32")  # Its groups are the same for every dtype.
         self.linears: list[Adaptable] = []  # all that this rank's parts have loaded
+        self.expert_shares: dict[int, Any] = {}  # likewise, by layer
         self._spec = spec
         self._tensors = tensors
         self._rotaries: dict[Rope, Rotary] = {}

@@ -19,6 +19,6 @@ rank fails, all are killed, the worker exits, and the gateway resumes its stream
     blame.py        names the rank that is stuck, when a step does not end
     follower.py     does a follower's work
     collectives.py  exchanges tensors
+    exchange.py     exchanges rows with the other workers that hold experts
     transfers.py    passes handoffs on to the followers
-    pool.py         reads and writes KV across all ranks, for the host tier
 """

@@ -1,5 +1,6 @@
 """The tensors that ranks exchange, over gloo on CPUs and NCCL on GPUs."""
 
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -37,7 +38,7 @@ class Collectives:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
         def join(name: str, rank: int, size: int) -> Any:
-            return _new_group(dist.PrefixStore(name, store), rank, size, host, device)
+            return new_group(dist.PrefixStore(name, store), rank, size, host, device)
 
         stage, index, last = shard.stage, shard.tensor_index, shard.num_stages - 1
         self._shards = self._input = self._output = self._result = None
@@ -101,7 +102,15 @@ class Collectives:
         self._clock.start()
 
 
-def _new_group(store: object, rank: int, size: int, host: str, device: torch.device) -> Any:
+def open_store(host: str) -> tuple[Any, int]:
+    """A store at which ranks meet to connect their collectives, and its port."""
+    listener = socket.create_server((host, 0), backlog=2048)
+    port = listener.getsockname()[1]
+    # Given only a port, the store would listen on every interface.
+    return dist.TCPStore(host, port, None, True, TIMEOUT, master_listen_fd=listener.detach()), port
+
+
+def new_group(store: object, rank: int, size: int, host: str, device: torch.device) -> Any:
     if device.type == "cuda":
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = TIMEOUT

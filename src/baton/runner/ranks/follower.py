@@ -1,6 +1,7 @@
 """A rank after the first. It runs its shard of each batch, and decides nothing."""
 
 import threading
+from ipaddress import ip_address
 from multiprocessing.connection import Connection
 from typing import assert_never
 
@@ -17,14 +18,18 @@ from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.blame import BusyClock
 from baton.runner.ranks.collectives import TIMEOUT, Collectives, dist
+from baton.runner.ranks.exchange import ExpertExchange
 from baton.runner.ranks.messages import (
     Allocate,
     Connect,
     Done,
+    EndStep,
+    JoinExchange,
     OpenPool,
     PutAdapter,
     RankArgs,
     RankCall,
+    RankMessage,
     RunBatch,
 )
 from baton.runner.stage import Stage
@@ -41,7 +46,7 @@ class Follower:
     def __init__(self, args: RankArgs, host: str, clock: BusyClock, transfers: Connection) -> None:
         self._settings = settings = Settings(**args.settings)
         checkpoint = Checkpoint.find(settings.model, settings.revision)
-        shard = shard_of(settings, args.rank)
+        shard = shard_of(settings, args.rank, args.member)
         spec = read_config(checkpoint)
         weights = Weights(checkpoint, spec, settings.quantization)
         self._device = find_device(settings.device)
@@ -59,11 +64,20 @@ class Follower:
         store = dist.TCPStore(self._leader, connect.store_port, None, False, TIMEOUT)
         peers = Collectives(decoder.shard, store, self._host, self._device, self._clock)
         while True:
-            run = messages.receive(connection)
-            assert isinstance(run, RunBatch)
-            self._clock.start()
-            self._stage.run_share(run.work, peers)
-            self._clock.stop()
+            message = messages.receive(connection)
+            with self._clock.running():
+                self._take_part(message, peers)
+
+    def _take_part(self, message: RankMessage, peers: Collectives) -> None:
+        if isinstance(message, RunBatch):
+            self._stage.run_share(message.work, peers)
+        elif isinstance(message, JoinExchange):
+            # A follower that has reached rank 0 over loopback is on its machine.
+            host = message.worker_host if ip_address(self._host).is_loopback else self._host
+            self._stage.exchange = ExpertExchange(self._decoder, message.store, host, self._clock)
+        else:
+            assert isinstance(message, EndStep) and self._stage.exchange
+            self._stage.exchange.end_step()
 
     def answer_calls(self, connection: Connection, clock: BusyClock) -> None:
         while True:

@@ -1,7 +1,6 @@
 """Rank 0's handle on its followers: the runner sends them steps and calls through it."""
 
 import contextlib
-import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -13,10 +12,10 @@ import torch
 from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.blame import BusyClock, name_stuck_rank
-from baton.runner.ranks.collectives import TIMEOUT, Collectives, RankLost, dist
+from baton.runner.ranks.collectives import Collectives, RankLost, open_store
 from baton.runner.ranks.hosts import RankHost
 from baton.runner.ranks.joining import Channels, RankListener
-from baton.runner.ranks.messages import Connect, Done, OpenPool, RankArgs, RankCall, RunBatch
+from baton.runner.ranks.messages import Connect, Done, OpenPool, RankArgs, RankCall, StepMessage
 from baton.runner.ranks.monitor import RankMonitor
 from baton.settings import Settings
 from baton.transport.kv.endpoint import RankPool
@@ -29,7 +28,7 @@ class Group:
 
     def __init__(self, worker: str, host: RankHost) -> None:
         self.copy_clock = BusyClock()
-        self._step_clock = BusyClock()
+        self.step_clock = BusyClock()  # It must run while rank 0's step thread works.
         self._worker = worker
         self._host = host
         self._monitor = RankMonitor()
@@ -55,14 +54,19 @@ class Group:
     def transfer_channels(self) -> list[Connection]:
         return [channels.transfers for channels in self._channels]
 
-    def start(self, settings: Settings) -> None:
+    @property
+    def has_busy_follower(self) -> bool:
+        """A follower that only waits counts as busy since its last heartbeat, which is shorter."""
+        return max(self._monitor.busy_s.values()) > self._timeout_s / 4
+
+    def start(self, settings: Settings, member: int = 0) -> None:
         """Start the followers' processes, and wait until they have joined."""
-        self.shard, self._timeout_s = shard_of(settings), settings.step_timeout
+        self.shard, self._timeout_s = shard_of(settings, member=member), settings.step_timeout
         ranks, values = range(1, self.shard.num_ranks), settings.model_dump()
         with contextlib.closing(RankListener(self._host.address)) as listener:
             for rank in ranks:
                 args = RankArgs(
-                    self._worker, rank, values, listener.host, listener.port, listener.key
+                    self._worker, rank, values, listener.host, listener.port, listener.key, member
                 )
                 self._monitor.add(replace(self.shard, rank=rank), self._host.start(args))
             self._channels = listener.accept_all(ranks, self._monitor.check_processes)
@@ -71,24 +75,21 @@ class Group:
     def connect(self, device: torch.device) -> None:
         """Wait until the followers have loaded their weights, then set up the collectives."""
         self._monitor.wait_until_loaded()
-        listener = socket.create_server((self._host.address, 0), backlog=2048)
-        host, port = listener.getsockname()
-        # Given only a port, the store would listen on every interface.
-        store = dist.TCPStore(host, port, None, True, TIMEOUT, master_listen_fd=listener.detach())
+        store, port = open_store(self._host.address)
         self.tell_all(Connect(port))
-        self.peers = Collectives(self.shard, store, host, device, self._step_clock)
+        self.peers = Collectives(self.shard, store, self._host.address, device, self.step_clock)
 
     def open_pools(self, worker_host: str) -> list[RankPool]:
         """Let other workers read the followers' pools, and return how they can."""
         return [done.pool for done in self.call_all(OpenPool(worker_host)) if done.pool]
 
-    def tell_all(self, message: Connect | RunBatch) -> None:
+    def tell_all(self, message: StepMessage) -> None:
         """Send a message that gets no reply. Only the step thread may call this."""
-        self._step_clock.stop()
+        self.step_clock.stop()
         with _raising_rank_lost():
             for channels in self._channels:
                 messages.send(channels.steps, message)
-        self._step_clock.start()
+        self.step_clock.start()
 
     def call_all(self, call: RankCall) -> list[Done]:
         """Send each follower the call and wait for all replies. Any thread may call this."""
@@ -98,17 +99,13 @@ class Group:
             replies = [messages.receive(channels.calls) for channels in self._channels]
         return [reply for reply in replies if isinstance(reply, Done)]
 
-    def working(self) -> contextlib.AbstractContextManager[None]:
-        """Wrap the work of rank 0's step thread in this, so that `blame` can judge rank 0 too."""
-        return self._step_clock.running()
-
     def explain(self, error: RankLost) -> str:
         """End the group, and say which rank was lost. This may block for a second."""
         return self._monitor.find_cause(f"The ranks lost their connection: {error}")
 
     def blame(self) -> str:
         """Name the rank that the others are waiting for."""
-        own_s = max(self._step_clock.busy_s, self.copy_clock.busy_s)
+        own_s = max(self.step_clock.busy_s, self.copy_clock.busy_s)
         return name_stuck_rank(self._monitor.busy_s | {self.shard: own_s}, self._timeout_s)
 
     def close(self) -> None:

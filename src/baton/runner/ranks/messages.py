@@ -27,6 +27,7 @@ class RankArgs(Struct, frozen=True):
     host: str  # where rank 0 listens
     port: int
     key: bytes
+    member: int = 0  # the worker's rank in a group that shares experts
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -46,6 +47,15 @@ class Joining(_Message, frozen=True):
 
 class Connect(_Message, frozen=True):
     store_port: int
+
+
+class JoinExchange(_Message, frozen=True):
+    store: str
+    worker_host: str  # where the other members reach rank 0's machine
+
+
+class EndStep(_Message, frozen=True):
+    """No more batches follow in this step. Only the member of a group sends it."""
 
 
 class RunBatch(_Message, frozen=True):
@@ -109,7 +119,8 @@ class Done(_Message, frozen=True):
 
 RankCall = Allocate | OpenPool | PutAdapter | StoreKV | RestoreKV
 _Report = RankHeartbeat | Loaded | Failed
-RankMessage = Joining | Connect | RunBatch | _Report | RankCall | Done | Transfer | ReadDone
+StepMessage = Connect | JoinExchange | RunBatch | EndStep
+RankMessage = Joining | StepMessage | _Report | RankCall | Done | Transfer | ReadDone
 _DECODER = msgspec.msgpack.Decoder(RankMessage)
 
 

@@ -24,7 +24,7 @@ static void sum_rows(const void *job, int64_t item, int thread) {
             vec total = {0};
             for (int64_t choice = row * m->top_k; choice < (row + 1) * m->top_k; choice++) {
                 vec y = load_up_to(sums->outputs + sums->places[choice] * width + i, width - i, 0);
-                total = mul_add(splat(m->weights[choice]), y, total);
+                total += m->weights[choice] * y;  // Not fused, so that `ExpertShare.mix` agrees.
             }
             store_up_to(m->out + row * width + i, width - i, total);
         }
