@@ -12,7 +12,7 @@ setup: .venv/installed
 	@echo "Installing Baton into .venv. The first time takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps mistral-common  # Only tests use it, and it would hold numpy back.
+	$(PIP) --no-deps mistral-common speculators  # They are oracles, and would hold packages back.
 	touch $@
 
 serve: setup

@@ -1,13 +1,15 @@
 """The case that hung another server: unequal context limits, long prompts and many clients.
 
-    python -m benchmarks.reported_case [--small]
+    python -m benchmarks.reported_case [mistral | deepseek_v4 | deepseek_v3] [--small]
 
 Two prefill workers and one decode worker serve a tiny random model. 3% of the requests are too
-long for prefill, though not for decode. Exits with 1 if a promise is broken.
+long for prefill, though not for decode. With deepseek_v4, decode is two data-parallel workers that
+share their experts, and deepseek_v3 drafts with MTP. Exits with 1 if a promise is broken.
 """
 
 import argparse
 import asyncio
+import json
 import re
 import sys
 import tempfile
@@ -21,6 +23,7 @@ import psutil
 
 from tests.client import Client, completion, token_prompt
 from tests.commands import serve
+from tests.drafters import write_mtp
 from tests.tiny import write_checkpoint
 
 
@@ -36,10 +39,27 @@ class Size:
 
 FULL = Size(9217, 1_048_576, prompt=8192, output=1024, clients=512, requests=1000)
 SMALL = Size(577, 16_384, prompt=512, output=64, clients=48, requests=100)
-# The window keeps attention cheap. The KV of every token is stored and handed off all the same.
-TINY_SHAPE = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-TINY_SHAPE |= {"num_hidden_layers": 1, "sliding_window": 128}
+TINY = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+TINY |= {"max_position_embeddings": FULL.decode_limit}
 SPARE_SOCKETS = 8  # a listener, the links to peers and the event loop's own
+GROUP_SOCKETS = 8  # the other member's link, and the collectives with their store
+FAMILIES = ("mistral", "deepseek_v4", "deepseek_v3")
+
+
+def write_model(folder: Path, family: str) -> list[object]:
+    """Returns the flags that go with it."""
+    if family == "mistral":
+        # The window keeps attention cheap. Every token's KV is computed all the same.
+        write_checkpoint(folder, family, **TINY, num_hidden_layers=1, sliding_window=128)
+        return ["--num-kv-blocks", FULL.decode_limit // 16]
+    if family == "deepseek_v3":
+        latent = {"kv_lora_rank": 8, "num_key_value_heads": 2, "first_k_dense_replace": 0}
+        write_mtp(folder, family, **TINY | latent, num_hidden_layers=1)
+        return ["--num-kv-blocks", FULL.decode_limit // 16, "--speculative-method", "mtp"]
+    published = {"compress_rates": None, "sliding_window": 128}  # That makes blocks of 128 tokens.
+    write_checkpoint(folder, family, **TINY, **published, index_topk=64, index_n_heads=4)
+    group = ["--set", "decode.data_parallel_size=2", "--set", "decode.enable_expert_parallel=true"]
+    return ["--num-kv-blocks", FULL.decode_limit // 128, *group]
 
 
 @dataclass
@@ -47,6 +67,7 @@ class Figures:
     seconds: float = 0.0
     num_completed: int = 0
     num_handoffs: int = 0
+    num_drafts: int = 0
     refusal_s: list[float] = field(default_factory=list)
     first_token_s: list[float] = field(default_factory=list)
     peak_sockets: dict[str, int] = field(default_factory=dict)
@@ -57,9 +78,10 @@ class Figures:
         return len(self.refusal_s)
 
 
-async def run(model: Path, size: Size) -> Figures:
+async def run(model: Path, family: str, size: Size) -> Figures:
+    """`model` is an empty folder."""
     # The pool has room for all that run: a preempted request would be handed off a second time.
-    flags = ["--num-prefill", 2, "--device", "cpu", "--num-kv-blocks", FULL.decode_limit // 16]
+    flags = ["--num-prefill", 2, "--device", "cpu", *write_model(model, family)]
     flags += ["--queue-timeout", 3600]  # No timer may hide a request that is stuck.
     flags += ["--set", f"prefill.max_model_len={size.prefill_limit}"]
     flags += ["--set", f"decode.max_model_len={size.decode_limit}"]
@@ -82,18 +104,22 @@ async def run(model: Path, size: Size) -> Figures:
         figures.seconds = time.monotonic() - began
         counting.cancel()
         try:
-            handoffs = (await gateway.idle())["decode-0"]["handoffs"]
+            workers = await gateway.idle()
         except AssertionError:
             print(await gateway.call("GET", "/state?detail=1"), file=sys.stderr)
             raise
         waits = re.findall(r"outcome=invalid .* queue=([\d.]+)s", command.output)
     if len(waits) != figures.num_refused or any(map(float, waits)):
         figures.problems.append(f"{figures.num_refused} refusals waited in queues for {waits} s")
-    figures.num_handoffs = handoffs["completed"]
-    if handoffs["failed"] or figures.num_handoffs != figures.num_completed:
+    decoders = [worker for worker in workers.values() if worker["role"] == "decode"]
+    handoffs = [worker["handoffs"] for worker in decoders]
+    figures.num_handoffs = sum(own["completed"] for own in handoffs)
+    figures.num_drafts = sum(worker["drafts"]["run"] for worker in decoders)
+    if any(own["failed"] for own in handoffs) or figures.num_handoffs != figures.num_completed:
         figures.problems.append(f"{figures.num_completed} completed, with handoffs {handoffs}")
     for name, peak in figures.peak_sockets.items():
-        if peak > SPARE_SOCKETS + (size.clients if name == "gateway" else 0):
+        own = size.clients if name == "gateway" else GROUP_SOCKETS * bool(workers[name]["group"])
+        if peak > SPARE_SOCKETS + own:
             figures.problems.append(f"{name} had {peak} sockets")
     return figures
 
@@ -107,7 +133,8 @@ async def ask(gateway: Client, size: Size, index: int, figures: Figures) -> None
         waited_s = time.monotonic() - began
         async for line in response.content:
             if b'"choices"' in line or b'"error"' in line:
-                num_tokens, last = num_tokens + 1, line
+                choices, last = json.loads(line.removeprefix(b"data:")).get("choices", []), line
+                num_tokens += sum(len(choice.get("token_ids") or ()) for choice in choices)
     if is_too_long and response.status == 400:
         figures.refusal_s.append(waited_s)
     elif not is_too_long and num_tokens == size.output and b'"length"' in last:
@@ -130,13 +157,14 @@ async def count_sockets(pids: dict[str, int], figures: Figures) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="the size that the tests run")
-    size = SMALL if parser.parse_args().small else FULL
+    parser.add_argument("family", nargs="?", choices=FAMILIES, default=FAMILIES[0])
+    args = parser.parse_args()
+    size = SMALL if args.small else FULL
     with tempfile.TemporaryDirectory() as folder:
-        shape = TINY_SHAPE | {"max_position_embeddings": size.decode_limit}
-        model = write_checkpoint(Path(folder), "mistral", **shape)
-        figures = asyncio.run(run(model, size))
+        figures = asyncio.run(run(Path(folder), args.family, size))
     print(f"{size.requests} requests from {size.clients} clients in {figures.seconds:.0f} s")
     print(f"completed: {figures.num_completed}, through {figures.num_handoffs} handoffs")
+    print(f"drafts run: {figures.num_drafts}")
     for name, times in (("a 400", figures.refusal_s), ("a first token", figures.first_token_s)):
         if times:
             print(f"{name} ({len(times)}): median {median(times):.3f} s, most {max(times):.3f} s")

@@ -248,6 +248,7 @@ generation-config: vllm
 allowed-origins:
   - https://a.example
 speculative-config:
+  method: draft_model
   model: d
   num_speculative_tokens: 3
 """

@@ -57,6 +57,13 @@ SIGMOID_EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 
 SIGMOID_EXPERTS |= {"moe_intermediate_size": 24, "routed_scaling_factor": 1.5}
 LATENT = SIGMOID_EXPERTS | {"num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 40}
 LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 20}
+INDEXER = {"index_topk": 14, "index_n_heads": 20, "index_head_dim": 16}
+COMPRESSED = INDEXER | {"index_topk": 5, "head_dim": 24, "partial_rotary_factor": 1 / 3}
+COMPRESSED |= {"q_lora_rank": 40, "o_groups": 2, "o_lora_rank": 12, "sliding_window": 11}
+COMPRESSED |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 2.0}
+COMPRESSED |= {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"]}
+COMPRESSED |= {"compress_rates": dict(zip(COMPRESSED["layer_types"], (4, 8), strict=True))}
+COMPRESSED |= {"mlp_layer_types": ["hash_moe", "moe"], "hc_sinkhorn_iters": 3}
 DELTA = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 16,
@@ -143,6 +150,19 @@ FAMILIES = {
     ),
     "kimi_k25": ("kimi_k25", {"text_model": "deepseek_v3", "tie_word_embeddings": False}),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": None, "attention_bias": True}),
+    "deepseek_v32": ("deepseek_v32", LATENT | INDEXER | {"first_k_dense_replace": 1}),
+    "glm_moe_dsa": ("glm_moe_dsa", LATENT | INDEXER | {"first_k_dense_replace": 1}),
+    "glm_moe_dsa-shared": (
+        "glm_moe_dsa",
+        LATENT | INDEXER | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2},
+    ),
+    "deepseek_v4": ("deepseek_v4", COMPRESSED),
+    "deepseek_v4-yarn": (
+        "deepseek_v4",
+        COMPRESSED
+        | {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "hc_mult": 3}
+        | {"rope_parameters": YARN},
+    ),
     "qwen3_next": ("qwen3_next", DELTA | SHARED_EXPERT | {"mlp_only_layers": [0]}),
     "qwen3_5_text": ("qwen3_5_text", DELTA),
     "qwen3_5": ("qwen3_5", {"text_model": "qwen3_5_text"}),
@@ -227,16 +247,22 @@ def load_oracle(folder):
 
 
 def random_model(config, seed=0):
-    model = auto_model(config).from_config(config)
+    return randomize(auto_model(config).from_config(config), seed).eval()
+
+
+@torch.no_grad()
+def randomize(model, seed):
     generator = torch.Generator().manual_seed(seed)
     buffers = [pair for pair in model.named_buffers() if re.search("_bias$|_scalar$", pair[0])]
-    with torch.no_grad():
-        # Large weights, so that a wrong position, bias or norm changes the output.
-        for name, tensor in [*model.named_parameters(), *buffers]:
-            tensor.normal_(1.0 if re.search("norm|scal", name) else 0.0, 0.2, generator=generator)
-            if name.endswith("A_log"):
-                tensor.sub_(3)  # The state must last for many tokens.
-    return model.eval()
+    # Large weights, so that a wrong position, bias or norm changes the output.
+    for name, tensor in [*model.named_parameters(), *buffers]:
+        tensor.normal_(1.0 if re.search("norm|scal", name) else 0.0, 0.2, generator=generator)
+        if name.endswith("A_log"):
+            tensor.sub_(3)  # The state must last for many tokens.
+    for router in (module for module in model.modules() if hasattr(module, "tid2eid")):
+        odds = torch.ones(len(router.tid2eid), router.num_experts)
+        router.tid2eid.copy_(odds.multinomial(router.top_k, generator=generator))
+    return model
 
 
 def write_checkpoint(

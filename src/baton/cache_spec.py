@@ -9,18 +9,20 @@ planes and the same window. All blocks of a pool have one size, so that any bloc
 - A group that keeps planes for each token has a block table. A block of that table holds a *page*
   for each of the group's layers. Layers are divided into groups that fill a block about equally.
   For example, 5 layers of full attention and 29 with a window make one group of 5, and six more of
-  5 or 4.
+  5 or 4. Groups with the same window share a table if they fit in one block together.
 - Recurrent state is kept for the sequence as a whole. It is one run of bytes, with the planes of
   each layer in turn, and fills as many blocks as it needs.
 """
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
 _ITEM_SIZES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 _TYPICAL_LENGTH = 8192  # Groups are chosen to waste little memory on a sequence of this length.
 _COST_OF_A_TABLE = 0.02  # Each table adds work to a step, which counts as this share of the memory.
+_MOST_SHARED_TABLES = 16
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class CacheSpec:
         kinds = [replace(kind, layers=own) for kind, own in alike.items()]
         paged = sorted((k for k in kinds if k.table is not None), key=lambda k: k.window or 0)
         sizes = {_weigh(k) * count for k in paged for count in range(1, len(k.layers) + 1)}
+        for window in {kind.window for kind in paged}:
+            total = sum(_weigh(k) * len(k.layers) for k in paged if k.window == window)
+            sizes |= {math.ceil(total / count) for count in range(1, _MOST_SHARED_TABLES + 1)}
         choices = (_divide(paged, size) for size in sorted(sizes))
         groups = min(choices, key=_rate, default=[])
         return cls((*groups, *(kind for kind in kinds if kind.table is None)))
@@ -81,7 +86,7 @@ class CacheSpec:
     @property
     def windows(self) -> tuple[int | None, ...]:
         """The window of each table. Only the whole model's spec is sure to have all tables."""
-        return tuple(group.window for group in self.paged)
+        return tuple({group.table: group.window for group in self.paged}.values())
 
     @property
     def bytes_per_token(self) -> int:
@@ -136,9 +141,13 @@ class CacheSpec:
         """The spec of a draft model, which uses the block numbers of its target's first table."""
         return CacheSpec(tuple(replace(group, table=group.table and 0) for group in self.groups))
 
-    def locate(self, layer: int) -> tuple[int, int]:
-        """The index of the layer's group, and the layer's index within that group."""
-        index = next(i for i, group in enumerate(self.groups) if layer in group.layers)
+    def locate(self, layer: int, plane: str | None = None) -> tuple[int, int]:
+        """The index of the layer's group, and the layer's index within that group.
+
+        A layer of sparse attention is in several groups, which their one plane tells apart.
+        """
+        own = ((i, group) for i, group in enumerate(self.groups) if layer in group.layers)
+        index = next(i for i, group in own if plane in (None, group.planes[0].name))
         return index, self.groups[index].layers.index(layer)
 
     def locate_state(self, layer: int) -> int:
@@ -164,23 +173,39 @@ def latent_planes(width: int, dtype: str) -> tuple[Plane, ...]:
     return (Plane("latent", (1, width), dtype, is_sharded=False),)
 
 
+def entry_group(
+    name: str, width: int, dtype: str, layer: int, window: int | None = None, ratio: int = 1
+) -> CacheGroup:
+    """What sparse attention keeps: a vector for each `ratio` tokens, spread over their slots."""
+    plane = Plane(name, (1, math.ceil(width / ratio)), dtype, is_sharded=False)
+    return CacheGroup((plane,), window, (layer,))
+
+
 def _weigh(group: CacheGroup) -> int:
     """The size of one layer, in a unit that gives the same groups for every dtype."""
-    return math.prod(group.planes[0].shape)
+    return sum(math.prod(p.shape) for p in group.planes if not p.name.endswith("scales"))
 
 
 def _divide(kinds: list[CacheGroup], size: int) -> list[CacheGroup]:
     """Groups of at most this size. They take turns, so each pipeline stage has some of each."""
     groups: list[CacheGroup] = []
+    tables: list[tuple[int | None, int]] = []  # the window of each, and the room that it has left
     for kind in kinds:
         count = math.ceil(len(kind.layers) / max(1, size // _weigh(kind)))
-        for first in range(count):
-            groups.append(replace(kind, layers=kind.layers[first::count], table=len(groups)))
+        for layers in (kind.layers[first::count] for first in range(count)):
+            need = len(layers) * _weigh(kind)
+            fitting = (i for i, (w, room) in enumerate(tables) if w == kind.window and room >= need)
+            if (table := next(fitting, len(tables))) == len(tables):
+                tables.append((kind.window, size))
+            tables[table] = kind.window, tables[table][1] - need
+            groups.append(replace(kind, layers=layers, table=table))
     return groups
 
 
 def _rate(groups: list[CacheGroup]) -> float:
     """The cost of these groups; lower is better."""
-    block = max(len(group.layers) * _weigh(group) for group in groups)
-    num_slots = sum(min(group.window or _TYPICAL_LENGTH, _TYPICAL_LENGTH) for group in groups)
-    return block * num_slots * (1 + _COST_OF_A_TABLE * len(groups))
+    windows, loads = CacheSpec(tuple(groups)).windows, Counter[int | None]()
+    for group in groups:
+        loads[group.table] += len(group.layers) * _weigh(group)
+    num_slots = sum(min(window or _TYPICAL_LENGTH, _TYPICAL_LENGTH) for window in windows)
+    return max(loads.values()) * num_slots * (1 + _COST_OF_A_TABLE * len(windows))

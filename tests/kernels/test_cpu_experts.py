@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton.kernels.cpu import CpuKernels, instruction_sets
-from baton.kernels.options import SILU, Activation, Routing
+from baton.kernels.options import SILU, Activation, Routing, Scoring
 from baton.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
@@ -12,8 +12,11 @@ ROUTINGS = [
     Routing(top_k=1),
     Routing(top_k=36),
     Routing(top_k=4, renormalize=False),
-    Routing(top_k=8, is_sigmoid=True),
-    Routing(top_k=5, is_sigmoid=True, renormalize=False, scale=2.5, num_groups=6, top_groups=2),
+    Routing(top_k=6, scoring=Scoring.sqrtsoftplus),
+    Routing(top_k=8, scoring=Scoring.sigmoid),
+    Routing(
+        top_k=5, scoring=Scoring.sigmoid, renormalize=False, scale=2.5, num_groups=6, top_groups=2
+    ),
 ]
 
 

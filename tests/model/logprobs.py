@@ -40,7 +40,7 @@ def plan_pass(decoder):
         state_targets=np.int32([blocks.state])[:0],
     )
     return Forward(
-        [kernels.plan(batch, cache) for cache in pool.caches],
+        kernels.plan_all(batch, pool.caches),
         kernels.plan_state(batch, pool.memory) if blocks.state else None,
         long_rows=torch.arange(count) if count > (decoder.spec.short_context or count) else None,
     )

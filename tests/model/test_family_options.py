@@ -38,7 +38,9 @@ VALUES = {
         ["full_attention", kind] for kind in ("sliding_attention", "linear_attention", "conv")
     ],
     "layers_block_type": [["full_attention", "linear_attention", "linear_attention", "mlp"]],
-    "mlp_layer_types": [["sparse", "dense"]],
+    "mlp_layer_types": [["sparse", "dense"], ["moe", "hash_moe"]],
+    "indexer_types": [["full", "shared"]],
+    "scoring_func": ["sigmoid", "relu"],
     "mtp_layers_block_type": [["full_attention"]],
     "full_attn_idxs": [[0]],
     "q_lora_rank": [None, 16],
@@ -141,7 +143,8 @@ def test_each_family_stretches_its_context_as_transformers_does(tmp_path, family
         scaling = "su"  # Phi-3's config has no YaRN, but it does have an old name for long rope.
     options = make_config(family).to_dict()
     text = options.get("text_config", options)
-    rope = text["rope_parameters"].get("full_attention", text["rope_parameters"])
+    rope = text["rope_parameters"]
+    rope = rope.get("full_attention") or rope.get("compress") or rope
     if family.startswith("gemma4"):  # It has no long rope, and only its own kind rotates partly.
         scaling = "proportional" if scaling == "longrope" else scaling
         rope["partial_rotary_factor"] = 1 if scaling == "yarn" else 0.25

@@ -33,8 +33,9 @@ def dense_projections(folder):
     wanted = (
         r"(layers\.\d.*proj(ection|_\w+)?|feed_forward\.w\d|shared_mlp.*|_gate|model_projection)$"
     )
-    # PEFT refuses Mamba's output projection, and latent attention absorbs kv_b_proj.
-    left_out = r"tower|kv_b_proj|router|(mixer|mamba)\.out_proj"
+    # PEFT refuses Mamba's output projection, latent attention absorbs kv_b_proj, and
+    # o_a_proj is several matrices.
+    left_out = r"tower|kv_b_proj|o_a_proj|router|(mixer|mamba)\.out_proj"
     return [name for name in names if re.search(wanted, name) and not re.search(left_out, name)]
 
 

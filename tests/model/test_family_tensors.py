@@ -4,24 +4,16 @@ import re
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
 from baton.errors import SetupError
 from baton.model import families
+from tests.drafters import read_tensors, write_tensors
 from tests.model.logprobs import are_close, baton_logprobs, load_decoder, oracle_logprobs
 from tests.quantized import change_config
 from tests.tiny import FAMILIES, MODEL_TYPES, load_oracle, write_checkpoint
 
 VISION = re.compile("vision_tower|visual|projector")
-
-
-def read_tensors(folder):
-    return safetensors.torch.load((folder / "model.safetensors").read_bytes())
-
-
-def write_tensors(folder, tensors):
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def one_of_each_kind(names):

@@ -17,6 +17,8 @@ from baton.plan.measure import measure
 from baton.plan.profile import read_profile, write_profile
 from tests.client import eventually
 from tests.commands import BATON, run
+from tests.server.test_expert_parallel import formed
+from tests.tiny import write_checkpoint
 
 LOAD = ("--request-rate", 2, "--num-prompts", 20, "--goodput", "ttft:2000", "tpot:50")
 VERSION_1 = Path(__file__).with_name("profile-v1.json")
@@ -169,3 +171,10 @@ def test_bad_flags_are_one_clear_line(profile, tmp_path, flags, problem):
     result = run("plan", "--profile", "profile.json", *flags, cwd=tmp_path)
     assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
     assert problem in result.stderr
+
+
+async def test_expert_parallelism_is_refused_by_name(servers, tmp_path):
+    model = str(write_checkpoint(tmp_path, "mixtral"))
+    gateway = await formed(servers, *await servers.group("decode", model=model), model=model)
+    with pytest.raises(SetupError, match="--enable-expert-parallel"):
+        await measure(f"{gateway.url}/v1", None)

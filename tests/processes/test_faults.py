@@ -137,7 +137,9 @@ async def test_garbage_on_the_peer_ports_disturbs_no_request(server, undisturbed
     assert "Traceback" not in command.output
 
 
-async def test_the_reported_case_at_a_small_size(tiny_model):
-    figures = await reported_case.run(tiny_model, reported_case.SMALL)
+@pytest.mark.parametrize("family", reported_case.FAMILIES)
+async def test_the_reported_case_at_a_small_size(tmp_path, family):
+    figures = await reported_case.run(tmp_path, family, reported_case.SMALL)
+    assert bool(figures.num_drafts) == (family == "deepseek_v3")
     assert figures.problems == []
     assert (figures.num_completed, figures.num_refused, figures.num_handoffs) == (97, 3, 97)

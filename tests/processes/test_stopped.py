@@ -31,7 +31,7 @@ from baton.runner.sizing import shard_of
 
 ranks = group.Group("decode-0", Mock())
 ranks.shard, ranks._timeout_s = shard_of(Settings(model="m")), TIMEOUT_S
-with ranks.working():
+with ranks.step_clock.running():
     stop()
     print(ranks.blame())
 """

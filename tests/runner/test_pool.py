@@ -43,6 +43,14 @@ def test_blocks_of_one_size_waste_little_on_published_layer_patterns(spec):
     assert len(spec.windows) <= 12 and spec.windows[0] is None
 
 
+def test_unlike_layers_with_one_window_share_a_table():
+    """An EAGLE-3 drafter may have other heads than its model."""
+    sizes = [(8, 128)] * 32 + [(2, 64)]
+    layers = (CacheGroup(key_value_planes(*s, "float16"), None, (i,)) for i, s in enumerate(sizes))
+    spec = CacheSpec.arrange(layers)
+    assert (spec.windows, spec.block_bytes(1)) == ((None,), spec.bytes_per_token)
+
+
 def test_the_groups_do_not_depend_on_the_dtype():
     specs = [arrange("wwwwwf" * 4, dtype, full=(1, 64)) for dtype in ("float32", "int8")]
     first, second = ([(group.layers, group.table) for group in spec.groups] for spec in specs)

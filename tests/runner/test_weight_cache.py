@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import safetensors.torch
+from msgspec.structs import replace
 
 from baton.core.protocol.step import Sampling
 from baton.errors import SetupError
@@ -21,7 +22,7 @@ from baton.runner import weight_cache
 from baton.runner.load import load_runner
 from baton.runner.weight_cache import WeightCache
 from baton.settings import Settings
-from tests.steps import begin_at, step_of
+from tests.steps import begin_at, scatter_blocks, step_of
 from tests.tiny import write_checkpoint
 
 
@@ -42,7 +43,8 @@ def run(model, folder):
         values = {"weight_cache_dir": str(folder), "num_kv_blocks": 4} | values
         settings = Settings(model=str(model), device="cpu", **values)
         runner, fingerprint = load_runner(settings, Checkpoint.find(str(model)))
-        prompt = begin_at(0, (0, 1), list(range(3, 23)), 0, Sampling(logprobs=5), is_scored=True)
+        new, s = begin_at(0, (), list(range(3, 23)), 0, Sampling(logprobs=5), is_scored=True)
+        prompt = new, replace(s, blocks=scatter_blocks(runner.cache_spec, 20, 16))
         maps = psutil.Process().memory_maps(grouped=False)
         run.mapped = {(m.path, m.perms) for m in maps if m.path.startswith(str(folder))}
         return runner.run(step_of([prompt])), fingerprint

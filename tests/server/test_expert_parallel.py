@@ -31,6 +31,7 @@ async def formed(servers, *members, **settings):
         ("qwen3_5_moe_text", 2, {"speculative_tokens": 2}),
         ("nemotron_h", 2, {}),  # Its experts are narrower than the model.
         ("gemma4_text", 2, {}),
+        ("deepseek_v4", 2, {}),
     ],
 )
 async def test_a_group_gives_the_bits_of_one_worker(servers, tmp_path, family, size, settings):
@@ -43,13 +44,16 @@ async def test_a_group_gives_the_bits_of_one_worker(servers, tmp_path, family, s
     await gateway.idle()
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
-async def test_groups_of_different_layouts_hand_over(servers, tmp_path, kernels):
-    settings = {"model": str(write_checkpoint(tmp_path, "deepseek_v3")), "kernels": kernels}
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("deepseek_v3", "reference"), ("deepseek_v4", "cpu")]
+)
+async def test_groups_of_different_layouts_hand_over(servers, tmp_path, family, kernels):
+    """DeepSeek-V4 rounds the block size up to a multiple of its compression ratios."""
+    settings = {"model": str(write_checkpoint(tmp_path, family)), "kernels": kernels}
     settings |= {"kv_cache_dtype": "float32"}
     expected = await ask_several(await servers.cluster(prefill=False, **settings))
     decode = await servers.group("decode", 2, tensor_parallel_size=2, **settings)
-    prefill = await servers.group("prefill", 3, block_size=6, **settings)
+    prefill = await servers.group("prefill", 3, block_size=21, **settings)
     gateway = await formed(servers, *decode, *prefill, **settings)
     for (ids, logprobs), reference in zip(await ask_several(gateway), expected, strict=True):
         assert (ids, logprobs) == (reference[0], pytest.approx(reference[1], abs=1e-3))

@@ -484,7 +484,7 @@ def test_waiting_for_the_blocks_of_an_endless_read_shows_as_a_hang(plant):
 
 def test_sizing_steps_as_if_lent_cores_were_never_taken_back_is_caught(plant):
     plant(batching, "share_of")(lambda *arguments, **named: 1)
-    assert_caught("slow, but not stuck")
+    assert_caught("slow, but not stuck", lambda w: w.limits.num_sharing > 2 and w.row_s > 0.01)
 
 
 def test_a_stale_snapshot_shows_as_wrong_tokens(plant, without_audit):

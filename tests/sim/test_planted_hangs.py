@@ -1,5 +1,7 @@
 """Each test plants a hang that other servers had between data-parallel ranks that share experts."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from baton.core.engine.engine import Engine
@@ -7,7 +9,9 @@ from baton.core.engine.lockstep import Lockstep
 from baton.core.protocol.events import CheckStep
 from baton.sim.groups import Groups
 from baton.sim.process import WorkerProcess
-from tests.sim.seeds import assert_caught
+from tests.sim import seeds
+
+assert_caught = partial(seeds.assert_caught, needs=lambda worker: worker.group)
 
 SAT_OUT = "keeps its group waiting"
 STALLED = "hangs|waited .* in vain|needed a timer"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from baton.cache_spec import CacheGroup
 from baton.kernels.options import Activation, Routing
-from baton.kernels.steps import Batch, Cache, Plan, StatePlan, StepShape
+from baton.kernels.steps import Batch, Cache, Entries, EntryPlan, Plan, StatePlan, StepShape
 from baton.kernels.weight import Weight
 
 Matrix = TypeVar("Matrix")
@@ -184,6 +184,14 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     @abstractmethod
     def plan(self, batch: Batch, cache: Cache) -> OwnPlan: ...
 
+    def plan_all(self, batch: Batch, caches: Sequence[Cache]) -> list[Plan]:
+        return [
+            EntryPlan.of(batch, cache, self.upload)
+            if cache.has_entries
+            else self.plan(batch, cache)
+            for cache in caches
+        ]
+
     def plan_state(self, batch: Batch, memory: Tensor) -> StatePlan:
         tokens, positions, logit_rows = batch.tokens, batch.positions(), batch.logit_rows
         upload = self.upload
@@ -252,6 +260,29 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
         With a latent cache it has no value heads, since the key is also the value. A row of
         `rotation` is n cosines and n sines, by which elements i and i + n of each head turn
         together. The elements from 2n on stay as they are.
+        """
+
+    @abstractmethod
+    def choose_entries(
+        self, queries: Tensor, weights: Tensor, keys: Entries, counts: Tensor, top_k: int
+    ) -> Tensor:
+        """For each row, the best `top_k` of its sequence's first `counts` keys, as ids in int32.
+
+        `queries` is [row, head, element]. A key's score is the sum over the heads of the head's
+        weight times relu(query @ key). Lower ids win ties. The ids rise, and -1 fills the rest.
+        """
+
+    @abstractmethod
+    def attend_chosen(
+        self,
+        queries: Tensor,
+        sources: Sequence[tuple[Entries, Tensor]],
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Each head of [row, head, element] attends to its row's ids in one or two sources.
+
+        An entry is both the key and the value. A negative id stands for none.
         """
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,25 @@ GELU_TANH = Activation(alpha=math.sqrt(8 / math.pi), beta=0.044715 * math.sqrt(8
 RELU_SQUARED = Activation(alpha=1e30, is_gated=False)  # So steep a sigmoid is a step.
 
 
+class Scoring(IntEnum):
+    """How a router's logits become scores. The names are those in a config."""
+
+    softmax = 0
+    sigmoid = 1
+    sqrtsoftplus = 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Routing:
     """How a router's logits choose experts and weigh them.
 
-    The scores are the softmax of the logits, or the sigmoid of each. The `top_k` experts with the
-    highest scores are chosen, the lower index among equals, and their scores are their weights.
+    The `top_k` experts with the highest scores are chosen, the lower index among equals, and their
+    scores are their weights.
     A softmax over the chosen logits alone is the same as a softmax with `renormalize`.
     """
 
     top_k: int
-    is_sigmoid: bool = False
+    scoring: Scoring = Scoring.softmax
     renormalize: bool = True  # The weights of a token are made to add up to one.
     scale: float = 1.0  # Then they are multiplied by this.
     # Experts form groups of equal size, and are chosen only from the `top_groups` groups whose two

@@ -1,13 +1,13 @@
 """The kernels in plain torch, on any device. The other back ends are tested against these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels import recurrent
+from baton.kernels import recurrent, sparse
 from baton.kernels.interface import (
     Convolution,
     Heads,
@@ -17,11 +17,16 @@ from baton.kernels.interface import (
     Recurrence,
     SamplingParams,
 )
-from baton.kernels.options import Activation, Routing
-from baton.kernels.steps import Batch, Cache, Plan, StatePlan
+from baton.kernels.options import Activation, Routing, Scoring
+from baton.kernels.steps import Batch, Cache, Entries, Plan, StatePlan
 from baton.kernels.weight import Weight
 
 _WORD = 0xFFFFFFFF
+_SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
+    Scoring.softmax: lambda logits: logits.softmax(dim=1),
+    Scoring.sigmoid: torch.sigmoid,
+    Scoring.sqrtsoftplus: lambda logits: functional.softplus(logits).sqrt(),
+}
 
 _Slots = tuple[Tensor, Tensor]  # blocks, and places in them
 
@@ -89,8 +94,22 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
     def scan(self, qkv: Tensor, x: Tensor, recurrence: Recurrence, plan: StatePlan) -> Tensor:
         return recurrent.scan(qkv, x, recurrence, plan)
 
+    def choose_entries(
+        self, queries: Tensor, weights: Tensor, keys: Entries, counts: Tensor, top_k: int
+    ) -> Tensor:
+        return sparse.choose_entries(queries, weights, keys, counts, top_k)
+
+    def attend_chosen(
+        self,
+        queries: Tensor,
+        sources: Sequence[tuple[Entries, Tensor]],
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        return sparse.attend_chosen(queries, sources, scale, sinks)
+
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+        scores = _SCORINGS[routing.scoring](logits)
         merits = scores if bias is None else scores + bias
         if routing.top_groups < routing.num_groups:
             grouped = merits.unflatten(1, (routing.num_groups, -1))
@@ -111,7 +130,7 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
         for id in ids.unique().tolist():
             (rows, ranks), (gate_up, down) = (ids == id).nonzero(as_tuple=True), experts[id]
             y = self.linear(self.linear(x[rows], gate_up, activation), down)
-            total[rows] += weights[rows, ranks, None] * y
+            total.index_add_(0, rows, weights[rows, ranks, None] * y)
         return total.to(x.dtype)
 
 

@@ -1,8 +1,10 @@
 """What the kernels know of a step: its rows, and where its sequences have their caches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -58,8 +60,13 @@ class Cache:
         return "latent" in self.planes
 
     @property
+    def has_entries(self) -> bool:
+        """Whether it is one plane for sparse attention, which `attend` does not read."""
+        return not self.is_latent and "keys" not in self.planes
+
+    @property
     def keys(self) -> Tensor:
-        return self.planes["latent" if self.is_latent else "keys"]
+        return next(iter(self.planes.values()))
 
     @property
     def values(self) -> Tensor:
@@ -88,3 +95,63 @@ class StatePlan(Rows):
 
     batch: Batch
     memory: Tensor  # the whole pool, as [block, byte]
+
+
+@dataclass(frozen=True)
+class EntryPlan(Plan):
+    """A batch for a cache that has entries. It is the same on all back ends."""
+
+    batch: Batch
+    tables: Tensor  # [sequences, width]
+    sequences: Tensor  # the sequence of each row
+
+    @classmethod
+    def of(cls, batch: Batch, cache: Cache, upload: Callable[[Ints], Tensor]) -> "EntryPlan":
+        sequences = np.arange(len(batch.lengths), dtype=np.int32).repeat(np.diff(batch.row_starts))
+        tokens, positions, logit_rows = map(
+            upload, (batch.tokens, batch.positions(), batch.logit_rows)
+        )
+        tables = upload(np.ascontiguousarray(batch.block_tables[cache.table]))
+        return cls(tokens, positions, logit_rows, cache, batch, tables, upload(sequences))
+
+
+class Entries:
+    """One layer's vectors in a cache. Entry i stands for the `ratio` tokens from i * ratio on.
+
+    It lies in those tokens' slots, and is written with the last of them. The block size must be a
+    multiple of `ratio`, so that a full block has only whole entries.
+    """
+
+    def __init__(self, plan: EntryPlan, layer: int, width: int, ratio: int = 1) -> None:
+        self.plan, self._ratio = plan, ratio
+        slots = plan.cache.keys[layer]
+        self.stride = ratio * slots.shape[3]  # the elements from one entry to the next
+        self.pages = slots.view(len(slots), slots.shape[1] // ratio, -1)[..., :width]
+
+    @property
+    def num_complete(self) -> Tensor:
+        """For each row, the entries that are complete with its token."""
+        return (self.plan.positions + 1) // self._ratio
+
+    @property
+    def most_complete(self) -> int:
+        return int(self.plan.batch.lengths.max()) // self._ratio
+
+    def newest(self, count: int) -> Tensor:
+        """The ids of each row's newest entries, rising. They are negative where there is none."""
+        ends = self.num_complete
+        return ends[:, None] + torch.arange(-count, 0, dtype=ends.dtype, device=ends.device)
+
+    def write(self, rows: Tensor, vectors: Tensor) -> None:
+        """Write the newest entry of each of these rows. Too large a value saturates."""
+        limit = min(torch.finfo(self.pages.dtype).max, torch.finfo(vectors.dtype).max)
+        places = self._locate(rows, self.num_complete[rows, None] - 1)
+        self.pages[places] = vectors.clamp(-limit, limit).to(self.pages.dtype)[:, None]
+
+    def read(self, rows: Tensor | slice, ids: Tensor) -> Tensor:
+        """[row, id, element], with zeros for a negative id."""
+        return self.pages[self._locate(rows, ids.clamp(min=0))].where(ids[:, :, None] >= 0, 0)
+
+    def _locate(self, rows: Tensor | slice, ids: Tensor) -> tuple[Tensor, Tensor]:
+        per_block = self.pages.shape[1]
+        return self.plan.tables[self.plan.sequences[rows, None], ids // per_block], ids % per_block

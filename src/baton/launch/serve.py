@@ -63,6 +63,7 @@ async def _serve(
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     log.info(f"Loading {settings.model}.")
     shared = _share(settings, checkpoint, on_ray=forks is None)
+    import_transformers_without_torch()
     specs = _list_workers(configuration, shared)
     _check_model(checkpoint, specs)
     if forks:
@@ -82,13 +83,12 @@ async def _serve(
 
 def _check_model(checkpoint: "Checkpoint", specs: list[WorkerSpec]) -> None:
     """Refuse a model before its weights are downloaded and before any worker starts."""
-    import_transformers_without_torch()
-    from baton.runner.preflight import check_draft, check_model
+    from baton.runner.preflight import check_draft, check_model, for_prefill
 
     for role, settings in {spec.role: spec.settings for spec in specs}.items():
-        check_model(settings, checkpoint)
-        if role == "decode":
-            check_draft(settings, checkpoint)
+        own = for_prefill(settings) if role == "prefill" else settings
+        check_model(own, checkpoint)
+        check_draft(own, checkpoint)
 
 
 def _share(settings: Settings, checkpoint: "Checkpoint", *, on_ray: bool) -> dict[str, Any]:
@@ -109,7 +109,11 @@ def _find_local(model: str | None) -> str | None:
 
 
 def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[WorkerSpec]:
-    settings = configuration.shared
+    from baton.runner.preflight import has_trained_drafter
+
+    settings, decode = configuration.shared, configuration.by_role["decode"]
+    if any(map(has_trained_drafter, configuration.by_role.values())):  # Its KV is handed off too.
+        shared = shared | decode.model_dump(include={"speculative_method", "speculative_model"})
     counts: dict[Role, int] = {"prefill": settings.num_prefill, "decode": settings.num_decode}
     specs: list[WorkerSpec] = []
     for role, count in counts.items():

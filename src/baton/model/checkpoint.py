@@ -13,6 +13,7 @@ from baton.model.formats.scheme import read_scheme
 
 _WEIGHTS = "model.safetensors"
 _INDEX_SUFFIX = ".index.json"
+_PICKLED = "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,13 @@ class Checkpoint:
             if not self.has(name):
                 raise SetupError(f"{self.name} has no {name}; Baton reads safetensors and GGUF.")
         return [self.folder / name for name in names]
+
+    def pickled_weights(self) -> Path | None:
+        """The first EAGLE-3 drafters were published only in torch's own format."""
+        for file in (_WEIGHTS, _PICKLED):
+            if self.from_hub and not (self.has_weights or self.has(_PICKLED)):
+                hub.fetch_weights(self.name, self.folder, [file])
+        return self.folder / _PICKLED if self.has(_PICKLED) and not self.has_weights else None
 
     def _describe_gguf(self, gguf: GgufFile, file: str) -> dict[str, Any]:
         """What Baton reads of these files, as the metadata implies it."""

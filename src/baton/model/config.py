@@ -1,14 +1,18 @@
 """Reads a config.json into a `ModelSpec`. What Baton does not implement is refused by name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig
 
 from baton.errors import SetupError, Unsupported
 from baton.model import families
+from baton.model.builders import drafters
 from baton.model.checkpoint import Checkpoint
 from baton.model.formats.scheme import read_scheme
-from baton.model.spec import ModelSpec
+from baton.model.spec import DrafterSpec, ModelSpec
 
 # A checkpoint with one of these is refused, unless its family lists the option in `OPTIONS`.
 _REFUSED_OPTIONS = {
@@ -24,12 +28,26 @@ _REFUSED_OPTIONS = {
 
 def read_config(checkpoint: Checkpoint) -> ModelSpec:
     raw = checkpoint.read_json("config.json")
-    source = "metadata" if checkpoint.gguf else "config.json"
-    try:
+    with _naming_faults(checkpoint):
         family = _find_family(raw)
         read_scheme(raw)
         model_type = getattr(family, "CONFIG_TYPE", raw["model_type"])
         return family.describe(AutoConfig.for_model(**raw | {"model_type": model_type}))
+
+
+def read_eagle3(checkpoint: Checkpoint, target: ModelSpec) -> DrafterSpec:
+    raw = checkpoint.read_json("config.json")
+    with _naming_faults(checkpoint):
+        if not drafters.is_eagle3(raw):
+            raise SetupError("it is not an EAGLE-3 drafter.")
+        return replace(drafters.eagle3(raw, target), source=checkpoint.name)
+
+
+@contextmanager
+def _naming_faults(checkpoint: Checkpoint) -> Iterator[None]:
+    source = "metadata" if checkpoint.gguf else "config.json"
+    try:
+        yield
     except SetupError as error:
         raise SetupError(f"Cannot serve {checkpoint.name}: {error}") from None
     except KeyError as error:

@@ -6,7 +6,7 @@ A *mixer* combines positions, and so has a cache. The other parts work on each p
 import math
 from dataclasses import dataclass, fields
 
-from baton.cache_spec import CacheGroup, Plane, key_value_planes, latent_planes
+from baton.cache_spec import CacheGroup, Plane, entry_group, key_value_planes, latent_planes
 from baton.kernels.options import Activation, Routing
 from baton.model.rope import Rope
 from baton.model.tensor_specs import LinearSpec, NormSpec
@@ -38,7 +38,7 @@ class MixerSpec(PartSpec):
     rope: Rope | None = None
     window: int | None = None  # A token sees this many positions, its own included.
 
-    def cache_group(self, layer: int, dtype: str) -> CacheGroup | None:
+    def cache_groups(self, layer: int, dtype: str) -> list[CacheGroup]:
         raise NotImplementedError
 
 
@@ -63,9 +63,40 @@ class AttentionSpec(MixerSpec):
     def divisible(self) -> int:
         return self.num_kv_heads
 
-    def cache_group(self, layer: int, dtype: str) -> CacheGroup | None:
+    def cache_groups(self, layer: int, dtype: str) -> list[CacheGroup]:
         planes = key_value_planes(self.num_kv_heads, self.head_dim, dtype)
-        return CacheGroup(planes, self.window, (layer,)) if self.kv_layer is None else None
+        return [CacheGroup(planes, self.window, (layer,))] if self.kv_layer is None else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressorSpec(PartSpec):
+    """Pools each `ratio` tokens into one entry."""
+
+    plane: str  # of the cache
+    ratio: int
+    overlaps: bool  # An entry then pools the previous group of tokens too.
+    input: LinearSpec  # gives the values, and then their gates
+    bias: str  # on the gates, by a token's place in its group
+    norm: NormSpec
+
+    @property
+    def num_parts(self) -> int:
+        """The entries to which a token contributes."""
+        return 1 + self.overlaps
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerSpec(PartSpec):
+    """Chooses the entries to which a query attends. Its keys come from `key` or a compressor."""
+
+    top_k: int
+    head_dim: int
+    query: LinearSpec  # from the attention's low-rank query
+    weights: LinearSpec  # gives the weight of each head's score
+    key: LinearSpec | None = None
+    key_norm: NormSpec | None = None  # a layer norm, with a bias
+    pairs_neighbours: bool = True
+    compressor: CompressorSpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,14 +117,53 @@ class LatentSpec(MixerSpec):
     expansion: str
     scale: float
     pairs_neighbours: bool  # Rotation pairs elements 2i and 2i + 1, not the two halves.
+    is_sparse: bool = False  # A query attends only to the tokens that an indexer has chosen:
+    indexer: IndexerSpec | None = None  # this one, or else that of the last layer that had one.
 
     @property
     def divisible(self) -> int:
         return self.num_heads
 
-    def cache_group(self, layer: int, dtype: str) -> CacheGroup:
-        planes = latent_planes(self.rotary_dim + self.latent_norm.width, dtype)
-        return CacheGroup(planes, None, (layer,))
+    def cache_groups(self, layer: int, dtype: str) -> list[CacheGroup]:
+        width = self.rotary_dim + self.latent_norm.width
+        if not self.is_sparse:
+            return [CacheGroup(latent_planes(width, dtype), None, (layer,))]
+        index = [entry_group("index", self.indexer.head_dim, dtype, layer)] if self.indexer else []
+        return [entry_group("sparse latent", width, dtype, layer), *index]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedSpec(MixerSpec):
+    """Attention with one key head, over the tokens in its window and over any pooled entries."""
+
+    num_heads: int
+    head_dim: int
+    input: LinearSpec  # gives the low-rank query, and the key
+    query_norm: NormSpec  # on the low-rank query
+    key_norm: NormSpec
+    query: LinearSpec
+    head_norm: NormSpec  # on each query head
+    sinks: str
+    compressor: CompressorSpec | None
+    indexer: IndexerSpec | None  # Without one, a query attends to all pooled entries.
+    num_groups: int  # `grouped_output` narrows each group of heads by itself, before `output`.
+    grouped_output: str
+
+    @property
+    def divisible(self) -> int:
+        return self.num_groups
+
+    def cache_groups(self, layer: int, dtype: str) -> list[CacheGroup]:
+        groups = [entry_group("recent", self.head_dim, dtype, layer, self.window)]
+        for own in (part for part in self.parts if isinstance(part, CompressorSpec)):
+            width, count = own.norm.width, own.num_parts
+            groups += [
+                entry_group(own.plane, width, dtype, layer, ratio=own.ratio),
+                entry_group(
+                    f"{own.plane} inputs", 2 * count * width, dtype, layer, count * own.ratio
+                ),
+            ]
+        return groups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,8 +185,8 @@ class RecurrentSpec(MixerSpec):
             for own, index, is_sharded in self.convolution.sections()
         ]
 
-    def cache_group(self, layer: int, dtype: str) -> CacheGroup:
-        return CacheGroup(tuple(self.state_planes()), None, (layer,), table=None)
+    def cache_groups(self, layer: int, dtype: str) -> list[CacheGroup]:
+        return [CacheGroup(tuple(self.state_planes()), None, (layer,), table=None)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +246,7 @@ class ExpertsSpec(PartSpec):
     activation: Activation
     routing: Routing
     choice_bias: str | None = None  # It changes which experts are chosen, but not their weights.
+    choice_table: str | None = None  # It names the experts of each token id, in the router's stead.
     scales: str | None = None  # a factor for each expert's weight
     has_biases: bool = False  # on the router and on the experts
     is_input_major: bool = False  # Weights are [expert, input, output], gate and up interleaved.
@@ -201,6 +272,17 @@ class LayerInputSpec(PartSpec):
 
 
 @dataclass(frozen=True)
+class StreamsSpec:
+    """How a block, or the head, is connected to several residual streams."""
+
+    prefix: str  # of the tensors fn, base and scale
+    count: int
+    norm: NormSpec  # over all streams
+    eps: float
+    num_iterations: int  # of Sinkhorn's method; 0 for the head, which only reads
+
+
+@dataclass(frozen=True)
 class BlockSpec:
     """A part with its norms. It adds post_norm(part(norm(x))) to the residual stream x."""
 
@@ -208,6 +290,7 @@ class BlockSpec:
     part: PartSpec
     post_norm: NormSpec | None = None
     scalar: str | None = None  # This tensor's one number then multiplies the whole stream.
+    streams: StreamsSpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

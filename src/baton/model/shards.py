@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from baton.cache_spec import CacheSpec
 from baton.errors import SetupError
-from baton.model.part_specs import AttentionSpec, ExpertsSpec, MixerSpec
+from baton.model.part_specs import AttentionSpec, ExpertsSpec, LatentSpec, MixerSpec
 from baton.model.spec import ModelSpec, layer_of
 
 if TYPE_CHECKING:  # The launcher checks a layout without importing torch.
@@ -52,8 +52,8 @@ class Shard:
     def check(self, spec: ModelSpec) -> None:
         """Refuse sizes that do not divide the model."""
         heads = math.gcd(*(mixer.divisible for mixer in spec.mixers))
-        parts = (p for layer in spec.layers for p in layer.parts if not isinstance(p, MixerSpec))
-        widths = sorted({part.divisible for part in parts} - {0})
+        parts = (part for layer in spec.all_layers for part in layer.parts)
+        widths = sorted({p.divisible for p in parts if not isinstance(p, MixerSpec)} - {0})
         listed = " and ".join(f"{width:,}" for width in widths)
         kind = "KV heads" if spec.has_only_attention else "groups of heads"
         for flag, size, whole, what in (
@@ -95,16 +95,26 @@ class Shard:
     def _find_obstacle(self, spec: ModelSpec) -> str | None:
         """Why this stage cannot run apart from the others."""
         layers = self.layers(spec)
-        mixers = [mixer for index in layers if (mixer := spec.layers[index].mixer)]
+        mixers = [mixer for index in layers if (mixer := spec.all_layers[index].mixer)]
         sources = (mixer.kv_layer for mixer in mixers if isinstance(mixer, AttentionSpec))
+        if spec.drafter:
+            return f"a drafter of the kind {spec.drafter.method} needs all layers in one stage"
         if spec.layer_inputs:
             return "each layer of this model needs the embedding"
         if any(source is not None and source not in layers for source in sources):
             return f"stage {self.stage} would need the KV of an earlier stage"
+        if (
+            mixers
+            and isinstance(first := mixers[0], LatentSpec)
+            and first.is_sparse
+            and not first.indexer
+        ):
+            return f"stage {self.stage} would need the indexer of an earlier stage"
         return None if mixers else f"stage {self.stage} would have only MLPs"
 
     def layers(self, spec: ModelSpec) -> range:
-        count = len(spec.layers) // self.num_stages
+        """Any drafter's layer is among them."""
+        count = len(spec.all_layers) // self.num_stages
         return range(self.stage * count, (self.stage + 1) * count)
 
     def cache(self, spec: ModelSpec, dtype: str) -> CacheSpec:

@@ -1,5 +1,6 @@
 """A model as plain data. A family turns a config.json into a `ModelSpec`."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 
@@ -9,9 +10,11 @@ from baton.cache_spec import CacheSpec
 from baton.model.part_specs import (
     AttentionSpec,
     BlockSpec,
+    CompressorSpec,
     ExpertsSpec,
     MixerSpec,
     PartSpec,
+    StreamsSpec,
 )
 from baton.model.tensor_specs import LinearSpec, NormSpec
 
@@ -53,6 +56,37 @@ class TensorNames:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DrafterSpec:
+    """A layer that was trained to guess the model's next tokens: MTP or EAGLE-3.
+
+    At each position it takes the model's hidden state and the embedding of the next token, and
+    predicts the token after that. It is numbered as the layer after the model's last.
+    """
+
+    method: str
+    names: TensorNames
+    layer: LayerSpec  # a mixer, and then an MLP or experts
+    embedding_norm: NormSpec
+    hidden_norm: NormSpec
+    final_norm: NormSpec
+    # It reads the inputs of these layers of the model. Without any, it reads what the head reads.
+    taps: tuple[int, ...] = ()
+    tap_norms: tuple[tuple[NormSpec, ...], ...] = ()  # Each round is norms side by side.
+    merge: LinearSpec | None = None  # from the taps to its own hidden state
+    # This turns the normed embedding and hidden state into the layer's input. Without it, the
+    # mixer reads both, and the residual stream starts from the hidden state.
+    fusion: LinearSpec | None = None
+    starts_normed: bool = False  # The stream then starts from the normed hidden state.
+    feeds_normed: bool = False  # The next guess takes the output after the final norm.
+    head_size: int | None = None  # if it may have its own head, for a part of the vocabulary
+    source: str | None = field(default=None, repr=False)  # its checkpoint, if not the model's
+
+    @property
+    def hidden_size(self) -> int:
+        return self.hidden_norm.width
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     vocab_size: int
     hidden_size: int
@@ -65,11 +99,29 @@ class ModelSpec:
     logit_divisor: float = 1.0
     logit_cap: float | None = None  # The logits become cap * tanh(logits / cap).
     layer_inputs: LayerInputsSpec | None = None
+    streams: StreamsSpec | None = None  # If there are several, this is how the head reads them.
     names: TensorNames = field(default_factory=TensorNames)
+    mtp: DrafterSpec | None = None  # what the checkpoint may have for multi-token prediction
+    drafter: DrafterSpec | None = None  # the one that runs
+
+    @property
+    def all_layers(self) -> tuple[LayerSpec, ...]:
+        return (*self.layers, self.drafter.layer) if self.drafter else self.layers
 
     @property
     def mixers(self) -> list[MixerSpec]:
-        return [layer.mixer for layer in self.layers if layer.mixer]
+        return [layer.mixer for layer in self.all_layers if layer.mixer]
+
+    @property
+    def stream_width(self) -> int:
+        """Of what passes from one layer to the next."""
+        return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    def fit_block_size(self, wanted: int) -> int:
+        """The least size from `wanted` on at which no pooled entry spans two blocks."""
+        parts = (part for mixer in self.mixers for part in mixer.parts)
+        unit = math.lcm(*(part.ratio for part in parts if isinstance(part, CompressorSpec)))
+        return wanted + -wanted % unit
 
     @property
     def has_only_attention(self) -> bool:
@@ -79,12 +131,13 @@ class ModelSpec:
     def has_fixed_launches(self) -> bool:
         """Whether a pass launches the same kernels for any batch, so a CUDA graph can record it."""
         parts = (part for layer in self.layers for part in layer.parts)
-        return self.has_only_attention and not any(isinstance(part, ExpertsSpec) for part in parts)
+        has_experts = any(isinstance(part, ExpertsSpec) for part in parts)
+        return self.has_only_attention and not (has_experts or self.drafter)
 
     @property
     def short_context(self) -> int | None:
         """With long rope, a sequence that outgrows this length needs all its KV computed anew."""
-        ropes = (mixer.rope for mixer in self.mixers)
+        ropes = (layer.mixer.rope for layer in self.layers if layer.mixer)
         return next((rope.short_context for rope in ropes if rope and rope.short_context), None)
 
     @property
@@ -92,15 +145,18 @@ class ModelSpec:
         """All that decides the output, besides the weights and the dtypes."""
         positions = (f"{mixer.rope}, window {mixer.window}" for mixer in self.mixers)
         computation = replace(self, max_positions=0, tied_embeddings=False, names=TensorNames())
+        computation = replace(computation, mtp=None)
         return {
+            "drafter": self.drafter.method if self.drafter else "none",
             "positions": " and ".join(dict.fromkeys(positions)),
             "model options": xxhash.xxh3_64_hexdigest(repr(computation).encode()),
         }
 
     def cache(self, dtype: str) -> CacheSpec:
-        mixers = ((index, layer.mixer) for index, layer in enumerate(self.layers))
-        groups = (mixer.cache_group(index, dtype) for index, mixer in mixers if mixer)
-        return CacheSpec.arrange(filter(None, groups))
+        mixers = ((index, layer.mixer) for index, layer in enumerate(self.all_layers))
+        return CacheSpec.arrange(
+            g for i, mixer in mixers if mixer for g in mixer.cache_groups(i, dtype)
+        )
 
     def adaptable_shapes(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each projection that an adapter may change, by its name."""

@@ -12,14 +12,14 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.weight import Weight
 from baton.model.checkpoint import Checkpoint
-from baton.model.formats import rounding, safetensors_files
+from baton.model.formats import rounding, safetensors_files, torch_files
 from baton.model.formats.gguf import tensors as gguf_tensors
 from baton.model.formats.scheme import read_scheme
 from baton.model.formats.stored import Inconsistent, Parts, Stored
-from baton.model.spec import ModelSpec
+from baton.model.spec import DrafterSpec, ModelSpec
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_IN_FLOAT32 = r"\.(gate|conv|conv1d)\.weight$"
+_IN_FLOAT32 = r"\.(gate|conv|conv1d)\.weight$|(fn|position_bias|tid2eid)$"
 _REPACKING = 1.15  # Scales and padding may take this much more room in memory than in a file.
 
 
@@ -43,6 +43,9 @@ class Weights:
             self._all = safetensors_files.list_tensors(
                 checkpoint.weight_files(), spec.names, scheme
             )
+        self.dtype = _find_dtype(self._all)
+        if spec.drafter:
+            self._all |= _list_drafter(checkpoint, spec.drafter)
         self._source = "its metadata" if checkpoint.gguf else "config.json"
         self._quantization, self._on_progress = quantization, on_progress
         self._unread = dict(self._all)
@@ -52,7 +55,6 @@ class Weights:
         self._known_digests: dict[str, str] = {}
         self.saved_formats = {name: stored.format for name, stored in self._all.items()}
         self.quantized_formats = sorted({s.format for s in self._all.values() if not s.dtype})
-        self.dtype = _find_dtype(self._all)
         formats = [*self.quantized_formats, *([quantization] if quantization else [])]
         self.fingerprint = {"quantization": ", ".join(formats) or "none"}
         if scheme.method:
@@ -155,7 +157,7 @@ class Weights:
 
     def _kind_for(self, name: str) -> str:
         """The embeddings and the head lose too much at 4 bits."""
-        is_table = name == _HEAD or name.startswith("model.embed_tokens")
+        is_table = name.endswith(_HEAD) or ".embed_tokens" in name
         return "int8" if is_table else self._quantization or ""
 
     def _is_idle_bias(self, name: str) -> bool:
@@ -166,6 +168,18 @@ class Weights:
     def _show(self, name: str) -> str:
         saved_name = self._unread[name].name
         return saved_name if saved_name.isprintable() else f"{saved_name!r:.80}"
+
+
+def _list_drafter(model: Checkpoint, drafter: DrafterSpec) -> dict[str, Stored]:
+    checkpoint = Checkpoint.find(drafter.source) if drafter.source else model
+    if drafter.source and (file := checkpoint.pickled_weights()):
+        tensors = torch_files.list_tensors(file, drafter.names)
+    else:
+        scheme = read_scheme(checkpoint.read_json("config.json"))
+        tensors = safetensors_files.list_tensors(checkpoint.weight_files(), drafter.names, scheme)
+    if not tensors:
+        raise SetupError(f"{checkpoint.name} was saved without its {drafter.method} layer.")
+    return tensors
 
 
 def _find_dtype(tensors: dict[str, Stored]) -> torch.dtype:

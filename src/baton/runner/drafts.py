@@ -1,8 +1,8 @@
 """Guesses a sequence's next tokens. A guess can change how fast output comes, never what it is."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from itertools import count, cycle, islice
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -20,12 +20,25 @@ Wants = list[tuple[SeatState, int]]
 """Sequences, each with the number of drafts that it may get."""
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
+    @property
+    def seat_buffers(self) -> dict[str, int]:
+        """The length of each of its arrays that is indexed by seat."""
+        return {}
+
+    @abstractmethod
     def propose(self, wants: Wants) -> list[list[int]]:
         """The drafts for each sequence."""
 
+    @abstractmethod
     def release(self, seat: int) -> None:
         """Forget the sequence that was in this seat."""
+
+    def observe(self, passed: list[tuple[SeatState, Span]]) -> None:  # noqa: B027
+        """The model has run these spans, and the seats have the tokens that came of them."""
+
+    def warm_up(self, lengths: list[tuple[SeatState, int]]) -> None:  # noqa: B027
+        """Take the memory that drafting for sequences of these lengths needs."""
 
 
 @dataclass
@@ -35,7 +48,7 @@ class _Index:
     num_read: int = 0
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Guesses that the last few tokens go on as they did the last time."""
 
     def __init__(self) -> None:
@@ -62,7 +75,7 @@ class NgramDrafter:
         return []
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Samples from a smaller model, with the random numbers that the real one will use.
 
     Its KV cache uses the block numbers of the real model's first table, so the engine's holds cover

@@ -19,7 +19,7 @@ from baton.runner.ranks.blame import BusyClock
 from baton.runner.ranks.exchange import ExpertExchange
 from baton.runner.ranks.group import Group
 from baton.runner.ranks.messages import Allocate, EndStep, JoinExchange, PutAdapter, RunBatch
-from baton.runner.stage import Stage, never
+from baton.runner.stage import Pass, Stage, never
 
 _T = TypeVar("_T")
 
@@ -74,6 +74,18 @@ class PagedModel:
         return PendingStep(
             partial(self.decoder.logits, x, forward), partial(self._group.peers.take_back, x)
         )
+
+    def drafter_hidden(self) -> Tensor:
+        """What a trained drafter takes from each row of the last pass."""
+        assert self._stage.newest is not None
+        return self.decoder.drafter_hidden(self._stage.newest)
+
+    def run_drafter(self, spans: list[Span], hidden: Tensor) -> Tensor:
+        work = make_pass(spans, self._tables)
+        work = Pass(work.batch, work.variants, is_draft=True)
+        if self._group:
+            self._group.tell_all(RunBatch.of(work))
+        return self._stage.run_drafter(work, self._group.peers if self._group else None, hidden)
 
     def join_exchange(self, store: str, host: str, clock: BusyClock) -> None:
         """Connect each rank to the ranks of the other members that have its tensor shard."""

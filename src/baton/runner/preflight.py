@@ -1,12 +1,23 @@
 """Checks a model against a worker's settings from config.json alone, before any weight is read."""
 
+from dataclasses import replace
+
 from baton.errors import SetupError
+from baton.model.builders.drafters import is_eagle3
 from baton.model.checkpoint import Checkpoint
-from baton.model.config import read_config
-from baton.model.part_specs import LatentSpec
+from baton.model.config import read_config, read_eagle3
+from baton.model.part_specs import CompressedSpec, LatentSpec
 from baton.model.shards import Shard
-from baton.model.spec import ModelSpec
+from baton.model.spec import DrafterSpec, ModelSpec
 from baton.settings import Settings
+
+
+def for_prefill(settings: Settings) -> Settings:
+    """A prefill worker loads no draft model. If it becomes a decode worker, it drafts n-grams."""
+    if has_trained_drafter(settings):
+        return settings
+    ngrams = {"speculative_method": "ngram", "speculative_model": None}
+    return settings.model_copy(update=ngrams | {"speculative_tokens": settings.max_drafts})
 
 
 def shard_of(settings: Settings, rank: int = 0, member: int = 0) -> Shard:
@@ -15,7 +26,9 @@ def shard_of(settings: Settings, rank: int = 0, member: int = 0) -> Shard:
 
 
 def check_model(settings: Settings, checkpoint: Checkpoint) -> ModelSpec:
+    """The model, with any trained drafter that the settings ask for."""
     spec = read_config(checkpoint)
+    spec = replace(spec, drafter=_find_drafter(settings, checkpoint, spec))
     shard_of(settings).check(spec)
     if settings.enable_expert_parallel:
         shard_of(settings).check_experts(spec)
@@ -34,22 +47,63 @@ def check_model(settings: Settings, checkpoint: Checkpoint) -> ModelSpec:
 
 
 def check_draft(settings: Settings, target: Checkpoint) -> tuple[Checkpoint, ModelSpec] | None:
-    if (name := settings.speculative_model) is None:
+    """A draft model is a whole model of its own, unlike a trained drafter."""
+    if (name := settings.speculative_model) is None or find_method(settings) != "draft_model":
         return None
     draft = Checkpoint.find(name)
     # A GGUF file gives only its ordinary tokens, so one vocabulary may be a part of the other.
     fewer, more = sorted((_read_vocabulary(target), _read_vocabulary(draft)), key=len)
     if not fewer <= more:
         raise SetupError(f"{name} cannot draft for {target.name}: their vocabularies differ.")
-    spec = read_config(draft)
-    if spec.cache("float32").state_bytes and not read_config(target).cache("float32").state_bytes:
+    spec, whole = read_config(draft), read_config(target)
+    if whole.fit_block_size(settings.block_size) % (unit := spec.fit_block_size(1)):
+        raise SetupError(f"{name} can draft only if --block-size is a multiple of {unit}.")
+    if spec.cache("float32").state_bytes and not whole.cache("float32").state_bytes:
         raise SetupError(f"{name} cannot draft for {target.name}, which has no recurrent layers.")
     _check_kv_dtype(settings, draft, spec)
     return draft, spec
 
 
+def find_method(settings: Settings) -> str:
+    """How drafts are made. By default, that follows from what `speculative_model` is."""
+    method, name = settings.speculative_method, settings.speculative_model
+    if method == "auto":
+        if name is None:
+            return "ngram"
+        return (
+            "eagle3" if is_eagle3(Checkpoint.find(name).read_json("config.json")) else "draft_model"
+        )
+    if (name is None) != (method in ("ngram", "mtp")):
+        verb = "takes no" if name else "needs a"
+        raise SetupError(f"--speculative-method {method} {verb} --speculative-model.")
+    return method
+
+
+def has_trained_drafter(settings: Settings) -> bool:
+    """A prefill worker runs only this kind, so a draft model need not be on its machine."""
+    try:
+        return find_method(settings) in ("mtp", "eagle3")
+    except SetupError:
+        return settings.speculative_method in ("mtp", "eagle3")
+
+
+def _find_drafter(
+    settings: Settings, checkpoint: Checkpoint, spec: ModelSpec
+) -> DrafterSpec | None:
+    method = find_method(settings)
+    if method == "eagle3":
+        return read_eagle3(Checkpoint.find(settings.speculative_model or ""), spec)
+    if method == "mtp" and (checkpoint.gguf or not spec.mtp):
+        raise SetupError(
+            f"Cannot use --speculative-method mtp with {checkpoint.name}. Baton reads that layer "
+            "from the safetensors of DeepSeek-V3, GLM, Qwen3-Next and Qwen3.5."
+        )
+    return spec.mtp if method == "mtp" else None
+
+
 def _check_kv_dtype(settings: Settings, checkpoint: Checkpoint, spec: ModelSpec) -> None:
-    if settings.kv_cache_dtype == "int8" and any(isinstance(m, LatentSpec) for m in spec.mixers):
+    has_latents = any(isinstance(mixer, LatentSpec | CompressedSpec) for mixer in spec.mixers)
+    if settings.kv_cache_dtype == "int8" and has_latents:
         raise SetupError(
             f"{checkpoint.name} has latent attention, which does not support --kv-cache-dtype int8."
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 
 import torch
@@ -29,6 +28,7 @@ from baton.runner.ranks.group import Group
 from baton.runner.sampler import sample
 from baton.runner.seats import SeatState
 from baton.runner.stage import never
+from baton.runner.trained_drafts import TrainedDrafter
 
 
 @dataclass(slots=True)
@@ -88,7 +88,9 @@ class Runner:
         self.load_adapter = self._model.load_adapter
         self.join_exchange = self._model.join_exchange
         self._drafter: Drafter = NgramDrafter()
-        if draft_decoder is not None:
+        if decoder.spec.drafter:
+            self._drafter = TrainedDrafter(self._model, limits)
+        elif draft_decoder is not None:
             draft_model = PagedModel(
                 draft_decoder, self._tables, limits, kv_dtype, num_blocks, is_draft=True
             )
@@ -100,7 +102,7 @@ class Runner:
 
         All other state of a seat is made when a sequence takes it, and has no size to get wrong.
         """
-        return self._tables.seat_buffers
+        return self._tables.seat_buffers | self._drafter.seat_buffers
 
     def run(self, step: Step) -> list[Result]:
         """On return, the step's KV is written."""
@@ -128,15 +130,20 @@ class Runner:
             results = [_accept(part, []) for part in parts]
             return PendingStep(lambda: results)
         self._draft(live)
-        forward = self._model.begin([part.plan_span() for part in live], is_abandoned)
-        return PendingStep(partial(self._finish, forward, parts, live), forward.wait)
+        spans = [part.plan_span() for part in live]
+        forward = self._model.begin(spans, is_abandoned)
 
-    @torch.no_grad()
-    def _finish(
-        self, forward: PendingStep[Tensor], parts: list[_Rows], live: list[_Rows]
-    ) -> list[Result]:
-        tokens = self._sample(forward.finish(), live)
-        return [_accept(part, tokens) for part in parts]
+        @torch.no_grad()
+        def finish() -> list[Result]:
+            tokens = self._sample(forward.finish(), live)
+            results = [_accept(part, tokens) for part in parts]
+            if not is_abandoned():
+                self._drafter.observe(
+                    [(p.state, span) for p, span in zip(live, spans, strict=True)]
+                )
+            return results
+
+        return PendingStep(finish, forward.wait)
 
     @torch.no_grad()
     def end_step(self) -> float:
@@ -167,8 +174,7 @@ class Runner:
             shares = [(num_tokens + seat) // num_sequences for seat in range(num_sequences)]
             lengths = [min(share, longest) for share in shares]
             run([Slice(seat, blocks, 0, n, samples=True) for seat, n in enumerate(lengths)])
-            if isinstance(self._drafter, ModelDrafter):
-                self._drafter.warm_up([(self._seats[seat], n) for seat, n in enumerate(lengths)])
+            self._drafter.warm_up([(self._seats[seat], n) for seat, n in enumerate(lengths)])
 
         num_tokens = limits.max_num_batched_tokens
         rehearse(limits.max_running, num_tokens)

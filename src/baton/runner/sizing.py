@@ -47,7 +47,7 @@ def fit_limits(
 ) -> Limits:
     """The limits of one rank, which needs `working_bytes` beside its weights and its KV pool."""
     on_cpu = device.type == "cpu"
-    cache, block_size = spec.cache(kv_dtype), settings.block_size
+    cache, block_size = spec.cache(kv_dtype), spec.fit_block_size(settings.block_size)
     state_blocks, num_tables = cache.count_state_blocks(block_size), len(cache.windows)
     shares = (shard.cache(spec, kv_dtype) for shard in shard_of(settings).all_ranks)
     sizes = [share.block_bytes(block_size, state_blocks) for share in shares]
@@ -77,7 +77,7 @@ def fit_limits(
         max_model_len=settings.max_model_len or spec.max_positions,
         max_num_seqs=settings.max_num_seqs or (64 if on_cpu else 256),
         max_num_batched_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 8192),
-        block_size=settings.block_size,
+        block_size=block_size,
         num_blocks=num_blocks,
         max_inflight_loads=settings.max_inflight_loads,
         max_queued_requests=settings.max_queued_requests,
@@ -92,6 +92,7 @@ def fit_limits(
         num_members=settings.num_members,
         short_context=spec.short_context,
         max_drafts=settings.max_drafts,
+        has_drafter=spec.drafter is not None,
         target_step_s=settings.target_itl_ms and settings.target_itl_ms / 1000,
         windows=cache.windows,
         state_blocks=state_blocks,

@@ -41,6 +41,7 @@ class Pass:
     batch: Batch
     variants: list[Variant]  # for each sequence
     drafted: list[Drafted] = field(default_factory=list)  # only with recurrent state
+    is_draft: bool = False  # It runs only the layer of a trained drafter.
 
 
 class Stage:
@@ -51,6 +52,7 @@ class Stage:
         self._has_state = spec.state_bytes > 0
         self._rollback = Rollback(self._kernels, self.pool.memory)
         self._is_abandoned: Callable[[], bool] = never  # of the pass that is running
+        self.newest: Forward | None = None  # the model's last pass, if a drafter needs its taps
         self._bound = None  # It runs steps without adapters; on a GPU it replays CUDA graphs.
         if decoder.shard.num_ranks == 1 and decoder.spec.has_fixed_launches:
             largest = StepShape(
@@ -80,11 +82,30 @@ class Stage:
         if decoder.shard.rank == 0:
             x = decoder.embed(forward)
         else:
-            shape = (len(work.batch.tokens), decoder.spec.hidden_size)
-            x = torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device)
+            x = self._new_rows(work, decoder.spec.stream_width)
         peers.take_input(x)
         peers.pass_on(x := decoder.run_layers(x, forward))
         return x, forward
+
+    def run_drafter(
+        self, work: Pass, peers: Collectives | None, hidden: Tensor | None = None
+    ) -> Tensor:
+        """Only rank 0 has the hidden states. Returns the layer's outputs for the logit rows."""
+        decoder, forward = self._decoder, self._plan(work)
+        if hidden is None:
+            x = self._new_rows(work, decoder.drafter.num_inputs)
+        else:
+            x = decoder.drafter_ends.prepare(hidden, forward)
+        if peers:
+            forward = replace(forward, sum_shards=peers.sum_shards)
+            peers.take_input(x)
+        return decoder.drafter(x, forward)
+
+    def _new_rows(self, work: Pass, width: int) -> Tensor:
+        kernels = self._kernels
+        return torch.empty(
+            len(work.batch.tokens), width, dtype=kernels.dtype, device=kernels.device
+        )
 
     def _run_plans(self, plans: Sequence[Plan]) -> Tensor:
         return self._decoder(Forward(plans, is_abandoned=self._is_abandoned))
@@ -99,13 +120,17 @@ class Stage:
 
         slots = sorted({v.adapter_slot for v in variants if v.adapter_slot is not None})
         are_long = [variant.is_long for variant in variants]
-        has_drafts = self._has_state and work.drafted
-        return Forward(
-            plans=[self._kernels.plan(batch, cache) for cache in self.pool.caches],
-            state=self._kernels.plan_state(batch, memory) if self._has_state else None,
+        has_state = self._has_state and not work.is_draft
+        has_drafts = has_state and work.drafted
+        forward = Forward(
+            plans=self._kernels.plan_all(batch, self.pool.caches),
+            state=self._kernels.plan_state(batch, memory) if has_state else None,
             draft_rows=self._rollback.prepare(batch, work.drafted) if has_drafts else None,
             adapter_rows=[(s, rows_of([v.adapter_slot == s for v in variants])) for s in slots],
             exchange=self.exchange,
             is_abandoned=self._is_abandoned,
             long_rows=rows_of(are_long) if any(are_long) else None,
         )
+        if self._decoder.spec.drafter and not work.is_draft:
+            self.newest = forward
+        return forward

@@ -20,6 +20,7 @@ from baton.host import ALONE, Neighbours
 from baton.model.checkpoint import Checkpoint
 from baton.model.tokenizer import Tokenizer
 from baton.runner.load import load_runner
+from baton.runner.preflight import for_prefill
 from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
 from baton.runner.ranks.hosts import RankHost
@@ -52,9 +53,7 @@ async def open_worker(
     if settings.kv_transport == "nixl":
         import_nixl()  # If NIXL is missing, say so before the model takes minutes to load.
     if role == "prefill":
-        # A prefill worker loads no draft model. If it becomes a decode worker, it drafts n-grams.
-        drafting = {"speculative_model": None, "speculative_tokens": settings.max_drafts}
-        settings = settings.model_copy(update=drafting)
+        settings = for_prefill(settings)
     loop, url = asyncio.get_running_loop(), url_of(sock)
     step_thread = ThreadPoolExecutor(1, "step")
     checkpoint = Checkpoint.find(settings.model, settings.revision)

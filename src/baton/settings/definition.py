@@ -236,11 +236,14 @@ class Settings(BaseModel):
         "Size steps so that streams get a token this often, and compute prompts in the spare time. "
         "By default, prompts may double the time between two tokens, or stretch it to 50 ms.",
     )
+    speculative_method: Literal["auto", "ngram", "draft_model", "eagle3", "mtp"] = _setting(
+        "Speed", "auto", "How drafts are made; auto goes by --speculative-model, or else is ngram."
+    )
     speculative_tokens: Annotated[int, Field(ge=0, le=15)] | None = _setting(
-        "Speed", None, "The most draft tokens for a request in a step; 4 with a draft model."
+        "Speed", None, "The most drafts for a request in a step; 4 if a method or a model is given."
     )
     speculative_model: Annotated[str, Field(min_length=1)] | None = _setting(
-        "Speed", None, "A smaller model that drafts; without one, drafts come from n-gram lookup."
+        "Speed", None, "A smaller model that drafts, or an EAGLE-3 drafter."
     )
 
     snapshot_interval: Count | None = _setting(
@@ -286,7 +289,7 @@ class Settings(BaseModel):
     @property
     def max_drafts(self) -> int:
         if self.speculative_tokens is None:
-            return 4 if self.speculative_model else 0
+            return 4 if self.speculative_model or self.speculative_method != "auto" else 0
         return self.speculative_tokens
 
     @property

@@ -96,11 +96,11 @@ def _read_speculative(text: str) -> dict[str, str | None]:
         ) from error
     if config.get("model") in ("ngram", "[ngram]"):
         config |= {"method": "ngram", "model": None}
-    method = config.pop("method", None) or ("draft_model" if config.get("model") else "ngram")
-    if method not in ("ngram", "draft_model"):
-        raise ValueError(f"the method should be ngram or draft_model, not {method}")
-    if (method == "draft_model") != bool(config.get("model")):
-        raise ValueError("a model goes with the method draft_model, and only with that")
+    method = re.sub(r".*_mtp$", "mtp", str(config.pop("method", None) or "auto"))
+    if method not in ("auto", "ngram", "draft_model", "eagle3", "mtp"):
+        raise ValueError(f"the method should be eagle3, mtp, ngram or draft_model, not {method}")
+    if method != "auto" and (method in ("draft_model", "eagle3")) != bool(config.get("model")):
+        raise ValueError("a model goes with the methods draft_model and eagle3, and no others")
     if unknown := sorted(config.keys() - {*_SPECULATIVE, *_LOOKUP_LENGTHS}):
         raise ValueError(f"Baton has no {', '.join(unknown)}")
     if config.keys() & _LOOKUP_LENGTHS:
@@ -108,4 +108,4 @@ def _read_speculative(text: str) -> dict[str, str | None]:
     given = {
         own: str(config[key]) for key, own in _SPECULATIVE.items() if config.get(key) is not None
     }
-    return {"speculative_model": None, **given}
+    return {"speculative_method": method, "speculative_model": None, **given}

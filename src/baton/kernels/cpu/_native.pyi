@@ -17,6 +17,9 @@ _Quantization = tuple[int, int, int, int, bool, tuple[tuple[int, int], ...]]  # 
 _Ints = NDArray[np.int32]
 # The pool, the offset in the state, and of a `Batch`: row_starts, lengths and the state's fields.
 _States = tuple[NDArray[np.uint8], int, _Ints, _Ints, _Ints, _Ints, _Ints]
+# The memory, its dtype, the entries in a block, the bytes from one entry and from one block to the
+# next, the block tables, and the sequence of each row.
+_Entries = tuple[NDArray[np.uint8], int, int, int, int, _Ints, _Ints]
 
 BFLOAT16: int
 FLOAT16: int
@@ -99,11 +102,31 @@ def sigmoid(context: Context, x: _Floats, /) -> None: ...
 def activate(
     context: Context, gate_up: _Floats, activation: _Activation, out: _Floats, /
 ) -> None: ...
+def choose_entries(
+    context: Context,
+    queries: _Floats,
+    num_heads: int,
+    weights: _Floats,
+    keys: _Entries,
+    counts: _Ints,
+    ids: _Ints,
+    /,
+) -> None: ...
+def attend_chosen(
+    context: Context,
+    queries: _Floats,
+    num_heads: int,
+    sources: tuple[tuple[_Entries, _Ints], ...],
+    scale: float,
+    sinks: _Floats | None,
+    out: _Floats,
+    /,
+) -> None: ...
 def route(
     context: Context,
     logits: _Floats,
     bias: _Floats | None,
-    is_sigmoid: bool,
+    scoring: int,
     renormalize: bool,
     scale: float,
     num_groups: int,

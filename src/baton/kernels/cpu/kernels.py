@@ -26,7 +26,7 @@ from baton.kernels.cpu.packed import NO_CALL, Call, CpuMatrix, Mapper, Packer, R
 from baton.kernels.cpu.quantized_layout import DTYPES
 from baton.kernels.interface import Convolution, Heads, Kernels, Norm, Recurrence, SamplingParams
 from baton.kernels.options import Activation, Routing
-from baton.kernels.steps import Batch, Cache, Plan, StatePlan
+from baton.kernels.steps import Batch, Cache, Entries, Plan, StatePlan
 from baton.kernels.weight import Weight
 
 
@@ -126,9 +126,9 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             else:
                 typed = typed.unflatten(3, (block_size, *plane.shape[1:]))
             planes[plane.name] = typed.transpose(2, 3)
-        whole = torch.empty(0, dtype=torch.uint8).set_(pages.untyped_storage())
-        memory = whole[pages.storage_offset() :].numpy()
-        return CpuCache(planes, group.table or 0, memory=memory, block_bytes=pages.stride(1))
+        return CpuCache(
+            planes, group.table or 0, memory=_memory_from(pages), block_bytes=pages.stride(1)
+        )
 
     def plan(self, batch: Batch, cache: Cache) -> CpuPlan:
         if not isinstance(cache, CpuCache):
@@ -220,7 +220,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
             self._context,
             rows,
             None if bias is None else as_array(bias),
-            routing.is_sigmoid,
+            routing.scoring,
             routing.renormalize,
             routing.scale,
             routing.num_groups,
@@ -262,6 +262,27 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         arguments: tuple[Any, ...] = (*options, turns, *arrays)
         _native.attend(self._context, plan.native, layer, *arguments)
         return result
+
+    def choose_entries(
+        self, queries: Tensor, weights: Tensor, keys: Entries, counts: Tensor, top_k: int
+    ) -> Tensor:
+        ids, rows = np.empty((len(queries), top_k), np.int32), queries.flatten(1).numpy()
+        arrays = weights.numpy(), _entries(keys), counts.numpy()
+        _native.choose_entries(self._context, rows, queries.shape[1], *arrays, ids)
+        return torch.from_numpy(ids)
+
+    def attend_chosen(
+        self,
+        queries: Tensor,
+        sources: Sequence[tuple[Entries, Tensor]],
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        rows, own = queries.flatten(1).numpy(), None if sinks is None else as_array(sinks)
+        chosen = tuple((_entries(entries), ids.numpy()) for entries, ids in sources)
+        out = self._attended.resize(*rows.shape)
+        _native.attend_chosen(self._context, rows, queries.shape[1], chosen, scale, own, out)
+        return self._attended.tensor.view(queries.shape)
 
     def convolve(self, x: Tensor, convolution: Convolution, plan: StatePlan) -> Tensor:
         rows, weight, bias = as_array(x), as_array(convolution.weight), as_array(convolution.bias)
@@ -322,6 +343,19 @@ def _options(heads: Heads) -> tuple[Any, ...]:
         None if heads.sinks is None else as_array(heads.sinks),
         heads.writes,
     )
+
+
+def _memory_from(start: Tensor) -> NDArray[np.uint8]:
+    """The bytes of a pool, from this view's first element to the pool's end."""
+    whole = torch.empty(0, dtype=torch.uint8).set_(start.untyped_storage())
+    return whole[int(start.storage_offset()) * start.itemsize :].numpy()
+
+
+def _entries(entries: Entries) -> Any:
+    pages, plan = entries.pages, entries.plan
+    sizes = pages.shape[1], entries.stride * pages.itemsize, pages.stride(0) * pages.itemsize
+    tables = plan.tables.numpy(), plan.sequences.numpy()
+    return _memory_from(pages), DTYPES[pages.dtype], *sizes, *tables
 
 
 def _states(plan: StatePlan, offset: int) -> Any:

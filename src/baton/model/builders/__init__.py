@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from baton.errors import Unsupported
-from baton.kernels.options import GELU_TANH, RELU_SQUARED, SILU, Activation, Routing
+from baton.kernels.options import GELU_TANH, RELU_SQUARED, SILU, Activation, Routing, Scoring
 from baton.model.part_specs import (
     AttentionSpec,
     BlockSpec,
@@ -197,7 +197,7 @@ def sigmoid_experts(config: Config, activation_option: str = "hidden_act") -> Ex
         config,
         config.moe_intermediate_size,
         activation_option,
-        is_sigmoid=True,
+        scoring=Scoring.sigmoid,
         renormalize=bool(config.norm_topk_prob),
         scale=float(config.routed_scaling_factor),
         num_groups=config.n_group,

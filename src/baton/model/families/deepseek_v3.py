@@ -16,7 +16,7 @@ _INNER_EPS = 1e-6  # transformers uses this for the two inner norms, whatever th
 
 def describe(config: build.Config) -> ModelSpec:
     are_dense = [index < config.first_k_dense_replace for index in range(config.num_hidden_layers)]
-    return glm4_moe.describe_with(config, attention(config), are_dense)
+    return glm4_moe.describe_with(config, [attention(config)] * len(are_dense), are_dense)
 
 
 def attention(config: build.Config) -> LatentSpec:

@@ -1,8 +1,11 @@
 """GLM-4.5 and its successors: dense first layers, then routed experts beside a shared one."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from baton.model import builders as build
+from baton.model.builders import drafters
 from baton.model.part_specs import ExpertsSpec, MixerSpec
 from baton.model.spec import ModelSpec, TensorNames
 
@@ -17,18 +20,25 @@ def describe(config: build.Config) -> ModelSpec:
         may_rotate_partly=True,
     )
     count, num_dense = config.num_hidden_layers, config.first_k_dense_replace
-    return describe_with(config, attention, [index < num_dense for index in range(count)])
+    return describe_with(config, [attention] * count, [i < num_dense for i in range(count)])
 
 
-def describe_with(config: build.Config, mixer: MixerSpec, are_dense: list[bool]) -> ModelSpec:
-    ffns = (build.mlp(config) if is_dense else _experts(config) for is_dense in are_dense)
-    spec = build.model(config, (build.layer(config, mixer, ffn) for ffn in ffns))
-    # The layers after the last are for multi-token prediction, which Baton does not use.
-    count = len(are_dense)
-    drafting = range(count, count + (getattr(config, "num_nextn_predict_layers", None) or 0))
-    return replace(
-        spec, names=TensorNames(unused=tuple(rf"^model\.layers\.{i}\." for i in drafting))
-    )
+def are_dense(config: build.Config) -> list[bool]:
+    return [kind != "sparse" for kind in config.mlp_layer_types]
+
+
+def describe_with(
+    config: build.Config, mixers: Sequence[MixerSpec], dense: list[bool]
+) -> ModelSpec:
+    ffns = [build.mlp(config) if is_dense else _experts(config) for is_dense in dense]
+    spec = build.model(config, map(partial(build.layer, config), mixers, ffns))
+    # The layers after the last are for multi-token prediction. Only the first of them drafts.
+    count = len(ffns)
+    indices = range(count, count + (getattr(config, "num_nextn_predict_layers", None) or 0))
+    prefixes = [rf"model\.layers\.{index}\." for index in indices]
+    last = build.layer(config, mixers[0], ffns[-1])
+    mtp = drafters.mtp(spec, last, prefixes[0], drafters.DEEPSEEK_MTP) if indices else None
+    return replace(spec, names=TensorNames(unused=tuple(f"^{p}" for p in prefixes)), mtp=mtp)
 
 
 def _experts(config: build.Config) -> ExpertsSpec:

@@ -9,5 +9,5 @@ OPTIONS = deepseek_v3.OPTIONS
 
 
 def describe(config: build.Config) -> ModelSpec:
-    are_dense = [kind != "sparse" for kind in config.mlp_layer_types]
-    return glm4_moe.describe_with(config, deepseek_v3.attention(config), are_dense)
+    mixers = [deepseek_v3.attention(config)] * config.num_hidden_layers
+    return glm4_moe.describe_with(config, mixers, glm4_moe.are_dense(config))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from baton.model import builders as build
 from baton.model import multimodal
-from baton.model.builders import recurrent
+from baton.model.builders import drafters, recurrent
 from baton.model.part_specs import PartSpec
 from baton.model.spec import ModelSpec, TensorNames
 from baton.model.tensor_specs import Split
@@ -29,12 +29,15 @@ def describe_with(
     }
     pairs = zip(build.layer_types(config, *mixers), ffns, strict=True)
     layers = (build.layer(config, mixers[kind], ffn, _NORM_OFFSET) for kind, ffn in pairs)
-    return replace(
+    spec = replace(
         build.model(config, layers),
         final_norm=build.norm(config, "model.norm", offset=_NORM_OFFSET),
         # A text model that was saved from a multimodal one keeps that one's names.
         names=TensorNames(multimodal.RENAMES, unused=(r"^mtp\.", multimodal.TOWERS)),
     )
+    last = build.layer(config, mixers["full_attention"], ffns[-1], _NORM_OFFSET)
+    prefix = r"mtp\.(layers\.0\.|(?!layers))"
+    return replace(spec, mtp=drafters.mtp(spec, last, prefix, drafters.QWEN_MTP))
 
 
 def experts(config: build.Config, *, renormalize: bool) -> PartSpec:

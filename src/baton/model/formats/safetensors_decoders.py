@@ -95,7 +95,8 @@ def _fp4(matrix: _Matrix) -> Weight:
         packed = matrix.take("blocks", (torch.uint8,), *shape).flatten(1)
     else:
         name = "packed" if matrix.has("packed") else "weight"
-        packed = matrix.take(name, (torch.uint8,), num_outputs, -(-num_inputs // 2))
+        packed = matrix.take(name, (torch.uint8, torch.int8), num_outputs, -(-num_inputs // 2))
+        packed = packed.view(torch.uint8)
     name = "scales" if matrix.has("scales") else "scale"
     is_mx = matrix.has(name) and matrix.unused[name].dtype in _EXPONENTS
     scales = [matrix.take_scale(name, (32,) if is_mx else (16,))]
@@ -220,4 +221,6 @@ def find(dtypes: dict[str, str], scheme: Scheme) -> Format | None:
     """The format of a matrix whose parts have these dtypes."""
     if "qweight" in dtypes:
         return _BY_METHOD.get(scheme.method or "")
+    if scheme.method == "fp8" and dtypes.get("weight") == "I8":  # DeepSeek-V4's experts
+        return _FORMATS["weight", "U8"]
     return next((_FORMATS[part] for part in dtypes.items() if part in _FORMATS), None)

@@ -7,22 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from baton.errors import SetupError
 from baton.model.formats import safetensors_decoders as decoders
 from baton.model.formats.scheme import Scheme
-from baton.model.formats.stored import Parts, Stored
+from baton.model.formats.stored import DENSE_FORMATS, Parts, Stored, is_dense
 from baton.model.spec import TensorNames
 
-_DENSE = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = {format: dtype for dtype, format in DENSE_FORMATS.items()}
 
 # The first group is the name of a matrix, which the last ending completes. The second is the part.
 _PART_NAMES = (
     (r"(.*\.weight)_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx|shape)", ""),
     (r"(.*)\.(qweight|qzeros|scales|g_idx)", ".weight"),
     (r"(.*_proj)_(blocks|scales|scale_inv)", ""),  # of stacked experts
+    (r"(.*\.w(?:[123]|kv|[qo]_[ab]))\.(scale)", ".weight"),  # in DeepSeek's own files
 )
 
 # Baton scales activations and KV as they come, so it has no use for scales from a calibration.
@@ -34,6 +34,10 @@ class _Header(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.dtype in _DTYPES and is_dense(self.name, _DTYPES[self.dtype])
 
 
 def list_tensors(files: list[Path], names: TensorNames, scheme: Scheme) -> dict[str, Stored]:
@@ -71,23 +75,14 @@ def _describe(name: str, parts: dict[str, _Header], scheme: Scheme) -> Stored:
     read, largest = partial(_read, parts), max(parts.values(), key=lambda p: math.prod(p.shape))
     count = math.prod(largest.shape)
     if parts.keys() == {"weight"}:
-        if (dtype := _DENSE.get(largest.dtype)) is None:
+        if not largest.is_dense:
             raise SetupError(
                 f"Tensor {name} is {largest.dtype} and has no scales; Baton reads bfloat16, "
                 "float16, float32 and quantized weights."
             )
-        return Stored(
-            name=name,
-            format=largest.dtype,
-            dtype=dtype,
-            shape=largest.shape,
-            num_elements=count,
-            num_bytes=count * dtype.itemsize,
-            read=read,
-            decode=lambda parts, shape: parts["weight"],
-        )
+        return Stored.dense(name, _DTYPES[largest.dtype], largest.shape, read)
     if not (found := decoders.find({part: h.dtype for part, h in parts.items()}, scheme)):
-        if "weight" in parts and parts["weight"].dtype in _DENSE:
+        if "weight" in parts and parts["weight"].is_dense:
             extra = next(header.name for part, header in parts.items() if part != "weight")
             raise SetupError(f"The checkpoint's tensor {extra} is not supported.")
         listed = ", ".join(f"{header.name} ({header.dtype})" for header in parts.values())

@@ -1,5 +1,6 @@
 """A tensor in a checkpoint's files, before it is read."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,10 @@ import torch
 from torch import Tensor
 
 from baton.kernels.weight import Weight
+
+DENSE_FORMATS = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+DENSE_FORMATS |= {torch.int64: "I64", torch.int32: "I32"}
+_ID_TABLES = ("d2t", "tid2eid")
 
 Parts = dict[str, Tensor]
 """The arrays that a tensor is saved as, such as its codes and its scales."""
@@ -26,6 +31,27 @@ class Stored:
     num_bytes: int  # in its file
     read: Callable[[], Parts]  # The parts are mapped, so this takes no time.
     decode: Callable[[Parts, tuple[int, ...]], Weight | Tensor]  # It gets the expected shape.
+
+    @classmethod
+    def dense(
+        cls, name: str, dtype: torch.dtype, shape: tuple[int, ...], read: Callable[[], Parts]
+    ) -> "Stored":
+        return cls(
+            name=name,
+            format=DENSE_FORMATS[dtype],
+            dtype=dtype,
+            shape=shape,
+            num_elements=math.prod(shape),
+            num_bytes=math.prod(shape) * dtype.itemsize,
+            read=read,
+            decode=lambda parts, shape: parts["weight"],
+        )
+
+
+def is_dense(name: str, dtype: torch.dtype) -> bool:
+    """Integers are codes of a quantized weight, except in a few tables of ids."""
+    is_ids = name.endswith(_ID_TABLES)
+    return dtype in DENSE_FORMATS and dtype.is_floating_point != is_ids
 
 
 def unpack_bits(packed: Tensor, width: int, dim: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.model import part_specs as specs
 from baton.model.parts.attention import Attention
+from baton.model.parts.compressed import CompressedAttention
 from baton.model.parts.experts import Experts
 from baton.model.parts.forward import Forward
 from baton.model.parts.latent import LatentAttention
@@ -15,6 +16,7 @@ from baton.model.parts.loader import Loader
 from baton.model.parts.mlp import Mlp
 from baton.model.parts.recurrent import GatedConvolution, LinearAttention
 from baton.model.parts.residual import Residual
+from baton.model.parts.streams import Streams
 
 Part = Callable[[Tensor, Forward], Tensor]
 
@@ -24,8 +26,12 @@ class Block:
         self._kernels, self._part = load.kernels, _PARTS[type(spec.part)](spec.part, load)
         self._norm, self._post_norm = load.any_norm(spec.norm), load.any_norm(spec.post_norm)
         self._scalar = load.take(spec.scalar, 1).item() if spec.scalar else 1
+        self._streams = spec.streams and Streams(spec.streams, load)
 
     def add_to(self, x: Residual, forward: Forward) -> None:
+        if self._streams:
+            x.total().copy_(self._streams.run(x.total(), lambda read: self(read, forward)))
+            return
         x.add(self._finish(x.normed(self._norm) if self._norm else x.total(), forward))
         if self._scalar != 1:
             x.total().mul_(self._scalar)
@@ -52,6 +58,7 @@ class Sum:
 _PARTS: dict[type, Callable[[Any, Loader], Part]] = {
     specs.AttentionSpec: Attention,
     specs.LatentSpec: LatentAttention,
+    specs.CompressedSpec: CompressedAttention,
     specs.GatedConvolutionSpec: GatedConvolution,
     specs.LinearAttentionSpec: LinearAttention,
     specs.MlpSpec: Mlp,

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.errors import SetupError
 from baton.kernels.weight import Weight
 from baton.model.part_specs import ExpertsSpec
 from baton.model.parts.forward import Forward
@@ -68,6 +69,7 @@ class Experts:
         bias = load.take(f"{_ROUTER}.bias", count) if spec.has_biases else None
         self._router = kernels.keep(partial(kernels.pack, router, bias))
         self._choice_bias = load.vector(spec.choice_bias, count) if spec.choice_bias else None
+        self._choice_table = _read_choices(spec, load)
         self._share = load.expert_shares[load.layer] = ExpertShare(spec, load)
         self._shared = Mlp(spec.shared, load) if spec.shared else None
         self._scales = load.vector(spec.scales, count) if spec.scales else None
@@ -81,7 +83,12 @@ class Experts:
         kernels, spec = self._kernels, self._spec
         routed = kernels.normalize(x, self._router_norm) if self._router_norm else x
         logits = kernels.logits(routed, self._router)
-        ids, weights = kernels.route(logits, spec.routing, self._choice_bias)
+        if self._choice_table is None:
+            ids, weights = kernels.route(logits, spec.routing, self._choice_bias)
+        else:
+            named = self._choice_table[forward.rows.tokens]
+            order, weights = kernels.route(logits.gather(1, named), spec.routing, None)
+            ids = named.gather(1, order.long()).to(order.dtype)
         if self._scales is not None:
             weights *= self._scales[ids]
         y = kernels.normalize(x, self._norm) if self._norm else x
@@ -95,6 +102,15 @@ class Experts:
             return shared(x, forward)
         gate = self._kernels.sigmoid(self._shared_gate(x, forward))
         return shared(x, forward).mul_(gate)
+
+
+def _read_choices(spec: ExpertsSpec, load: Loader) -> Tensor | None:
+    if spec.choice_table is None:
+        return None
+    table = load.take(spec.choice_table, load.vocab_size, spec.routing.top_k)
+    if table.min() < 0 or table.max() >= spec.num_experts:
+        raise SetupError(f"{load.prefix}{spec.choice_table} names experts that do not exist.")
+    return table.to(load.kernels.device, torch.int64, copy=True)
 
 
 def _pack_own(spec: ExpertsSpec, load: Loader, hidden: int) -> Iterator[tuple[Any, Any]]:

@@ -33,6 +33,7 @@ class Forward:
     is_abandoned: Callable[[], bool] = lambda: False  # Then the remaining layers are skipped.
     # What several layers need of each row, such as its rotation, by whatever computes it.
     shared: dict[object, Tensor] = field(default_factory=dict)
+    taps: dict[int, Tensor] = field(default_factory=dict)  # for a drafter: some layers' inputs
 
     @property
     def rows(self) -> Rows:

@@ -6,7 +6,7 @@ then multiplied with the head's value expansion. Prompts take this way too, beca
 long chunks would change the output's bits.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from torch.nn import functional
 
 from baton.kernels.interface import HEAD_ALIGNMENT, Heads
 from baton.model.part_specs import LatentSpec
+from baton.model.parts.exact import rotate
 from baton.model.parts.forward import Forward
+from baton.model.parts.indexer import Indexer, TokenKeys
 from baton.model.parts.linear import Linear
 from baton.model.parts.loader import Loader
 from baton.model.parts.norms import normalize_each
@@ -50,23 +52,60 @@ class LatentAttention:
         self._key_expansion = load.kernels.keep(lambda: pack(expansions()[0]))
         self._value_expansion = load.kernels.keep(lambda: pack(expansions()[1]))
         self._output = Linear(spec.output, load)
+        self._sparse = _SparseReader(spec, load) if spec.is_sparse else None
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor:
         spec, kernels, num_heads = self._spec, self._kernels, self._heads.num_heads
+        x = x.clone() if self._sparse else x  # The next norm may reuse its buffer.
         rank, compressed = spec.latent_norm.width, self._compression(x, forward).clone()
         sizes = [compressed.shape[1] - rank - spec.rotary_dim, rank, spec.rotary_dim]
         low_query, latent, rotary_key = compressed.split(sizes, dim=1)
-        if self._query_norm:
-            x = normalize_each(kernels, low_query, self._query_norm)
-        queries = self._query(x, forward).view(len(x), num_heads, -1)
+        low_query = (
+            normalize_each(kernels, low_query, self._query_norm).clone() if self._query_norm else x
+        )
+        if self._sparse:
+            self._sparse.choose(x, low_query, forward)
+        queries = self._query(low_query, forward).view(len(x), num_heads, -1)
         plain, rotary = queries.split([spec.plain_dim, spec.rotary_dim], dim=2)
         absorbed = kernels.linear_by_head(plain.contiguous(), self._key_expansion)[..., :rank]
         latent = normalize_each(kernels, latent, self._latent_norm)
         rotary = torch.cat([rotary, rotary_key[:, None]], dim=1)
         if spec.pairs_neighbours:
             rotary = torch.cat([rotary[..., 0::2], rotary[..., 1::2]], dim=2)
-        heads = torch.cat([rotary, torch.cat([absorbed, latent[:, None]], dim=1)], dim=2).flatten(1)
-        plan = forward.plans[self._group]
-        mixed = kernels.attend(heads, self._heads, self._rotary(forward), plan, self._layer)
+        heads = torch.cat([rotary, torch.cat([absorbed, latent[:, None]], dim=1)], dim=2)
+        if self._sparse:
+            mixed = self._sparse.attend(heads, forward)
+        else:
+            plan, rotation = forward.plans[self._group], self._rotary(forward)
+            mixed = kernels.attend(heads.flatten(1), self._heads, rotation, plan, self._layer)
         values = kernels.linear_by_head(mixed.view(len(x), num_heads, -1), self._value_expansion)
         return self._output(values[..., : spec.value_dim].contiguous().flatten(1), forward)
+
+
+class _SparseReader:
+    """Attends only to the tokens that this layer's indexer has chosen, or else an earlier one's."""
+
+    def __init__(self, spec: LatentSpec, load: Loader) -> None:
+        assert spec.rope is not None
+        self._spec, self._kernels, self._rotary = spec, load.kernels, load.rotary(spec.rope)
+        self._latents = load.entries("sparse latent", spec.rotary_dim + spec.latent_norm.width)
+        if spec.indexer:
+            self._indexer, self._keys = Indexer(spec.indexer, load), TokenKeys(spec.indexer, load)
+
+    def choose(self, x: Tensor, low_query: Tensor, forward: Forward) -> None:
+        if spec := self._spec.indexer:
+            turn = partial(self._turn, forward=forward, pairs_neighbours=spec.pairs_neighbours)
+            keys = self._keys.write(x, turn, forward)
+            forward.shared[Indexer] = self._indexer.choose(x, low_query, keys, turn, forward)
+
+    def attend(self, heads: Tensor, forward: Forward) -> Tensor:
+        """The last of each row's heads is its key."""
+        heads, latents = self._turn(heads, forward, pairs_neighbours=False), self._latents(forward)
+        latents.write(torch.arange(len(heads), device=heads.device), heads[:, -1])
+        queries, chosen = heads[:, :-1].contiguous(), [(latents, forward.shared[Indexer])]
+        return self._kernels.attend_chosen(queries, chosen, self._spec.scale, None)
+
+    def _turn(self, x: Tensor, forward: Forward, *, pairs_neighbours: bool) -> Tensor:
+        rotation, width = self._rotary(forward), self._spec.rotary_dim
+        turned = rotate(x[..., :width], rotation, pairs_neighbours=pairs_neighbours)
+        return torch.cat([turned, x[..., width:]], dim=2)

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from copy import copy
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from baton.kernels.interface import Backend, Norm
+from baton.kernels.steps import Entries, EntryPlan
 from baton.kernels.weight import Weight
 from baton.model.adapters import Factors
+from baton.model.parts.forward import Forward
 from baton.model.parts.rotary import Rotary
 from baton.model.rope import Rope
 from baton.model.shards import Shard
@@ -44,7 +46,7 @@ class Loader:
         self.kernels = kernels
         self.dtype = dtype  # of the dense matrices
         self.shard = shard
-        self.max_positions = spec.max_positions
+        self.max_positions, self.vocab_size = spec.max_positions, spec.vocab_size
         self.prefix = ""  # before each name
         self.layer = 0
         self.cache = shard.cache(spec, "float32")  # Its groups are the same for every dtype.
@@ -92,9 +94,15 @@ class Loader:
     def any_norm(self, spec: NormSpec | None) -> Norm | None:
         return self.norm(spec) if spec else None
 
-    def table(self, name: str, width: int | None = None) -> Any:
-        read = self.weight(f"{name}.weight", self._spec.vocab_size, width or self._spec.hidden_size)
+    def table(self, name: str, width: int | None = None, num_rows: int | None = None) -> Any:
+        shape = num_rows or self._spec.vocab_size, width or self._spec.hidden_size
+        read = self.weight(f"{name}.weight", *shape)
         return self.kernels.keep(lambda: self.kernels.pack(read()))
+
+    def entries(self, plane: str, width: int, ratio: int = 1) -> Callable[[Forward], Entries]:
+        """Finds one of this layer's planes for sparse attention in a pass."""
+        group, layer = self.cache.locate(self.layer, plane)
+        return lambda forward: Entries(cast(EntryPlan, forward.plans[group]), layer, width, ratio)
 
     def rotary(self, rope: Rope) -> Rotary:
         """Layers with equal options share one, and so its cosines and sines."""

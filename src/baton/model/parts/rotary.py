@@ -15,16 +15,17 @@ class Rotary:
         self._frequencies = _frequencies(rope, rope.divisors).to(kernels.device)
         self._long = _frequencies(rope, rope.long_divisors or rope.divisors).to(kernels.device)
 
-    def __call__(self, forward: Forward) -> Tensor:
-        """For each row, the cosine of each pair's angle, and then the sines."""
-        if self not in forward.shared:
+    def __call__(self, forward: Forward, offset: int = 0) -> Tensor:
+        """For each row's position plus `offset`, each pair's cosine, and then the sines."""
+        if (key := (self, offset)) not in forward.shared:
             positions, long_rows = forward.rows.positions[:, None], forward.long_rows
+            positions = positions + offset if offset else positions
             angles = positions * self._frequencies
             if long_rows is not None:
                 angles[long_rows] = positions[long_rows] * self._long
             rotation = self._kernels.cos_sin(angles)
-            forward.shared[self] = rotation if self._magnitude == 1 else rotation * self._magnitude
-        return forward.shared[self]
+            forward.shared[key] = rotation if self._magnitude == 1 else rotation * self._magnitude
+        return forward.shared[key]
 
 
 def _frequencies(rope: Rope, divisors: tuple[float, ...] | None) -> Tensor:

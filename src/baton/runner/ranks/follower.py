@@ -9,12 +9,11 @@ import torch
 
 from baton.core.protocol.events import ReadDone, RestoreKV, StoreKV, Transfer
 from baton.model.checkpoint import Checkpoint
-from baton.model.config import read_config
 from baton.model.weights import Weights
 from baton.runner.endpoints import open_endpoint
 from baton.runner.gpu_memory import explain_out_of_memory
 from baton.runner.load import find_device, load_shard
-from baton.runner.preflight import shard_of
+from baton.runner.preflight import check_model, shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.blame import BusyClock
 from baton.runner.ranks.collectives import TIMEOUT, Collectives, dist
@@ -47,7 +46,7 @@ class Follower:
         self._settings = settings = Settings(**args.settings)
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         shard = shard_of(settings, args.rank, args.member)
-        spec = read_config(checkpoint)
+        spec = check_model(settings, checkpoint)
         weights = Weights(checkpoint, spec, settings.quantization)
         self._device = find_device(settings.device)
         with explain_out_of_memory(self._device):
@@ -70,7 +69,8 @@ class Follower:
 
     def _take_part(self, message: RankMessage, peers: Collectives) -> None:
         if isinstance(message, RunBatch):
-            self._stage.run_share(message.work, peers)
+            run = self._stage.run_drafter if message.is_draft else self._stage.run_share
+            run(message.work, peers)
         elif isinstance(message, JoinExchange):
             # A follower that has reached rank 0 over loopback is on its machine.
             host = message.worker_host if ip_address(self._host).is_loopback else self._host

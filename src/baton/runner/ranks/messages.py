@@ -62,12 +62,13 @@ class RunBatch(_Message, frozen=True):
     arrays: dict[str, tuple[str, tuple[int, ...], bytearray]]  # by field: dtype, shape and bytes
     variants: list[Variant]
     drafted: list[Drafted]
+    is_draft: bool
 
     @classmethod
     def of(cls, work: Pass) -> "RunBatch":
         fields = vars(work.batch).items()
         arrays = {name: (a.dtype.str, a.shape, bytearray(a.tobytes())) for name, a in fields}
-        return cls(arrays, work.variants, work.drafted)
+        return cls(arrays, work.variants, work.drafted, work.is_draft)
 
     @property
     def work(self) -> Pass:
@@ -75,7 +76,7 @@ class RunBatch(_Message, frozen=True):
             name: np.frombuffer(data, dtype).reshape(shape)
             for name, (dtype, shape, data) in self.arrays.items()
         }
-        return Pass(Batch(**arrays), self.variants, self.drafted)
+        return Pass(Batch(**arrays), self.variants, self.drafted, self.is_draft)
 
 
 # On the connection for steps: from a follower.

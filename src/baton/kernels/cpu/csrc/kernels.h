@@ -17,6 +17,7 @@
 #include "softmax.h"
 #include "latent.h"
 #include "attention.h"
+#include "sparse.h"
 #include "states.h"
 #include "convolution.h"
 #include "scan.h"
@@ -24,4 +25,5 @@
 
 #define OPS(name)                                                                                  \
     {name,  LANES,       pack,   embed,  run_normalization, run_linears, run_gating,               \
-     route, mix_experts, attend, sample, run_sigmoid,       convolve,    scan}
+     route, mix_experts, attend, sample, run_sigmoid,       convolve,    scan,                     \
+     choose_entries, attend_chosen}

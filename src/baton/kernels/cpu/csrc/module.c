@@ -1,6 +1,7 @@
 // The Python module: it checks arguments, lets go of the GIL and calls the kernels. _native.pyi
 // describes each function.
 
+#include "entries.h"
 #include "matrices.h"
 #include "plan.h"
 #include "recurrent.h"
@@ -162,13 +163,13 @@ static PyObject *activate(PyObject *module, PyObject *args) {
 static PyObject *route(PyObject *module, PyObject *args) {
     Context *context;
     PyObject *logits, *bias, *ids, *weights;
-    int is_sigmoid, renormalize, num_groups, top_groups;
+    int scoring, renormalize, num_groups, top_groups;
     float scale;
-    if (!PyArg_ParseTuple(args, "O&OOppfiiOO", to_context, &context, &logits, &bias, &is_sigmoid,
+    if (!PyArg_ParseTuple(args, "O&OOipfiiOO", to_context, &context, &logits, &bias, &scoring,
                           &renormalize, &scale, &num_groups, &top_groups, &ids, &weights))
         return NULL;
     Arrays arrays = {0};
-    Routing job = {ANY, ANY, ANY, num_groups, top_groups, is_sigmoid, renormalize, scale};
+    Routing job = {ANY, ANY, ANY, num_groups, top_groups, scoring, renormalize, scale};
     job.logits = borrow_matrix(&arrays, logits, FLOATS("logits"), &job.num_rows, &job.num_experts);
     job.ids = borrow_matrix(&arrays, ids, (Kind){"ids", "il", 4, true}, &job.num_rows, &job.top_k);
     job.weights = borrow_matrix(&arrays, weights, OUT_FLOATS("weights"), &job.num_rows, &job.top_k);
@@ -335,6 +336,8 @@ static PyMethodDef functions[] = {
     {"mix_experts", mix_experts, METH_VARARGS, NULL},
     {"cos_sin", cos_sin, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
+    {"choose_entries", choose_entries, METH_VARARGS, NULL},
+    {"attend_chosen", attend_chosen, METH_VARARGS, NULL},
     {"sample", sample, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -97,9 +97,11 @@ typedef struct {
 } Gating;
 
 // The options are those of Routing in options.py.
+typedef enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS } Scoring;
 typedef struct {
     int64_t num_rows, num_experts, top_k, num_groups, top_groups;
-    bool is_sigmoid, renormalize;
+    Scoring scoring;
+    bool renormalize;
     float scale;
     const float *logits;  // [num_rows][num_experts]
     const float *bias;    // NULL, or [num_experts]
@@ -170,6 +172,45 @@ static inline int64_t heads_per_row(const Attention *attention) {
     return attention->num_heads + (cache->is_latent ? 1 : 2) * cache->num_heads;
 }
 
+// One layer's vectors in a paged cache, as Entries in steps.py.
+typedef struct {
+    DType dtype;
+    int64_t width, per_block, entry_bytes, block_bytes, table_width;
+    const char *memory;
+    const int32_t *tables;     // [sequences][table_width]
+    const int32_t *sequences;  // [num_rows]
+} Entries;
+
+typedef struct {
+    int64_t num_rows, num_heads, width;
+    const float *heads;  // [num_rows][num_heads][width]
+} Queries;
+
+typedef struct {
+    Queries queries;
+    Entries keys;
+    int64_t top_k;
+    const float *weights;   // [num_rows][num_heads]
+    const int32_t *counts;  // [num_rows]
+    int32_t *ids;           // [num_rows][top_k]
+} Indexing;
+
+typedef struct {
+    Entries entries;
+    int64_t count;
+    const int32_t *ids;  // [num_rows][count]; a negative one stands for none
+} Chosen;
+
+enum { MAX_SOURCES = 2 };
+typedef struct {
+    Queries queries;
+    float scale;
+    int64_t num_sources;
+    Chosen sources[MAX_SOURCES];
+    const float *sinks;  // NULL, or [num_heads]
+    float *out;          // as the queries
+} SparseAttention;
+
 // Where a step's sequences have their recurrent state. The fields are those of Batch in steps.py.
 typedef struct {
     char *pool;
@@ -227,6 +268,8 @@ typedef struct {
     void (*sigmoid)(Pool *, float *x, int64_t count);
     void (*convolve)(Pool *, const Convolution *);
     bool (*scan)(Pool *, const Recurrence *);
+    bool (*choose_entries)(Pool *, const Indexing *);
+    bool (*attend_chosen)(Pool *, const SparseAttention *);
 } Ops;
 
 extern const Ops avx512vnni_ops, avx512_ops, avx2vnni_ops, avx2_ops, neondot_ops, neon_ops,

@@ -9,16 +9,21 @@ typedef struct {
 
 static void score_experts(const Routing *r, const float *logits, float *scores) {
     int64_t count = r->num_experts;
+    if (r->scoring == SQRT_SOFTPLUS) {
+        for (int64_t e = 0; e < count; e++)
+            scores[e] = sqrt(fmax(logits[e], 0) + log1p(exp(-fabs(logits[e]))));
+        return;
+    }
     float peak = -INFINITY;
     for (int64_t e = 0; e < count; e++) peak = logits[e] > peak ? logits[e] : peak;
     vec totals = {0};
     for (int64_t e = 0; e < count; e += LANES) {
         vec x = load_up_to(logits + e, count - e, -INFINITY);
-        vec y = r->is_sigmoid ? times_sigmoid(splat(1), x) : exp_negative(x - peak);
+        vec y = r->scoring == SIGMOID ? times_sigmoid(splat(1), x) : exp_negative(x - peak);
         store_up_to(scores + e, count - e, y);
         totals += y;
     }
-    float total = r->is_sigmoid ? 1 : sum_lanes(totals);
+    float total = r->scoring == SIGMOID ? 1 : sum_lanes(totals);
     for (int64_t e = 0; e < count; e++) scores[e] /= total;
 }
 
