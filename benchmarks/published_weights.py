@@ -1,6 +1,6 @@
 """Checks a published checkpoint from end to end, through `baton serve`.
 
-    python -m benchmarks.published_weights [MODEL] [--tokens 96] [-- FLAGS OF SERVE]
+    python -m benchmarks.published_weights [--tokens 96] [MODEL [FLAGS OF SERVE]]
 
 A chat goes through a handoff, and must give the greedy tokens of transformers in float32. Then the
 same chat runs again while its decode worker is killed, and must give the same tokens and the same
@@ -59,9 +59,11 @@ async def chat_twice(
         (busy,) = (w for w in (await gateway.workers()).values() if w["seats"]["held"])
         os.kill(busy["pid"], signal.SIGKILL)
         await harmed.finished()
+        # In a group, the stream may first move to a member that has not yet noticed the loss.
+        resumes = (await gateway.state())["gateway"]["resumes"]
         checks = {
             "the prompt was handed off": sum(w["handoffs"]["completed"] for w in decoders) == 1,
-            "the stream was resumed": (await gateway.state())["gateway"]["resumes"] >= 1,
+            "the stream was resumed": 1 <= resumes <= len(decoders),
         }
         return calm, harmed, checks
 
@@ -86,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("flags", nargs="*", help="for `baton serve`, after --")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="for `baton serve`")
     args = parser.parse_args()
     calm, harmed, checks = asyncio.run(chat_twice(args.model, args.tokens, args.flags))
     print("".join(choice["delta"].get("content") or "" for choice in calm.choices), end="\n\n")

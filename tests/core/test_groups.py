@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.core.protocol.events import Drain, Exit, Launch, RemoveWorker
+from baton.core.protocol.events import AddWorker, Drain, Exit, Launch, RemoveWorker
 from baton.core.protocol.messages import Pause, SetRole
 from tests.scripted import Script, group, prompt, worker
 
@@ -71,3 +71,12 @@ def test_a_group_changes_its_role_and_leaves_as_a_whole():
     script.until(lambda: {router.workers[name].role for name in NAMES} == {"prefill"})
     script.gateway.feed(RemoveWorker("decode-2"))
     script.until(lambda: list(router.workers) == ["decode-3"])
+
+
+def test_removing_a_member_that_still_loads_removes_its_group():
+    script = start()
+    router = script.cluster.gateways[0].machine
+    for name in ("a", "b"):
+        router.handle(AddWorker(name, "decode", name, supervised=True, group="a"), 1e9)
+    router.handle(RemoveWorker("a"), 1e9)
+    assert sorted(router.workers) == NAMES

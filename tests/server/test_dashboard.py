@@ -7,6 +7,8 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.client import completion, token_prompt
+from tests.server.test_expert_parallel import formed
+from tests.tiny import write_checkpoint
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
@@ -162,6 +164,14 @@ async def test_the_api_key_shows_and_only_the_admin_key_drains(servers, page):
     await expect(page.locator("#notice")).to_have_text("prefill-0 is removed.")
     await expect(page.locator("#workers tr")).to_have_count(1)
     assert list(await gateway.workers()) == ["decode-0"]
+
+
+async def test_draining_a_member_warns_of_its_whole_group(servers, page, tmp_path):
+    model = str(write_checkpoint(tmp_path, "mixtral"))
+    gateway = await formed(servers, *await servers.group("decode", model=model), model=model)
+    await page.goto(gateway.url)
+    question = await press(page, row(page, "workers", "decode-0"), confirms=False)
+    assert "leaves with it: decode-1" in question and "only group" in question
 
 
 async def test_another_site_cannot_operate_a_server_without_keys(servers, page):

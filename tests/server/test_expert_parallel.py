@@ -1,10 +1,15 @@
 """Data-parallel workers that share their experts. All members run in this process."""
 
 import asyncio
+import socket
+from threading import Event
+from unittest.mock import Mock
 
 import pytest
 
 from baton.errors import SetupError
+from baton.runner.ranks import exchange
+from baton.runner.runner import Runner
 from tests.client import completion, eventually, token_prompt
 from tests.tiny import write_checkpoint
 
@@ -85,16 +90,70 @@ async def test_trouble_on_one_member_changes_nothing_on_the_other(servers, tmp_p
     assert (await troubled.idle())["decode-2"]["preemptions"]
 
 
-async def test_members_with_different_layouts_do_not_form_a_group(servers, tmp_path):
-    model = str(write_checkpoint(tmp_path, "mixtral"))
-    await servers.group("decode", by_rank={1: {"tensor_parallel_size": 2}}, model=model)
+async def problems_of(servers):
+    """Why the two members have exited."""
 
-    async def problems():
+    async def have_exited():
         ended = [driver.exited.result() for driver in servers.drivers if driver.exited.done()]
         return len(ended) == 2 and ended
 
-    assert all("The group cannot form" in problem for problem in await eventually(problems))
+    problems = await eventually(have_exited)
     await servers.close()
+    return problems
+
+
+@pytest.mark.parametrize("own", [{"tensor_parallel_size": 2}, {"kernels": "reference"}])
+async def test_members_that_compute_differently_do_not_form_a_group(servers, tmp_path, own):
+    await servers.group(
+        "decode", by_rank={1: own}, model=str(write_checkpoint(tmp_path, "mixtral"))
+    )
+    assert all("The group cannot form" in problem for problem in await problems_of(servers))
+
+
+async def test_collectives_that_cannot_connect_end_the_group_at_once(
+    servers, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(exchange, "new_group", Mock(side_effect=RuntimeError("no such address")))
+    await servers.group("decode", model=str(write_checkpoint(tmp_path, "mixtral")))
+    assert all("no such address" in problem for problem in await problems_of(servers))
+
+
+async def test_all_members_name_the_one_that_is_stuck(servers, tmp_path, monkeypatch):
+    settings = {"model": str(write_checkpoint(tmp_path, "mixtral")), "step_timeout": 3}
+    members, begin, freed = await servers.group("decode", **settings), Runner.begin, Event()
+    await formed(servers, *members, **settings)
+
+    def stick(runner, *arguments):
+        if runner.decoder.shard.member == 1:
+            freed.wait()
+        return begin(runner, *arguments)
+
+    monkeypatch.setattr(Runner, "begin", stick)
+    stream = members[0].stream(completion([5, 6]))
+    try:
+        await asyncio.wait_for(servers.drivers[0].exited, 60)
+    finally:
+        freed.set()
+    await stream.leave()
+    assert all("decode-1 is stuck" in problem for problem in await problems_of(servers))
+
+
+async def test_each_member_holds_only_its_share_of_the_experts(servers, tmp_path):
+    model = str(write_checkpoint(tmp_path / "model", "mixtral", intermediate_size=1024))
+    await servers.worker("decode", model=model, weight_cache_dir=str(tmp_path / "whole"))
+    await servers.group("decode", model=model, weight_cache_dir=str(tmp_path / "shares"))
+    (whole,), shares = (
+        [file.stat().st_size for file in (tmp_path / name).glob("*.packed")]
+        for name in ("whole", "shares")
+    )
+    assert shares == [pytest.approx(whole / 2, rel=0.1)] * 2
+
+
+async def test_groups_on_the_loopback_of_different_machines_are_told_apart(servers, tmp_path):
+    model = str(write_checkpoint(tmp_path, "mixtral"))
+    gateway = await formed(servers, *await servers.group("decode", model=model), model=model)
+    (group,) = {worker["group"] for worker in (await gateway.workers()).values()}
+    assert group.endswith(socket.gethostname())
 
 
 @pytest.mark.parametrize(

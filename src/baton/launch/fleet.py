@@ -30,7 +30,7 @@ class Fleet:
 
     @property
     def workers(self) -> list[AddWorker]:
-        return [_introduce(supervisor) for supervisor in self._supervisors.values()]
+        return [self._introduce(supervisor) for supervisor in self._supervisors.values()]
 
     def spawn(self) -> None:
         for unit in self._units:
@@ -84,13 +84,14 @@ class Fleet:
         supervisor = self._supervisors.pop(old.url)
         self._supervisors[supervisor.url] = supervisor
         log.info(f"{supervisor.id} moves to {supervisor.url}.")
-        feed(_introduce(supervisor))
+        feed(self._introduce(supervisor))
         feed(RemoveWorker(old.url, with_group=False))
         return router.workers[supervisor.url]
 
-
-def _introduce(supervisor: Supervisor) -> AddWorker:
-    return AddWorker(supervisor.url, supervisor.role, supervisor.id, supervised=True)
+    def _introduce(self, supervisor: Supervisor) -> AddWorker:
+        first, *others = next(unit for unit in self._units if supervisor in unit)
+        group = first.id if others else None
+        return AddWorker(supervisor.url, supervisor.role, supervisor.id, True, group)
 
 
 def _describe(hello: Hello | None) -> str:

@@ -1,6 +1,8 @@
 """Checks a model against a worker's settings from config.json alone, before any weight is read."""
 
+import logging
 from dataclasses import replace
+from pathlib import Path
 
 from baton.errors import SetupError
 from baton.model.builders.drafters import is_eagle3
@@ -10,6 +12,8 @@ from baton.model.part_specs import CompressedSpec, LatentSpec
 from baton.model.shards import Shard
 from baton.model.spec import DrafterSpec, ModelSpec
 from baton.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def for_prefill(settings: Settings) -> Settings:
@@ -70,9 +74,10 @@ def find_method(settings: Settings) -> str:
     if method == "auto":
         if name is None:
             return "ngram"
-        return (
-            "eagle3" if is_eagle3(Checkpoint.find(name).read_json("config.json")) else "draft_model"
-        )
+        if ":" in name and not Path(name).exists():  # Finding REPO:QUANT would download it whole.
+            return "draft_model"
+        config = Checkpoint.find(name).read_json("config.json")
+        return "eagle3" if is_eagle3(config) else "draft_model"
     if (name is None) != (method in ("ngram", "mtp")):
         verb = "takes no" if name else "needs a"
         raise SetupError(f"--speculative-method {method} {verb} --speculative-model.")
@@ -83,7 +88,9 @@ def has_trained_drafter(settings: Settings) -> bool:
     """A prefill worker runs only this kind, so a draft model need not be on its machine."""
     try:
         return find_method(settings) in ("mtp", "eagle3")
-    except SetupError:
+    except SetupError as error:
+        if settings.speculative_method == "auto":
+            log.warning(f"Prefill cannot read --speculative-model, and runs no drafter: {error}")
         return settings.speculative_method in ("mtp", "eagle3")
 
 

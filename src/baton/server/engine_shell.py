@@ -131,9 +131,14 @@ class EngineShell:
 
     def _connect(self, store: str) -> None:
         assert self._membership is not None
-        with self._clock.running():
-            self._runner.join_exchange(store, self._membership.host, self._clock)
-        self._loop.call_soon_threadsafe(self.driver.feed, GroupConnected())
+        try:
+            with self._clock.running():
+                self._runner.join_exchange(store, self._membership.host, self._clock)
+        except MemberLost as error:
+            problem = f"It cannot connect the collectives of its group: {error}"
+            self._loop.call_soon_threadsafe(self.driver.stop, problem)
+        else:
+            self._loop.call_soon_threadsafe(self.driver.feed, GroupConnected())
 
     def _begin(self, step: Step) -> None:
         if self._has_lost_member:
@@ -192,7 +197,8 @@ class EngineShell:
         """Do work on a thread, and stop the worker if it fails."""
         try:
             work(*arguments)
-        except MemberLost:
+        except MemberLost as error:
+            log.warning(f"An exchange with its group has failed: {error}")
             self._has_lost_member = True
             self._loop.call_soon_threadsafe(self.driver.feed, StepStalled(is_waiting=True))
         except RankLost as error:

@@ -1,5 +1,7 @@
 """What a worker's shell needs to be a member of a group that shares its experts."""
 
+import socket
+
 from yarl import URL
 
 from baton.core.protocol.events import JoinGroup
@@ -14,7 +16,9 @@ class Membership:
     def __init__(self, id: str, neighbours: Neighbours, runner: Runner) -> None:
         rank, urls = neighbours.member, neighbours.member_urls
         self.host = URL(urls[rank]).host or ""  # The other members reach this machine there.
-        self.group_name = urls[0]
+        # Groups on different machines may all have the same URLs on loopback.
+        is_local = self.host in ("localhost", "::1") or self.host.startswith("127.")
+        self.group_name = f"{urls[0]} on {socket.gethostname()}" if is_local else urls[0]
         address = None
         if rank == 0:
             try:
@@ -26,6 +30,8 @@ class Membership:
                 ) from error
             address = f"{self.host}:{port}"
         # The handshake of each link has compared the members' weights already.
-        device, shard = runner.decoder.kernels.device.type, runner.decoder.shard
-        layout = f"tensor-parallel size {shard.tensor_size} on {device} in [{' '.join(urls)}]"
+        kernels, shard = runner.decoder.kernels.name, runner.decoder.shard
+        layout = (
+            f"tensor-parallel size {shard.tensor_size} on {kernels} kernels in [{' '.join(urls)}]"
+        )
         self.joining = JoinGroup(Member(id=id, rank=rank, layout=layout, store=address), urls)

@@ -103,5 +103,5 @@ def describe(worker: Worker) -> dict[str, Any]:
         "status": worker.status or ("starting" if worker.link.is_starting else "down"),
         "problem": worker.link.problem,
         "kernels": hello.kernels if hello else None,
-        "group": hello.group if hello else None,
+        "group": worker.group,
     }

@@ -131,6 +131,7 @@ class AddWorker(_Record, frozen=True):
     role: Role
     id: str | None = None  # until the worker names itself
     supervised: bool = False  # it comes back if it dies
+    group: str | None = None  # A launcher knows this before the worker says it in its hello.
 
 
 class RemoveWorker(_Record, frozen=True):

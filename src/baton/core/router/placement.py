@@ -83,6 +83,7 @@ class Worker:
     given_role: Role
     given_id: str | None
     supervised: bool
+    given_group: str | None = None
     is_leaving: bool = False
     attempts: dict[int, Attempt] = field(default_factory=dict)
     prefills: dict[int, int] = field(default_factory=dict)  # tokens to prefill, by attempt id
@@ -137,11 +138,15 @@ class Worker:
     def boot_id(self) -> str:
         return self.link.hello.boot_id if self.link.hello else ""
 
+    @property
+    def group(self) -> str | None:
+        return self.given_group or (self.link.hello.group if self.link.hello else None)
+
     def find_group(self, workers: Iterable["Worker"]) -> list["Worker"]:
         """This worker, and those with which it shares its experts."""
-        if not (group := self.link.hello and self.link.hello.group):
+        if not (group := self.group):
             return [self]
-        others = (w for w in workers if w.link.hello and w.link.hello.group == group)
+        others = (worker for worker in workers if worker.group == group)
         return list(dict.fromkeys([self, *others]))
 
     def max_tokens_for(self, stream: Stream) -> int:

@@ -195,7 +195,7 @@ class Router:
             return
         link = self.links.want(event.url)
         link.is_starting = event.supervised
-        self.workers[event.url] = Worker(link, event.role, event.id, event.supervised)
+        self.workers[event.url] = Worker(link, event.role, event.id, event.supervised, event.group)
 
     def _begin_removal(self, worker: Worker) -> None:
         if not worker.is_leaving:

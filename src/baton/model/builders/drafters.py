@@ -45,6 +45,8 @@ def eagle3(raw: dict[str, Any], target: ModelSpec) -> DrafterSpec:
     config = AutoConfig.for_model(
         **{"model_type": "llama"} | raw.get("transformer_layer_config", raw)
     )
+    if target.streams:
+        raise Unsupported("an EAGLE-3 drafter for a model with several residual streams")
     if config.model_type not in ("llama", "qwen3"):
         raise Unsupported(f"an EAGLE-3 layer of type {config.model_type}")
     if config.num_hidden_layers != 1:
@@ -52,7 +54,7 @@ def eagle3(raw: dict[str, Any], target: ModelSpec) -> DrafterSpec:
     hidden, taps = config.hidden_size, _find_taps(raw, len(target.layers))
     for name, theirs, ours in (
         ("vocabulary size", config.vocab_size, target.vocab_size),
-        ("hidden size", raw.get("target_hidden_size") or hidden, target.stream_width),
+        ("hidden size", raw.get("target_hidden_size") or hidden, target.hidden_size),
     ):
         if theirs != ours:
             raise SetupError(f"it drafts for a model whose {name} is {theirs:,}, not {ours:,}.")

@@ -53,12 +53,17 @@ function meter(parts, total) {
 }
 
 function drain(url) {
-  const { id, role } = workersNow.find((worker) => worker.url === url);
+  const { id, role, group } = workersNow.find((worker) => worker.url === url);
+  const others = workersNow.filter((w) => group && w.group === group && w.url !== url);
   const staying = workersNow.filter((w) => w.role === "decode" && w.status !== "draining");
-  const warning =
-    role === "decode" && staying.length === 1
-      ? "\n\nIt is the only decode worker: nothing will be served until you add another."
-      : "";
+  let warning = "";
+  if (others.length) {
+    warning += `\n\nThe rest of its group leaves with it: ${others.map((w) => w.id).join(", ")}.`;
+  }
+  if (role === "decode" && staying.every((w) => w.url === url || others.includes(w))) {
+    const what = others.length ? "group of decode workers" : "decode worker";
+    warning += `\n\nIt is the only ${what}: nothing will be served until you add another.`;
+  }
   if (confirm(`Drain ${id}? It finishes its requests, and then leaves for good.${warning}`)) {
     operate("DELETE", "workers", { url }, (answer) => `${id} is ${answer.status}.`);
   }
