@@ -42,7 +42,9 @@ SMALL = Size(577, 16_384, prompt=512, output=64, clients=48, requests=100)
 TINY = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 TINY |= {"max_position_embeddings": FULL.decode_limit}
 SPARE_SOCKETS = 8  # a listener, the links to peers and the event loop's own
-GROUP_SOCKETS = 8  # the other member's link, and the collectives with their store
+# Rank 0 has a link to the other member, and gloo's listener and connection. Its store has a
+# listener and three connections, two of which also have their other end in this process.
+GROUP_SOCKETS = 9
 FAMILIES = ("mistral", "deepseek_v4", "deepseek_v3")
 
 
