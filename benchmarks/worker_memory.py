@@ -28,7 +28,7 @@ def read_peak_bytes(pid: int) -> int:
 async def measure_peak(file: Path, cache: str) -> int:
     flags = ("--num-prefill", 0, "--kv-cache-memory", POOL_BYTES, "--weight-cache-dir", cache)
     async with serve(file, *flags) as (_, client):
-        # These come to more tokens than the pool has, so that all of its pages are touched.
+        # With SmolLM2-1.7B, these prompts overfill the pool, so all of its pages are touched.
         for seed in range(3):
             await client.generate(token_prompt(512, seed), 16)
         (worker,) = (await client.idle()).values()
