@@ -18,7 +18,7 @@ from baton.core.protocol.events import (
     WorkerRemoved,
 )
 from baton.core.protocol.messages import Command, Generation, Hello, Outcome, Reason
-from baton.core.router.policy import PlacementPolicy
+from baton.core.router.policy import ClusterPolicy, PlacementPolicy
 from baton.core.router.router import Router
 from baton.server.driver import AcceptInProcess, RouterDriver
 from baton.settings import Settings
@@ -52,7 +52,11 @@ class RouterShell:
         in_process: Mapping[str, AcceptInProcess] | None = None,
     ) -> None:
         self.router = Router(
-            settings.timeouts, settings.max_queued_requests, policy, settings.max_model_len
+            settings.timeouts,
+            settings.max_queued_requests,
+            policy,
+            settings.max_model_len,
+            auto_balance=settings.auto_balance and isinstance(policy, ClusterPolicy),
         )
         self.driver = RouterDriver(
             self.router, hello, settings, self._perform, in_process=in_process

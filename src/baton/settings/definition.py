@@ -75,7 +75,7 @@ def _setting(group: str, default: object, description: str) -> Any:
 
 _GATEWAY_GROUPS = ("Serving", "Model", "Checking")
 _GATEWAY_NAMES = (
-    *("max_model_len", "max_queued_requests"),
+    *("auto_balance", "max_model_len", "max_queued_requests"),
     *("queue_timeout", "request_timeout", "peer_timeout", "shutdown_timeout"),
 )
 
@@ -126,6 +126,9 @@ class Settings(BaseModel):
 
     num_prefill: CountOrZero = _setting("Cluster", 1, "Prefill workers; 0 turns the split off.")
     num_decode: Count = _setting("Cluster", 1, "Decode workers.")
+    auto_balance: bool = _setting(
+        "Cluster", False, "Move workers between prefill and decode as the load changes."
+    )
     distributed_executor_backend: Literal["mp", "ray"] = _setting(
         "Cluster", "mp", "Where workers and ranks run: on this machine, or over a Ray cluster."
     )

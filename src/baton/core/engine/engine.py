@@ -6,6 +6,7 @@ from baton.core.engine.audit import audit
 from baton.core.engine.batching import Batcher
 from baton.core.engine.blocks import BlockPool
 from baton.core.engine.costs import StepCosts
+from baton.core.engine.gauge import Gauge
 from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.lockstep import Lockstep
@@ -110,6 +111,7 @@ class Engine:
         self.scheduler = Scheduler(
             context, limits, table, cache, in_flight, batcher, receiver, preparation, counters
         )
+        self.gauge = Gauge(self)
         self._pool_info = PoolInfo(pool_description)
         self._draining = self._has_given_up = False
         self._newest_ids: dict[str, int] = {}  # by link
@@ -124,6 +126,7 @@ class Engine:
 
     def handle(self, event: EngineEvent, now: float) -> list[SharedEffect | EngineEffect]:
         self.context.set_time(now)
+        self.gauge.note(event)
         was_idle = not self.table
         match event:
             case Received() | LinkUp() | LinkDown():
@@ -333,6 +336,7 @@ class Engine:
             status=self.status,
             load=load,
             load_of_others=load - sum(fetch.work for fetch in fetches),
+            pressure=self.gauge.read(),
             step_age_s=0 if link in self.lockstep.members else self.in_flight.step_age_s,
             step_timeout_s=self.timeouts.step_s + grace_s,
             handoffs=tuple(fetch.id for fetch in fetches),

@@ -12,6 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from baton.core.protocol.limits import Limits
+from baton.core.protocol.pressure import Pressure
 from baton.core.protocol.state import WorkerState
 from baton.core.protocol.step import NO_TOKEN, Adapter, Blocks, Sampling, Token
 
@@ -288,6 +289,7 @@ class Heartbeat(_Message, frozen=True, kw_only=True):
     status: Status = "serving"
     load: int = 0  # the work that remains, in tokens
     load_of_others: int = 0  # of that, what is not a fetch on this link
+    pressure: Pressure | None = None
     step_age_s: float = 0.0  # how long the present step has run; 0 if there is none
     step_timeout_s: float = math.inf  # the sender's, which may be longer than the receiver's
     handoffs: tuple[int, ...] = ()  # the fetches on this link that are still known,

@@ -17,6 +17,7 @@ from baton.core.protocol.events import (
     Exit,
     LinkDown,
     LinkUp,
+    Log,
     OpenStream,
     Operate,
     Received,
@@ -43,10 +44,12 @@ from baton.core.protocol.messages import (
     Pause,
     PromptLogprobs,
     Reply,
+    Role,
     SetRole,
     Started,
     find_mismatch,
 )
+from baton.core.router.balance import Balancer
 from baton.core.router.placement import Worker
 from baton.core.router.policy import PlacementPolicy
 from baton.core.router.streams import Streams
@@ -73,6 +76,8 @@ class Router:
         max_queued: int,
         policy: PlacementPolicy,
         max_model_len: int | None = None,
+        *,
+        auto_balance: bool = False,
     ) -> None:
         self.context = Context[RouterEffect]()
         self.workers: dict[str, Worker] = {}  # by URL
@@ -81,6 +86,11 @@ class Router:
         )
         self.streams = Streams(
             self.context, timeouts, max_queued, self.workers, policy, max_model_len
+        )
+        self.balancer = (
+            Balancer(self.context, self.workers, self.streams, self._switch)
+            if auto_balance
+            else None
         )
         self.calls: dict[int, OpenCall] = {}
         self._timeouts = timeouts
@@ -143,6 +153,8 @@ class Router:
             if not any(member.attempts or member.prefills for member in leaving):
                 self._remove(worker)
         self.streams.place_waiting()
+        if self.balancer and not self._draining:
+            self.balancer.check(event)
         if self.workers and not self._has_started:
             self._has_started = not self.starting
         if self._draining and not self.streams.by_id:
@@ -266,6 +278,11 @@ class Router:
         self.context.after(timeout_s, ("reply", id), lambda: self._answer(id))
         if not call.awaited:
             self._answer(id)
+
+    def _switch(self, worker: Worker, role: Role, reason: str) -> None:
+        for member in self._group_of(worker):
+            self.context.emit(Log(f"Auto-balance makes {member.id} a {role} worker: {reason}."))
+            self.context.send(member.url, Call(0, SetRole(role)))
 
     def _find_targets(self, event: Operate) -> list[Worker]:
         """A group changes its role as a whole."""
