@@ -1,6 +1,7 @@
 """Traces and prompts, as people save them."""
 
 import json
+import re
 
 import pytest
 
@@ -25,6 +26,7 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
+    "markdown fence": lambda text: f"```text\n{text}```\n".encode(),
     "dashes": lambda text: text.replace("_", "-").encode(),
 }
 
@@ -64,6 +66,52 @@ def test_every_way_of_saving_gives_the_same_requests(save, saved):
 )
 def test_a_spreadsheets_export_gives_the_same_requests(save, content):
     assert read_trace(save(content)) == ARRIVALS
+
+
+@pytest.mark.parametrize(
+    "count",
+    ["1.2E+03", "1.200e3", "1,2E+03", "12000E-1", "1200.0", "1200.000", "1,200.00", "1.200,0"],
+)
+def test_a_whole_count_is_read_in_any_spelling(save, count):
+    assert read_trace(save(AZURE.replace("1200", f'"{count}"'))) == ARRIVALS
+    prompts = save(json.dumps({"prompt": "a", "max_tokens": count}))
+    assert read_prompts(prompts) == [Prompt("a", 1200)]
+
+
+@pytest.mark.parametrize("count", ["1.1E+03", "1100.000", '"1.1E+03"'])
+def test_json_may_spell_counts_and_ids_with_an_exponent(save, count):
+    spelled = MOONCAKE.replace("1100", count).replace("[0, 1, 2]", '[0.0, "1.0E+00", 2e0]')
+    assert read_trace(save(spelled)) == read_trace(save(MOONCAKE))
+
+
+@pytest.mark.parametrize(("other", "lengths"), [("1200.000", [1200, 40]), ("1.200", [1200, 40000])])
+def test_the_column_decides_between_decimals_and_thousands(save, other, lengths):
+    trace = save(AZURE.replace("1200", other).replace(",40,", ",40.000,"))
+    assert [arrival.prompt.length for arrival in read_trace(trace)] == lengths
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            AZURE.replace("1200", "1.2005E+03"),
+            "line 2: ContextTokens is '1.2005E+03', which is not",
+        ),
+        (AZURE.replace(",300", ",2.5"), "line 3: GeneratedTokens is '2.5', which is not a whole"),
+        (AZURE.replace("1200", "1E-999999999"), "'1E-999999999', which is not a whole number"),
+        (AZURE.replace("1200", "1E+999"), "line 2: ContextTokens is '1E+999', which is too many"),
+        (AZURE.replace("1200", "1E+" + "9" * 30), "which is not a number of tokens"),
+        (AZURE.replace("1200", "1.234").replace(",40,", ",40.0,"), "'1.234', which is not a whole"),
+        (AZURE.replace(",7", ",7.000").replace("300", "300.000"), "could be 7 or 7000"),
+        (MOONCAKE.replace("1030", "1E+999"), "line 2: input_length is '1E+999', which is too many"),
+        (MOONCAKE.replace("1030", "1.031"), "line 2: input_length is 1.031, which is not a whole"),
+        (MOONCAKE.replace("1030", "true"), "line 2: input_length is True, which is not a number"),
+        (MOONCAKE.replace("3]", "1.2E+18]"), "line 2: hash_ids is [0, 1, 1.2e+18]"),
+    ],
+)
+def test_a_count_that_is_not_whole_or_is_absurd_is_refused_with_its_cell(save, content, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        read_trace(save(content))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from baton.bench.counts import read_counts
 from baton.bench.rows import Row, read_rows
 from baton.bench.traces import OUTPUT_LENGTH
 
@@ -21,22 +22,25 @@ class Prompt:
 
 
 def read_prompts(path: Path, *, limit: int | None = None) -> list[Prompt]:
-    return [_read_prompt(row) for row in islice(read_rows(path, TEXT), limit)]
+    rows = list(islice(read_rows(path, TEXT), limit))
+    contents = [_read_content(row) for row in rows]
+    counted = [row for row in rows if row.get(OUTPUT_LENGTH) is not None]
+    counts = zip(counted, read_counts(counted, OUTPUT_LENGTH), strict=True)
+    output_lens = {row.line: max(1, count) for row, count in counts}
+    return [Prompt(c, output_lens.get(row.line)) for row, c in zip(rows, contents, strict=True)]
 
 
-def _read_prompt(row: Row) -> Prompt:
+def _read_content(row: Row) -> str | Messages:
     if not row.is_json:
         raise row.error('prompts must be JSON Lines, like {"prompt": "Hello"}.')
-    content = row.require(TEXT)
+    content: str | Messages = row.require(TEXT)
     if not isinstance(content, str):
         content = _read_messages(row, content)
     try:
         json.dumps(content, ensure_ascii=False).encode()
     except UnicodeError as error:
         raise row.error("the prompt holds half of a character (a lone surrogate).") from error
-    if row.get(OUTPUT_LENGTH) is None:
-        return Prompt(content)
-    return Prompt(content, max(1, row.count(OUTPUT_LENGTH)))
+    return content
 
 
 def _read_messages(row: Row, value: Any) -> Messages:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,11 +17,8 @@ from baton.errors import SetupError
 Lines = Iterable[tuple[int, str]]
 
 _DELIMITERS = ",;\t|"
+_SKIPPED = ("#", "//", "```")  # Text that was copied from Markdown keeps its fences.
 _MAX_TITLE_LINES = 20
-_MAX_COUNT = 10**8
-_WHOLE = re.compile(r"\+?(\d{1,9})(?:[.,]0{1,2})?")
-# 1,234 and 1.234 are both safe to read, since a count has no fraction.
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,.'\u2019\s]\d{3}){1,2}")
 
 
 @dataclass(frozen=True)
@@ -45,22 +43,10 @@ class Row:
             raise self.error(f"it has no {' or '.join(names[:2])}.")
         return value
 
-    def count(self, names: tuple[str, ...]) -> int:
-        value = self.require(names)
-        text, count = str(value).strip(), _MAX_COUNT
-        if whole := _WHOLE.fullmatch(text):
-            count = int(whole[1])
-        elif isinstance(value, str) and _GROUPED.fullmatch(text):
-            count = int(re.sub(r"\D", "", text))
-        if count >= _MAX_COUNT:
-            name = next(name for name in names if self.get([name]) is not None)
-            raise self.error(f"{name} is {value!r:.40}, which is not a number of tokens.")
-        return count
-
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     """JSON Lines, or else CSV from the first line that names one of `columns`."""
-    lines = read_lines(path)
+    lines = read_lines(path, _SKIPPED)
     first = next(lines, None)
     if first is None:
         raise SetupError(f"{path} is empty.")
@@ -95,7 +81,7 @@ def _json_rows(path: Path, lines: Lines) -> Iterator[Row]:
             raise _error(path, number, "a JSON array starts here. Put one object a line.")
         try:
             line.encode()
-            record = json.loads(line.removesuffix(","))
+            record = json.loads(line.removesuffix(","), parse_float=_parse_float)
         except UnicodeError as error:
             raise _error(path, number, "it is not UTF-8. Save the file as UTF-8.") from error
         except (ValueError, RecursionError) as error:
@@ -104,6 +90,11 @@ def _json_rows(path: Path, lines: Lines) -> Iterator[Row]:
         if not isinstance(record, dict):
             raise _error(path, number, "not a JSON object. Put one object a line.")
         yield Row(path, number, {_key(name): value for name, value in record.items()}, True)
+
+
+def _parse_float(text: str) -> float | str:
+    """A number too large for a float stays text, so that an error can quote it as it stands."""
+    return number if math.isfinite(number := float(text)) else text
 
 
 def _csv_rows(

@@ -86,7 +86,7 @@ def percentile(ordered: list[float], percent: int) -> float:
 def summarize(run: Run) -> Summary:
     done = [sample for sample in run.requests if not sample.error]
     measured = [sample for sample in run.requests if sample.is_measured]
-    num_good = sum(_is_good(sample, run.targets_ms) for sample in measured)
+    num_good = sum(is_good(sample, run.targets_ms) for sample in measured)
     num_input = sum(sample.prompt_tokens or 0 for sample in done)
     num_output = sum(sample.output_tokens for sample in done)
     num_chunks = sum(len(sample.chunks_ms) for sample in done)
@@ -108,7 +108,7 @@ def summarize(run: Run) -> Summary:
     )
 
 
-def _is_good(sample: Sample, targets_ms: dict[str, float]) -> bool:
+def is_good(sample: Sample, targets_ms: dict[str, float]) -> bool:
     return not sample.error and all(
         max(latencies_ms(sample, name), default=-math.inf) <= target
         for name, target in targets_ms.items()

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from baton.bench.counts import parse_number, read_counts
 from baton.bench.rows import Row, read_rows
 from baton.bench.times import TIMESTAMP, read_times
 from baton.errors import SetupError
+
+_MAX_EXACT = 10**15  # A spreadsheet keeps 15 digits.
 
 MOONCAKE_BLOCK_SIZE = 512
 INPUT_LENGTH = ("ContextTokens", "input_length", "input_tokens", "prompt_tokens", "Request tokens")
@@ -59,13 +62,15 @@ def read_trace(
     rows = list(islice(read_rows(path, INPUT_LENGTH), limit))
     if not rows:
         raise SetupError(f"{path} has no requests.")
+    times = read_times(rows, unit_s)
+    lengths = read_counts(rows, INPUT_LENGTH), read_counts(rows, OUTPUT_LENGTH)
     arrivals = [
         Arrival(
             at_s * time_scale,
-            _read_shape(row, block_size, length_scale),
-            max(1, round(row.count(OUTPUT_LENGTH) * length_scale)),
+            _read_shape(row, input_len, block_size, length_scale),
+            max(1, round(output_len * length_scale)),
         )
-        for row, at_s in zip(rows, read_times(rows, unit_s), strict=True)
+        for row, at_s, input_len, output_len in zip(rows, times, *lengths, strict=True)
     ]
     return sorted(arrivals, key=lambda arrival: arrival.at_s)
 
@@ -74,8 +79,8 @@ def is_trace_row(row: Row) -> bool:
     return row.get(TIMESTAMP) is not None or row.get(INPUT_LENGTH) is not None
 
 
-def _read_shape(row: Row, block_size: int, scale: float) -> Shape:
-    full_length, ids = row.count(INPUT_LENGTH), _read_ids(row)
+def _read_shape(row: Row, full_length: int, block_size: int, scale: float) -> Shape:
+    ids = _read_ids(row)
     if len(ids) > math.ceil(max(1, full_length) / block_size):
         raise row.error(
             f"{len(ids)} hash_ids of {block_size} tokens are too many for {full_length} tokens. "
@@ -91,7 +96,15 @@ def _read_ids(row: Row) -> list[int]:
     try:
         ids = json.loads(value) if isinstance(value, str) else [] if value is None else value
         if isinstance(ids, list):
-            return [int(str(id).removesuffix(".0")) for id in ids]
+            return [_read_id(id) for id in ids]
     except (ValueError, RecursionError):
         pass
     raise row.error(f"hash_ids is {value!r:.40}, which is not a list of whole numbers.")
+
+
+def _read_id(value: object) -> int:
+    """A long id must be in plain digits, since rounding could have made two ids equal."""
+    number = None if isinstance(value, int) else parse_number(str(value))
+    if number is not None and -_MAX_EXACT < number < _MAX_EXACT and number == int(number):
+        return int(number)
+    return int(str(value).removesuffix(".0"))
