@@ -122,6 +122,37 @@ def test_the_advice_has_changed_settings_as_serve_takes_them():
     assert "Recommended: no split." in result.stdout and result.stdout.endswith(f"{flags}\n")
 
 
+def test_without_a_count_it_finds_the_fewest_workers_and_says_how_sure_it_is(tmp_path):
+    file, plot = tmp_path / "plan.json", tmp_path / "plan.svg"
+    load = ("--request-rate", 9, "--num-prompts", 60, "--random-output-len", 8)
+    goal = ("--goodput", "ttft:600", "--attainment", "85%")
+    result = run(
+        "plan", "--profile", VERSION_1, *load, *goal, "--result-filename", file, "--plot", plot
+    )
+    saved = json.loads(file.read_text())
+    best, count = saved["recommended"], saved["recommended"]["split"]["num_workers"]
+    assert (saved["format"], saved["version"], saved["attainment"]) == ("baton-plan", 1, 0.85)
+    assert (
+        best["attainment"] >= 0.85 and best["intervals"]["attainment"]["low"] < best["attainment"]
+    )
+    fewer = [
+        r for own in saved["counts"] for r in own["results"] if r["split"]["num_workers"] < count
+    ]
+    assert fewer and all(r["attainment"] < 0.85 for r in fewer)
+    assert saved["rivals"] and len(saved["scenarios"]) == 5 and saved["cost_reserve"]["split"]
+    for words in (f"Recommended: {count} workers", "±", "off by 27%", "One worker fewer"):
+        assert words in result.stdout
+    assert "<svg" in plot.read_text()
+
+
+def test_a_load_that_no_count_can_serve_is_saved_with_its_cause(tmp_path):
+    file = tmp_path / "plan.json"
+    result = run("plan", "--profile", VERSION_1, *LOAD, "itl:5", "--result-filename", file)
+    saved = json.loads(file.read_text())
+    assert result.returncode == 1 and saved["recommended"] is None
+    assert "itl is 10.0 ms at the median" in saved["problem"] and saved["problem"] in result.stderr
+
+
 def test_a_profile_of_version_1_opens_whole(profile, tmp_path):
     assert read_profile(VERSION_1) == profile
     resaved = tmp_path / "resaved.json"
@@ -154,7 +185,13 @@ def test_a_bad_profile_is_refused_with_its_cause(tmp_path, old, new, problem):
 @pytest.mark.parametrize(
     ("flags", "problem"),
     [
-        (LOAD, "--num-workers"),
+        ((), "Give latency targets"),
+        ((*LOAD, "--attainment", "101"), "like 99% or 0.99"),
+        ((*LOAD, "--cost-error", "much"), "below 100%"),
+        ((*LOAD, "--num-workers", 2, "--max-workers", 4), "does not go with --num-workers"),
+        ((*LOAD, "--result-filename", "profile.json"), "would replace profile.json"),
+        ((*LOAD, "--random-input-len", 5000), "No number of workers can serve 90%"),
+        ((*LOAD, "--goodput", "ttft:160", "--max-workers", 1), "No count up to 1 serves 90%"),
         (("--num-workers", 2, *LOAD[:4]), "Give latency targets"),
         (("--num-workers", 2, *LOAD[4:]), "Describe the load"),
         (("--num-workers", 2, *LOAD, "--set", "max_seqs=3"), "Did you mean max_num_seqs"),

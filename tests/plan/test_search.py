@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request
 from baton.plan import search
-from baton.plan.trial import Question, Split, try_split
+from baton.plan.estimate import estimate
+from baton.plan.trial import Question, Split
 
 
 def rounds(profile, requests, targets_ms, num_workers=6, **more):
@@ -63,13 +64,13 @@ def test_a_long_load_is_screened_on_its_busiest_stretch_and_decided_on_the_whole
 @pytest.mark.parametrize(("start", "peak"), [(51, 40), (63, 55), (1, 4), (58, 58), (20, 31)])
 def test_the_climb_gets_from_a_poor_start_to_the_peak(profile, monkeypatch, start, peak):
     question = Question(profile, "load", Lane(steady(4, 1, 1, 2)), {"ttft": 1}, 1e12)
-    some = try_split(question, Split(0, 1))
+    some = estimate(question, Split(0, 1))
 
     def play(question, splits, num_processes):
         goodputs = (0.9 ** abs(split.num_prefill - peak) for split in splits)
         results = (replace(some, request_goodput=goodput) for goodput in goodputs)
-        return search.Round(question, dict(zip(splits, results, strict=True)))
+        return dict(zip(splits, results, strict=True))
 
-    monkeypatch.setattr(search, "_play", play)
+    monkeypatch.setattr(search, "play", play)
     climbed = search._climb(question, Split(start, 64 - start), 1)
     assert abs(climbed.ranked[0].num_prefill - peak) <= 1 and len(climbed.results) <= 11

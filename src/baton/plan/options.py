@@ -25,6 +25,8 @@ FROM_BENCH = (
     "goodput",
 )
 
+DEFAULT_MAX_WORKERS = 256
+
 _server, _workers, _prompts, _report = map(panel, ("Server", "Workers", "Prompts", "Report"))
 
 
@@ -37,7 +39,17 @@ class PlanOptions:
     profile: Annotated[Path | None, _server("FILE", "Use a saved profile, and no server.")] = None
 
     num_workers: Annotated[
-        int | None, _workers("N", "How many to split between the roles.", min=1, max=1024)
+        int | None,
+        _workers(
+            "N", "How many to split. Default: the fewest that serve the load.", min=1, max=1024
+        ),
+    ] = None
+    attainment: Annotated[
+        str, _workers("SHARE", "The share of requests that must meet the targets.")
+    ] = "90%"
+    max_workers: Annotated[
+        int | None,
+        _workers("N", f"The most to try. Default: {DEFAULT_MAX_WORKERS}.", min=1, max=1024),
     ] = None
     kv_bandwidth: Annotated[
         str, _workers("BYTES", "The KV that a prefill worker sends in a second.")
@@ -56,5 +68,9 @@ class PlanOptions:
     exhaustive: Annotated[
         bool, _report(None, "Run every split on the whole load, however long.", "--exhaustive")
     ] = False
+    cost_error: Annotated[
+        str, _report("SHARE", "Also try step costs that are off by this much; 0 skips that.")
+    ] = "27%"
+    result_filename: Annotated[Path | None, _report("FILE", "Write the plan as JSON.")] = None
     jobs: Annotated[int | None, _report("N", "Processes; one a core.", min=1, max=1024)] = None
     plot: Annotated[Path | None, _report("FILE", "Draw the goodputs as PNG, SVG or PDF.")] = None
