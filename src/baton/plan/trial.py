@@ -13,9 +13,10 @@ from baton.bench.results import Run, Sample
 from baton.bench.summary import Summary, summarize
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request
-from baton.core.protocol.events import AddWorker, Deliver, Effect, OpenStream, StreamEnded
+from baton.core.engine.gauge import window_for
+from baton.core.protocol.events import AddWorker, Deliver, Effect, OpenStream, Send, StreamEnded
 from baton.core.protocol.limits import Limits, Timeouts
-from baton.core.protocol.messages import Hello, Reason, Role
+from baton.core.protocol.messages import Call, Hello, Reason, Role, SetRole
 from baton.core.router.policy import ClusterPolicy
 from baton.core.router.router import Router
 from baton.plan.cores import SimulatedCores
@@ -42,6 +43,12 @@ class Split(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.num_prefill} + {self.num_decode}"
+
+
+class Switch(NamedTuple):
+    at_s: float  # since the load began
+    worker: str
+    role: Role
 
 
 @dataclass(frozen=True)
@@ -92,9 +99,19 @@ def _falls_behind(samples: list[Sample], span_s: float) -> bool:
 
 
 class Trial:
-    def __init__(self, question: Question, split: Split) -> None:
+    def __init__(
+        self,
+        question: Question,
+        split: Split,
+        *,
+        peer_timeout_s: float = _NEVER_S,
+        auto_balance: bool = False,
+    ) -> None:
+        """With a peer timeout, workers send the gateway the heartbeats that auto-balance needs."""
         profile = question.profile
         self._question = question
+        self._peer_s = peer_timeout_s
+        self.switches: list[Switch] = []
         self._world = World(0, traced=False)
         self._network = Network(self._world, _HOP_S)
         self._streams = count(1)
@@ -104,10 +121,16 @@ class Trial:
         self._due: deque[Request] = deque()  # They wait for one of a closed loop's clients.
 
         router = Router(
-            _timeouts(profile.decode), profile.decode.max_queued_requests, ClusterPolicy()
+            _timeouts(profile.decode),
+            profile.decode.max_queued_requests,
+            ClusterPolicy(),
+            auto_balance=auto_balance,
         )
-        self._gateway = Process(router, _hello("gateway"), self._world, self._network)
+        hello = replace(_hello("gateway"), peer_timeout_s=peer_timeout_s)
+        self._gateway = Process(router, hello, self._world, self._network)
         self._gateway.observers.append(self._receive)
+        if auto_balance:
+            self._gateway.observers.append(self._record_switches)
         self._mean_length = fmean(shape_of(r).length for r in question.lane.requests)
         num_measured = profile.workers_sharing_cores
         self._cores = SimulatedCores(sum(split), num_measured) if num_measured > 1 else None
@@ -151,6 +174,7 @@ class Trial:
             self._world,
             self._network,
         )
+        worker.engine.gauge.window_s = window_for(self._peer_s)
         self._gateway.feed(AddWorker(name, role))
         return worker
 
@@ -178,6 +202,12 @@ class Trial:
         for id, length in shape.blocks:
             tokens += [self._block_ids.setdefault(id, len(self._block_ids) + 1)] * length
         return tokens + [-stream] * (shape.length - len(tokens))
+
+    def _record_switches(self, gateway: Process, event: Any, effects: list[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Send(link=worker, message=Call(command=SetRole(role=role))):
+                    self.switches.append(Switch(self._world.now - self._start_s, worker, role))
 
     def _receive(self, gateway: Process, event: Any, effects: list[Effect]) -> None:
         for effect in effects:
