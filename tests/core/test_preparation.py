@@ -55,8 +55,9 @@ def test_a_known_grammar_does_not_wait_for_those_that_compile():
     assert script.finish(*slow) == ["length"] * 4
 
 
-def test_compiled_grammars_are_bounded_and_none_is_compiled_twice_for_one_request():
-    script = Script(worker("decode-0", prepare_s=0.001))
+@pytest.mark.parametrize("seed", range(6))  # In some, the requests wait long for a shared prefix.
+def test_compiled_grammars_are_bounded_and_none_is_compiled_twice_for_one_request(seed):
+    script = Script(worker("decode-0", prepare_s=0.001), seed=seed)
     compiles, drops = (script.record("decode-0", kind) for kind in (CompileGrammar, DropGrammar))
     device, sizes = script["decode-0"].device, []
     script["decode-0"].observers.append(lambda *_: sizes.append(len(device.grammars)))

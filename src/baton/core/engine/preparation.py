@@ -63,10 +63,11 @@ class Preparation:
         Once as many are in use as there are seats, a request gets its grammar only if it would be
         the next to be admitted. That bounds their memory, and a new grammar still cannot starve.
         """
-        waiting = self._table.in_phase[Phase.WAITING]
+        queues = (self._table.in_phase[phase] for phase in (Phase.WAITING, Phase.FOLLOWING))
+        heads = [queue[0].order_key for queue in queues if queue]
         for request in self._preparing:
             num_in_use = len(self.compiling) + len(self.compiled) - len(self._unused)
-            is_behind = bool(waiting) and waiting[0].order_key < request.order_key
+            is_behind = any(head < request.order_key for head in heads)
             if len(self.compiling) == MAX_COMPILING or (
                 is_behind and num_in_use >= self._max_in_use
             ):
