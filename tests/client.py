@@ -110,7 +110,7 @@ class Client:
                 async for line in response.content:
                     if line == b"data: [DONE]\n":
                         return
-                    if line.strip() and not line.startswith(b":"):  # A comment keeps it alive.
+                    if line.strip() and not line.startswith((b":", b"id: ")):
                         streamed.events.append(json.loads(line.removeprefix(b"data: ")))
                 raise AssertionError("the stream ended without [DONE]")
 

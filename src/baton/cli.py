@@ -45,10 +45,12 @@ Overrides = Annotated[
     typer.Option("--set", metavar="ROLE.NAME=VALUE", help="A setting for one role. Repeats."),
 ]
 PrefillUrls = Annotated[
-    list[str] | None, typer.Option(metavar="URL", help="A prefill worker. Repeats.")
+    list[str] | None,
+    typer.Option(metavar="URL", help="A prefill worker, or dns+http://NAME:PORT. Repeats."),
 ]
 DecodeUrls = Annotated[
-    list[str] | None, typer.Option(metavar="URL", help="A decode worker. Repeats.")
+    list[str] | None,
+    typer.Option(metavar="URL", help="A decode worker, or dns+http://NAME:PORT. Repeats."),
 ]
 
 
@@ -57,22 +59,43 @@ class RoleName(StrEnum):
     DECODE = "decode"
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(metadata.version("baton-serve"))
+        raise typer.Exit
+
+
+@app.callback()
+def _take_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _configure(
     process: str, flags: dict[str, Any], overrides: list[str] | None, file: Path | None
 ) -> "Configuration":
-    from baton.launch.console import start_logging
+    from baton.launch.logs import start_logging
     from baton.settings.sources import load_configuration
 
     start_logging(process)
     given = {name: str(value) for name, value in flags.items() if value not in (None, False)}
-    return load_configuration(given, overrides or [], file, os.environ)
+    configuration = load_configuration(given, overrides or [], file, os.environ)
+    start_logging(process, configuration.shared.log_level, configuration.shared.log_format)
+    return configuration
 
 
-def _parse_urls(texts: list[str] | None) -> list[str]:
-    from baton.transport.listener import parse_url
+def _parse_urls(texts: list[str] | None, *, takes_names: bool = True) -> list[str]:
+    from baton.transport.listener import parse_url, parse_url_or_name
 
     try:
-        return list(dict.fromkeys(map(parse_url, texts or [])))
+        return list(
+            dict.fromkeys(map(parse_url_or_name if takes_names else parse_url, texts or []))
+        )
     except ValueError as error:
         raise SetupError(str(error)) from error
 
@@ -113,7 +136,8 @@ def worker(
     from baton.launch.process import run_process
     from baton.launch.standalone import run_worker
 
-    group = Neighbours(member=data_parallel_rank, member_urls=(*_parse_urls(data_parallel_url),))
+    urls = _parse_urls(data_parallel_url, takes_names=False)
+    group = Neighbours(member=data_parallel_rank, member_urls=tuple(urls))
     settings = configuration.by_role[role.value]
     run_process(run_worker(settings, role.value, _parse_urls(prefill), group))
 
@@ -205,7 +229,7 @@ def simulate(
 
 
 def _fail(problem: str, status: int) -> NoReturn:
-    from baton.launch.process import print_error
+    from baton.launch.logs import print_error
 
     print_error(problem)
     sys.exit(status)

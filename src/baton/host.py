@@ -25,6 +25,11 @@ class SharedCores(NamedTuple):
     place: int
     board_fd: int  # the memory in which they post their claims
 
+    @property
+    def num_places(self) -> int:
+        """The board has room for some workers that are added later."""
+        return self.num_workers + 8
+
 
 class Neighbours(NamedTuple):
     """What a worker shares with others: a machine's cores and weights, or a model's experts."""

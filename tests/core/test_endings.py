@@ -162,8 +162,8 @@ def test_an_abort_is_answered_within_100_ms_although_a_worker_is_frozen():
     script = Script(faulty=True)
     script["prefill-0"].freeze()
     script.operate(Abort(prefix=""))
-    assert script.gateway.machine.calls
-    script.until(lambda: not script.gateway.machine.calls, 0.099)
+    assert script.gateway.machine.calls.open
+    script.until(lambda: not script.gateway.machine.calls.open, 0.099)
 
 
 def test_the_queue_timeout_spares_a_request_that_is_mid_prefill_or_preempted():
@@ -184,6 +184,7 @@ def test_deadlines_fire_on_a_worker_that_runs_no_steps():
     script.operate(Pause("in_place"))
     script.gateway.freeze()
     script.until(lambda: not script.engine("decode-0").cache.pool.held, 3)
+    script.troubles.mended_at = script.world.now  # A frozen gateway cannot end anything.
     script.gateway.thaw()
     script.operate(Continue())
     assert script.finish(client) == ["deadline"]

@@ -59,8 +59,8 @@ def test_a_member_that_drains_takes_the_group_with_it_once_all_streams_have_ende
     exits = [script.record(name, Exit) for name in NAMES]
     client = begin(script)
     script["decode-2"].feed(Drain(1000))
-    script.until(lambda: all(exits))
-    assert len(client.output) == 100
+    script.until(lambda: all(exits) and client.outcome)
+    assert (len(client.output), script.gateway.machine.streams.num_resumes) == (100, 0)
     assert [own[0].problem for own in exits] == [None] * 3
 
 

@@ -80,7 +80,7 @@ def test_a_stream_ends_at_once_if_only_other_weights_are_left(harm):
     harm(script)
     script.until(lambda: client.outcome, 0.1)
     assert client.outcome.reason == "unavailable"
-    assert "decode-1 differs in its weights (1, not 0)" in client.outcome.message
+    assert "decode-1 has the weights fp_1, not fp_0" in client.outcome.message
 
 
 def test_a_stream_ends_as_soon_as_its_worker_is_back_with_other_weights():
@@ -88,7 +88,7 @@ def test_a_stream_ends_as_soon_as_its_worker_is_back_with_other_weights():
     client = begin(script, 100)
     restart(script, worker("decode-0", weights=1))
     script.until(script.cluster.is_settled)
-    assert "weights (1, not 0)" in client.outcome.message
+    assert "the weights fp_1, not fp_0" in client.outcome.message
 
 
 def test_a_stream_survives_a_cut_connection_beside_other_weights():

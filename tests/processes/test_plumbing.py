@@ -78,7 +78,7 @@ async def test_a_server_whose_log_nobody_reads_serves_and_stops(tiny_model, full
 CHATTY = """
 import logging, os, sys, warnings
 from baton.errors import SetupError
-from baton.launch.console import start_logging
+from baton.launch.logs import start_logging
 from baton.launch.process import run_process
 
 async def main():
@@ -100,7 +100,9 @@ async def test_dropped_lines_are_counted_and_the_last_ones_are_kept():
     with running(sys.executable, "-c", CHATTY, **pipes) as process:
         assert await asyncio.wait_for(asyncio.to_thread(process.stdout.read, 4), HANG_S) == b"done"
         log = (await asyncio.to_thread(process.stderr.read)).decode()
-    dropped = re.findall(r"^\d\d:\d\d:\d\d test +([\d,]+) lines were dropped", log, re.MULTILINE)
+    dropped = re.findall(
+        r"^[\d-]{10} [\d:]{8} WARNING test +([\d,]+) lines were dropped", log, re.MULTILINE
+    )
     kept = list(map(int, re.findall(r"line (\d+) x{100}\n", log)))
     assert dropped and len(kept) + sum(int(n.replace(",", "")) for n in dropped) == 30_000
     assert kept == sorted(kept) and kept[-1] == 29_999

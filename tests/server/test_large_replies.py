@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import msgspec
 import pytest
@@ -40,7 +41,7 @@ async def spellings(monkeypatch):
 async def choices_of(client, body):
     async with client.http.post("/v1/completions", json=body) as response:
         raw = await response.read()
-    events = raw.split(b"data: ")[1:-1] if body["stream"] else [raw]
+    events = re.findall(rb"^data: ({.*)", raw, re.MULTILINE) if body["stream"] else [raw]
     choices = [choice for event in events for choice in json.loads(event)["choices"]]
     return sorted(choices, key=lambda choice: choice["index"])
 

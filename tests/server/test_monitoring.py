@@ -105,8 +105,12 @@ async def test_each_request_logs_one_line_and_no_text(servers, caplog):
     served, refused = [message for message in caplog.messages if "outcome=" in message]
     phases = " ".join(rf"{p}=\d+\.\d+s" for p in ("queue", "handoff", "prefill", "decode"))
     counts = "outcome=length prompt=27 cached=0 output=8"
-    assert re.fullmatch(f'{answer["id"]} client_id="job 1" {counts} {phases}', served)
-    assert refused == "refused outcome=invalid status=400"
+    weights = f"weights={answer['system_fingerprint']}"
+    assert re.fullmatch(f'{answer["id"]} client_id="job 1" {counts} {phases} {weights}', served)
+    assert refused == (
+        "refused outcome=invalid status=400 route=/v1/completions field=structured_outputs "
+        'cause="structured_outputs: this cannot be enforced."'
+    )
     assert "swordfish" not in caplog.text
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -116,7 +117,7 @@ async def test_chat_arguments_stream_in_pieces_by_a_setting(servers, monkeypatch
     for in_pieces in (False, True):
         client = await servers.worker("decode", stream_tool_arguments=in_pieces)
         async with client.http.post("/v1/chat/completions", json=body) as response:
-            events = (await response.text()).split("data: ")[1:-1]
+            events = re.findall(r"^data: ({.*)", await response.text(), re.MULTILINE)
         deltas = (json.loads(event)["choices"][0]["delta"] for event in events)
         first, *others = calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
         assert (first["function"]["name"], bool(others)) == ("f", in_pieces)

@@ -339,7 +339,7 @@ def test_a_cached_prompt_that_waits_for_a_load_slot_is_caught(plant):
 def test_resuming_on_other_weights_shows_as_wrong_tokens(plant):
     @plant(Worker, "find_obstacle")
     def _(find_obstacle, worker, stream):
-        stream.fingerprint = stream.fingerprint and worker.fingerprint
+        stream.binding.version, stream.binding.fingerprint = None, None
         return find_obstacle(worker, stream)
 
     assert_caught("got the wrong tokens")

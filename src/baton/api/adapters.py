@@ -1,8 +1,7 @@
 """The LoRA adapters that clients can name as their model."""
 
-import threading
-
 from baton.api.errors import ApiError
+from baton.core.protocol.facts import NamedAdapter
 from baton.core.protocol.step import Adapter
 from baton.errors import SetupError
 from baton.model.spec import ModelSpec
@@ -16,18 +15,17 @@ class Adapters:
     """
 
     def __init__(self, base_names: list[str], spec: ModelSpec, paths: dict[str, str]) -> None:
-        # Other threads read this dict without the lock, so it is replaced and never mutated.
+        # Other threads read this dict, so it is replaced and never mutated.
         self.by_name: dict[str, Adapter] = {}
         self._base_names = base_names
         self._spec = spec
-        self._lock = threading.Lock()
         for name, path in paths.items():
             try:
-                self.load(name, path)
+                self.by_name[name] = self.read(name, path)
             except ApiError as error:
                 raise SetupError(f"Cannot load {name} in --lora-modules. {error}") from error
 
-    def load(self, name: str, path: str, *, replaces: bool = False) -> None:
+    def read(self, name: str, path: str) -> Adapter:
         """Reads and checks the whole adapter, so it must run off the event loop."""
         from baton.model.adapters import AdapterFiles  # Without adapters, a gateway needs no torch.
 
@@ -37,16 +35,14 @@ class Adapters:
             files.factors(self._spec)
         except (SetupError, ValueError) as error:
             raise ApiError(400, str(error), param="lora_path") from error
-        with self._lock:
-            if name in self._base_names or (name in self.by_name and not replaces):
-                raise ApiError(400, f"There is a model called {name!r} already.", param="lora_name")
-            self.by_name = self.by_name | {name: Adapter(name, path, files.digest)}
+        if name in self._base_names:
+            raise refuse_taken(name)
+        return Adapter(name, path, files.digest)
 
-    def unload(self, name: str) -> None:
-        with self._lock:
-            if name not in self.by_name:
-                raise ApiError(404, f"There is no adapter {name!r}.", param="lora_name")
-            self.by_name = {n: adapter for n, adapter in self.by_name.items() if n != name}
+    def follow(self, named: NamedAdapter) -> None:
+        """The cluster's state overrides --lora-modules."""
+        others = {name: own for name, own in self.by_name.items() if name != named.name}
+        self.by_name = others | ({named.name: named.adapter} if named.adapter else {})
 
     def find(self, name: str | None) -> Adapter | None:
         """The adapter that a request names as its model, or None for the base model."""
@@ -57,3 +53,7 @@ class Adapters:
         known = ", ".join(map(repr, [*self._base_names, *self.by_name]))
         problem = f"The model {name!r:.200} does not exist; this server has {known}."
         raise ApiError(404, problem, param="model", code="model_not_found")
+
+
+def refuse_taken(name: str) -> ApiError:
+    return ApiError(400, f"There is a model called {name!r} already.", param="lora_name")

@@ -91,7 +91,8 @@ def _validate(data: dict[str, Any], kind: type[_B]) -> _B:
         param = param[:200]
         message = first["msg"].removeprefix("Value error, ").rstrip(".")
         message = f"{param}: {message}." if param else f"{message}."
-        raise ApiError(400, message, param=param or None) from error
+        safe = f"{param}: its type is unknown." if first["type"] == "union_tag_invalid" else None
+        raise ApiError(400, message, param=param or None, cause=safe) from error
 
 
 def check_depth(data: Any) -> None:

@@ -21,7 +21,7 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self._tokenizer = tokenizer
         self._text = TextStream(prepared.stop_strings, keep_stop=prepared.keeps_stop)
-        self._parser = AssistantParser(config) if config else None
+        self._parser = AssistantParser(config, f"{prepared.id} {index}") if config else None
         self._silent_ids = tokenizer.special_ids if prepared.skips_special_tokens else frozenset()
         self._silent_ids -= tokenizer.specials_in(config.markers if config else ())
         self._stop_ids = tokenizer.ids_of(tuple(prepared.stop_strings))  # Even silent ones stop.

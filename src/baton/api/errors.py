@@ -24,12 +24,16 @@ class ApiError(Exception):
         param: str | None = None,
         code: str | None = None,
         would_recur: bool = False,
+        cause: str | None = None,
     ) -> None:
+        """`cause` is for the log. Give one if the message may quote the prompt."""
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
         self.would_recur = would_recur
+        self.cause = cause or message
+        self.fields: dict[str, object] = {}  # that the reply has beside the error
         self.events: bytes | None = None  # A stream that is sent in place of the status
 
     @classmethod

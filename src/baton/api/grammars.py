@@ -63,7 +63,8 @@ def constrain_reply(
 
 async def check_grammar(param: str, grammar: str, trials: GrammarTrials) -> None:
     if problem := await trials.find_problem(grammar):
-        raise ApiError(400, f"{param}: this cannot be enforced: {problem}.", param=param)
+        cause = f"{param}: this cannot be enforced"
+        raise ApiError(400, f"{cause}: {problem}.", param=param, cause=f"{cause}.")
 
 
 def _structured(params: GenerationParams) -> Iterator[str]:
@@ -94,10 +95,9 @@ def _read_grammar(grammar: str) -> str:
     try:
         return grammar_from("grammar", grammar)
     except ValueError as error:
-        problem = (
-            f"structured_outputs: grammar is neither Lark nor GBNF: {error.__context__!s:.300}"
-        )
-        raise ApiError(400, problem, param="structured_outputs") from error
+        cause = "structured_outputs: grammar is neither Lark nor GBNF"
+        problem = f"{cause}: {error.__context__!s:.300}"
+        raise ApiError(400, problem, param="structured_outputs", cause=f"{cause}.") from error
 
 
 def _required_calls(conversation: Conversation) -> str:

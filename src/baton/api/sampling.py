@@ -1,7 +1,6 @@
 """Turns a request's parameters, and the model's defaults for them, into a `Sampling`."""
 
 import json
-import secrets
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,14 @@ def read_defaults(source: str, checkpoint: Checkpoint) -> dict[str, Any]:
     return defaults.model_dump(include=set(_FALLBACKS))
 
 
+def fill_defaults(defaults: dict[str, Any]) -> dict[str, float]:
+    """The value of each sampling parameter for a request that leaves it out."""
+    return {
+        name: float(fallback if defaults.get(name) is None else defaults[name])
+        for name, fallback in _FALLBACKS.items()
+    }
+
+
 def make_sampling(
     params: GenerationParams,
     defaults: dict[str, Any],
@@ -41,8 +48,8 @@ def make_sampling(
     grammar: str | None,
 ) -> Sampling:
     def given(name: str) -> float:
-        values = (getattr(params, name), defaults.get(name), _FALLBACKS[name])
-        return float(next(value for value in values if value is not None))
+        value = getattr(params, name)
+        return fill_defaults(defaults)[name] if value is None else float(value)
 
     bias = {int(id): value for id, value in params.logit_bias.items()}
     check_ids(bias, "logit_bias", vocab_size)
@@ -56,7 +63,7 @@ def make_sampling(
         top_p=given("top_p"),
         top_k=int(top_k) if 0 < top_k < vocab_size else 0,
         min_p=given("min_p"),
-        seed=secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed,
+        seed=params.seed or 0,  # `Caller.fit` has drawn one if the client gave none.
         logprobs=logprobs,
         presence_penalty=float(params.presence_penalty),
         frequency_penalty=float(params.frequency_penalty),

@@ -54,7 +54,8 @@ class ChatTemplate:
             text = render(chat)
         except Exception as error:  # A template is a program, and may raise anything.
             problem = f"The chat template refused the messages: {str(error)[:300]}"
-            raise ApiError(400, problem, param="messages") from error
+            cause = f"The chat template has raised {type(error).__name__}."
+            raise ApiError(400, problem, param="messages", cause=cause) from error
         is_off = conversation.reasoning_effort == "none" and conversation.starts_a_turn
         return self._end_thought(text) if is_off and self.is_for_reasoning else text
 

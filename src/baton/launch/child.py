@@ -16,9 +16,10 @@ from msgspec import Struct
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.host import Neighbours
-from baton.launch.console import start_logging
 from baton.launch.light_imports import import_transformers_without_torch
+from baton.launch.logs import start_logging
 from baton.launch.process import run_process
+from baton.server.restart import Start
 from baton.settings import Settings
 from baton.system import die_with_parent, name_process
 
@@ -36,6 +37,7 @@ class WorkerArgs(Struct, frozen=True):
     role: Role
     settings: dict[str, Any]
     neighbours: Neighbours
+    start: Start
 
 
 class Report(Struct, frozen=True):
@@ -127,7 +129,7 @@ def _run_worker(
 ) -> NoReturn:
     os.setsid()
     name_process(args.id)
-    start_logging(args.id)
+    start_logging(args.id, args.settings["log_level"], args.settings["log_format"])
 
     def report(message: Report) -> None:
         os.write(report_fd, msgspec.json.encode(message) + b"\n")
@@ -151,6 +153,7 @@ def _run_worker(
             LocalRanks(),
             args.neighbours._replace(cores=cores and cores._replace(board_fd=board_fd)),
             tokenizer,
+            args.start,
         ) as drivers:
             await run_until_stopped(drivers, settings)
 

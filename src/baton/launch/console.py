@@ -1,35 +1,11 @@
 """What a person sees while a server starts."""
 
 import logging
-import os
-import sys
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
-from baton.launch import output
-
 log = logging.getLogger(__name__)
-
-
-def start_logging(name: str) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    formatter = logging.Formatter(f"%(asctime)s {name:<9} %(message)s", "%H:%M:%S")
-    output.queue_writes(lambda text: formatter.format(logging.makeLogRecord({"msg": text})))
-    handler = logging.StreamHandler(_CurrentStderr())
-    handler.setFormatter(formatter)
-    logger = logging.getLogger("baton")
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-
-
-class _CurrentStderr:
-    """Progress bars replace sys.stderr for a while, so that lines appear above them."""
-
-    def write(self, text: str) -> None:
-        sys.stderr.write(text)
-        sys.stderr.flush()
 
 
 class Loading:

@@ -12,12 +12,12 @@ import msgspec
 import psutil
 
 from baton.awake import sleep_awake
-from baton.host import ALONE, Neighbours
+from baton.host import ALONE, Neighbours, SharedCores
 from baton.launch.child import Report, WorkerArgs
 from baton.launch.devices import count_sharers, may_use_gpus, share_devices, shift_device
 from baton.launch.fork_server import ForkServer
 from baton.launch.memory import plan_memory
-from baton.launch.neighbours import find_neighbours
+from baton.launch.neighbours import find_neighbours, lends_cores
 from baton.launch.supervisor import Supervisor, WorkerSpec
 from baton.system import describe_exit
 from baton.transport.listener import bind, bind_or_any, url_of
@@ -26,7 +26,41 @@ _HOST = "127.0.0.1"
 _STOP_TIMEOUT_S = 2.0
 
 
-def place_here(specs: list[WorkerSpec], forks: ForkServer) -> list["LocalSupervisor"]:
+class LocalPlacement:
+    """A worker that is added later gets the share that it would have had from the start.
+
+    The others keep theirs. On a CPU that fits, since a default KV pool takes half a share at most.
+    """
+
+    def __init__(self, forks: ForkServer) -> None:
+        self._forks = forks
+        self._placed: dict[str, WorkerSpec] = {}  # by id, with its device
+        self._cores: dict[str, SharedCores] = {}  # by id
+
+    async def place(self, specs: list[WorkerSpec], running: list[str]) -> list["LocalSupervisor"]:
+        is_first = not self._placed
+        placed = _choose_devices([*(self._placed[id] for id in running), *specs])
+        workers = [spec.settings for spec in placed]
+        neighbours = find_neighbours(workers, shares_cores=is_first)
+        planned = list(zip(placed, plan_memory(workers), neighbours, strict=True))[len(running) :]
+        supervisors = []
+        for spec, settings, own in planned:
+            self._placed[spec.id] = spec
+            if cores := own.cores or self._find_cores(spec):
+                self._cores[spec.id] = cores
+            own = own._replace(cores=cores)
+            supervisors.append(LocalSupervisor(spec._replace(settings=settings), self._forks, own))
+        return supervisors
+
+    def _find_cores(self, spec: WorkerSpec) -> SharedCores | None:
+        """The place that a later worker had before, or else a spare one."""
+        if spec.id in self._cores or not (self._cores and lends_cores(spec.settings)):
+            return self._cores.get(spec.id)
+        cores, place = next(iter(self._cores.values())), len(self._cores)
+        return cores._replace(place=place) if place < cores.num_places else None
+
+
+def _choose_devices(specs: list[WorkerSpec]) -> list[WorkerSpec]:
     sizes = [spec.settings.num_ranks for spec in specs]
     # A group is placed as a whole, since NCCL refuses two of its ranks on one GPU.
     firsts = [spec.settings for spec in specs if not spec.member]
@@ -37,16 +71,11 @@ def place_here(specs: list[WorkerSpec], forks: ForkServer) -> list["LocalSupervi
         for device, settings in zip(first_devices, firsts, strict=True)
         for member in range(settings.num_members)
     ]
-    workers = []
+    placed = []
     for spec, device, count in zip(specs, devices, count_sharers(devices, sizes), strict=True):
         own = {"device": device, "workers_per_device": max(spec.settings.workers_per_device, count)}
-        workers.append(spec.settings.model_copy(update=own))
-    return [
-        LocalSupervisor(spec._replace(settings=settings), forks, neighbours)
-        for spec, settings, neighbours in zip(
-            specs, plan_memory(workers), find_neighbours(workers), strict=True
-        )
-    ]
+        placed.append(spec._replace(settings=spec.settings.model_copy(update=own)))
+    return placed
 
 
 class LocalSupervisor(Supervisor):
@@ -75,7 +104,7 @@ class LocalSupervisor(Supervisor):
         neighbours = self._neighbours._replace(member=self.member, member_urls=member_urls)
         self.spawned_at, self._process, self._was_killed = time.monotonic(), None, False
         self._report_fd, child_fd = os.pipe()
-        args = WorkerArgs(self.id, self.role, self._settings.model_dump(), neighbours)
+        args = WorkerArgs(self.id, self.role, self._settings.model_dump(), neighbours, self.start)
         fds = [sock.fileno(), child_fd]
         if cores := self._neighbours.cores:
             fds.append(cores.board_fd)

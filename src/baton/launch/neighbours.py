@@ -5,9 +5,9 @@ from baton.settings import Settings
 from baton.system import create_memory_file
 
 
-def find_neighbours(workers: list[Settings]) -> list[Neighbours]:
+def find_neighbours(workers: list[Settings], *, shares_cores: bool = True) -> list[Neighbours]:
     """Each worker must have its device already."""
-    cores = _plan_cores(workers)
+    cores = _plan_cores(workers) if shares_cores else {}
     folders = [w.weight_cache_dir for w in workers if _maps_weights(w)]
     return [
         Neighbours(cores.get(i), folders.count(w.weight_cache_dir) if _maps_weights(w) else 1)
@@ -15,8 +15,12 @@ def find_neighbours(workers: list[Settings]) -> list[Neighbours]:
     ]
 
 
+def lends_cores(worker: Settings) -> bool:
+    return _is_whole_on_cpu(worker) and worker.threads is None
+
+
 def _plan_cores(workers: list[Settings]) -> dict[int, SharedCores]:
-    members = [i for i, w in enumerate(workers) if _is_whole_on_cpu(w) and w.threads is None]
+    members = [i for i, w in enumerate(workers) if lends_cores(w)]
     if len(members) < 2:
         return {}
     # The other workers on this machine, ours or not, keep their shares.

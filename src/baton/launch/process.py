@@ -1,8 +1,7 @@
 """How each of Baton's processes runs and ends."""
 
 import gc
-import sys
-import traceback
+import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
@@ -10,11 +9,8 @@ import uvloop
 
 from baton.errors import SetupError
 from baton.launch import output
+from baton.launch.logs import print_error
 from baton.system import raise_file_limit
-
-
-def print_error(problem: str) -> None:
-    print(f"baton: {' '.join(problem.split())}", file=sys.stderr)
 
 
 def run_process(
@@ -34,6 +30,6 @@ def run_process(
     except KeyboardInterrupt:
         status = 130
     except Exception:
-        traceback.print_exc()
+        logging.getLogger(__name__).exception("Internal error")
     finally:
         output.flush_and_exit(status)

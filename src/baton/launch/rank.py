@@ -10,7 +10,7 @@ import msgspec
 
 from baton.errors import SetupError
 from baton.launch import output
-from baton.launch.console import start_logging
+from baton.launch.logs import start_logging
 from baton.runner.ranks import messages
 from baton.runner.ranks.blame import BusyClock
 from baton.runner.ranks.collectives import RankLost
@@ -81,7 +81,9 @@ class Rank:
 
 
 def follow(args: RankArgs) -> None:
-    start_logging(f"{args.worker} rank {args.rank}")
+    start_logging(
+        f"{args.worker} rank {args.rank}", args.settings["log_level"], args.settings["log_format"]
+    )
     try:
         rank = Rank(args)
     except (EOFError, OSError) as error:

@@ -5,9 +5,12 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
+from baton.core.protocol.facts import Target, Version
+from baton.core.protocol.messages import Update
 from baton.core.router.placement import Worker
 from baton.errors import SetupError
 from baton.launch.supervisor import Supervisor
+from baton.server.restart import Start
 
 log = logging.getLogger(__name__)
 
@@ -16,10 +19,35 @@ _LAST_BACK_OFF_S = 30.0
 _STABLE_AFTER_S = 10.0
 _LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the first start,
 _MIN_LOAD_TIMEOUT_S = 60.0  # or this long, since it may have to import or pack what that did not.
+_TRIES_OF_NEW_WEIGHTS = 2  # One start may have been killed for another reason.
 _FOLLOW_S = 2.0  # When a member ends, the others get this long to end by themselves.
 
 Unit = Sequence[Supervisor]
 """One worker, or the members of a group in the order of their ranks."""
+
+
+class _WeightsChoice:
+    """A unit that cannot load new weights goes back to its last ones, and reports the failure."""
+
+    def __init__(self) -> None:
+        self._last: Version | None = None  # that the unit has served with
+        self._problems: list[str] = []  # of the starts that have failed since
+        self._failed: Update | None = None
+
+    def note_end(self, worker: Worker, problem: str, *, has_been_up: bool) -> None:
+        if has_been_up and worker.link.hello:
+            self._last, self._problems = worker.link.hello.version, []
+        else:
+            self._problems = [*self._problems, problem][-_TRIES_OF_NEW_WEIGHTS:]
+
+    def choose(self, target: Target | None) -> Start:
+        if not (target and self._last) or target.version.digest == self._last.digest:
+            return Start(target.version if target else self._last)
+        if len(self._problems) == _TRIES_OF_NEW_WEIGHTS:
+            self._failed = Update("failed", target.id, target.version, self._problems[-1])
+        if self._failed and self._failed.is_for(target):
+            return Start(self._last, self._failed)
+        return Start(target.version)
 
 
 def spawn(unit: Unit) -> None:
@@ -34,27 +62,35 @@ async def keep_alive(
     ends: list[asyncio.Task[str]],
     workers: list[Worker],
     move: Callable[[Worker], Worker],
+    find_target: Callable[[], Target | None] = lambda: None,
+    warn: Callable[[str], None] = log.warning,
 ) -> None:
-    """Restart the unit whenever it ends, in the role that it last had, until it retires.
+    """Restart the unit whenever it ends, until it retires.
 
+    It gets the role that it last had, and the cluster's weights.
     `move` tells the router of a supervisor's new `url`.
     """
     back_off_s, started_at = _FIRST_BACK_OFF_S, time.monotonic()
     load_timeout_s = max(_LOAD_TIME_FACTOR * (started_at - unit[0].spawned_at), _MIN_LOAD_TIMEOUT_S)
-    problem = await _await_end(unit, ends, workers)
+    problem, choice = await _await_end(unit, ends, workers), _WeightsChoice()
     while not _is_leaving(workers):
+        has_been_up = all(map(Supervisor.has_been_up, unit, workers))
+        choice.note_end(workers[0], problem, has_been_up=has_been_up)
         if time.monotonic() - started_at > _STABLE_AFTER_S + back_off_s:
             back_off_s = _FIRST_BACK_OFF_S
-        log.warning(f"{problem} Restarting {', '.join(s.id for s in unit)} in {back_off_s:g} s.")
-        await asyncio.sleep(back_off_s)
-        back_off_s, started_at = min(2 * back_off_s, _LAST_BACK_OFF_S), time.monotonic()
+        if not (has_been_up and any(worker.next_version for worker in workers)):
+            warn(f"{problem} Restarting {', '.join(s.id for s in unit)} in {back_off_s:g} s.")
+            await asyncio.sleep(back_off_s)
+            back_off_s = min(2 * back_off_s, _LAST_BACK_OFF_S)
+        started_at = time.monotonic()
         try:
             for supervisor in unit:
                 await supervisor.find_place()
             if _is_leaving(workers):
                 return
+            role, start = workers[0].role, choice.choose(find_target())
             for index, supervisor in enumerate(unit):
-                supervisor.role = workers[0].role
+                supervisor.role, supervisor.start = role, start
                 if supervisor.url != workers[index].url:
                     workers[index] = move(workers[index])
             spawn(unit)

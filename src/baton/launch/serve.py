@@ -6,7 +6,7 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +18,8 @@ from baton.launch.devices import may_use_gpus
 from baton.launch.fleet import Fleet
 from baton.launch.fork_server import ForkServer
 from baton.launch.light_imports import import_transformers_without_torch
-from baton.launch.local import place_here
-from baton.launch.supervisor import Supervisor, WorkerSpec
+from baton.launch.local import LocalPlacement
+from baton.launch.supervisor import Placement, WorkerSpec
 from baton.settings import Settings
 from baton.settings.sources import Configuration
 from baton.system import absolute_path
@@ -64,15 +64,22 @@ async def _serve(
     log.info(f"Loading {settings.model}.")
     shared = _share(settings, checkpoint, on_ray=forks is None)
     import_transformers_without_torch()
-    specs = _list_workers(configuration, shared)
+    by_role = _settle_roles(configuration, shared)
+    fleet = Fleet(
+        LocalPlacement(forks) if forks else _place_on_ray(settings), by_role, settings.port
+    )
+    counts: dict[Role, int] = {"prefill": settings.num_prefill, "decode": settings.num_decode}
+    specs = [
+        spec
+        for role, own in by_role.items()
+        for _ in range(counts[role] * own.data_parallel_size // own.num_members)
+        for spec in fleet.name_unit(role)
+    ]
     _check_model(checkpoint, specs)
     if forks:
         checkpoint.weight_files()  # They are downloaded once, not by each worker.
-    fleet = Fleet(
-        place_here(specs, forks) if forks else await _place_on_ray(specs, settings.queue_timeout)
-    )
     try:
-        fleet.spawn()
+        await fleet.spawn(specs)
         # The context limit comes from the workers, whose roles may override the shared one.
         own = settings.model_copy(update=shared | {"max_model_len": None})
         await _run_gateway(own, checkpoint, sock, fleet, job)
@@ -108,33 +115,28 @@ def _find_local(model: str | None) -> str | None:
     return path if model and os.path.exists(path := absolute_path(model)) else None
 
 
-def _list_workers(configuration: Configuration, shared: dict[str, Any]) -> list[WorkerSpec]:
+def _settle_roles(configuration: Configuration, shared: dict[str, Any]) -> dict[Role, Settings]:
     from baton.runner.preflight import has_trained_drafter
 
-    settings, decode = configuration.shared, configuration.by_role["decode"]
+    decode = configuration.by_role["decode"]
     if any(map(has_trained_drafter, configuration.by_role.values())):  # Its KV is handed off too.
         shared = shared | decode.model_dump(include={"speculative_method", "speculative_model"})
-    counts: dict[Role, int] = {"prefill": settings.num_prefill, "decode": settings.num_decode}
-    specs: list[WorkerSpec] = []
-    for role, count in counts.items():
+    by_role: dict[Role, Settings] = {}
+    for role in ("prefill", "decode"):
         own = configuration.by_role[role].model_copy(update=shared)
-        if path := _find_local(own.speculative_model):
-            own = own.model_copy(update={"speculative_model": path})
-        for index in range(count * own.data_parallel_size):
-            port = settings.port + 1 + len(specs)
-            port = port if settings.port and port < 65536 else 0
-            specs.append(WorkerSpec(f"{role}-{index}", role, own, port, index % own.num_members))
-    return specs
+        path = _find_local(own.speculative_model)
+        by_role[role] = own.model_copy(update={"speculative_model": path}) if path else own
+    return by_role
 
 
-async def _place_on_ray(specs: list[WorkerSpec], timeout_s: float) -> Sequence[Supervisor]:
+def _place_on_ray(settings: Settings) -> Placement:
     if not find_spec("ray"):
         raise SetupError(
             "--distributed-executor-backend ray needs Ray: pip install 'baton-serve[ray]'"
         )
-    from baton.launch.ray.placement import place_workers
+    from baton.launch.ray.placement import RayPlacement
 
-    return await place_workers(specs, timeout_s)
+    return RayPlacement(settings.queue_timeout)
 
 
 async def _run_gateway(
@@ -146,9 +148,10 @@ async def _run_gateway(
     from baton.server.gateway import open_gateway
 
     model = ServedModel(settings, checkpoint)
-    async with open_gateway(settings, model, sock, fleet.workers, fleet.end_process) as shell:
+    async with open_gateway(settings, model, sock, fleet.workers, fleet) as shell:
+        fleet.attach(shell)
         stopped = asyncio.create_task(run_until_stopped([shell.driver], settings))
-        if await fleet.start(shell.router, shell.driver.feed, stopped):
+        if await fleet.start(stopped):
             if job:
                 await _run_job(job, url_of(sock), shell, stopped)
             else:

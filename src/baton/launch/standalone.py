@@ -1,44 +1,80 @@
 """`baton worker` and `baton gateway`: one process each, for someone else to supervise."""
 
 import logging
+import os
 import socket
+import sys
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import NoReturn
+
+from msgspec import Struct, json
+from msgspec.structs import replace
 
 from baton.core.protocol.events import AddWorker
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.host import Neighbours
+from baton.launch import output
 from baton.launch.console import Loading, announce
 from baton.launch.light_imports import import_transformers_without_torch
+from baton.server.restart import FIRST_START, Reloading, Start
 from baton.settings import Settings
 from baton.transport.listener import bind, is_loopback, url_of
 
 log = logging.getLogger(__name__)
+
+_RESTART_VARIABLE = "_BATON_RESTART"
+
+
+class _Restart(Struct, frozen=True):
+    """What a worker tells the program that replaces it in its process."""
+
+    port: int
+    role: Role
+    start: Start = FIRST_START
+    fallback: Start | None = None  # if it cannot load the weights in `start`
 
 
 async def run_worker(
     settings: Settings, role: Role, prefill_urls: list[str], neighbours: Neighbours
 ) -> None:
     _check_group(settings, neighbours)
-    sock = bind(settings.host, settings.port)  # A taken port fails before the slow imports.
+    told = os.environ.pop(_RESTART_VARIABLE, None)
+    this = json.decode(told, type=_Restart) if told else _Restart(settings.port, role)
+    sock = bind(settings.host, this.port)  # A taken port fails before the slow imports.
     import_transformers_without_torch()
     from baton.launch.local_ranks import LocalRanks
     from baton.server.front_end import run_until_stopped
     from baton.server.worker import open_worker
 
-    host = "" if is_loopback(sock) else f"{socket.gethostname()}-"
-    id = f"{role}-{host}{sock.getsockname()[1]}"
-    async with AsyncExitStack() as stack:
-        with Loading([id]) as loading:
-            on_progress = partial(loading.update, id)
-            drivers = await stack.enter_async_context(
-                open_worker(
-                    id, role, settings, sock, prefill_urls, on_progress, LocalRanks(), neighbours
-                )
-            )
-        log.info(f"{id} is up at {url_of(sock)}.")
-        await run_until_stopped(drivers, settings)
+    host, port = "" if is_loopback(sock) else f"{socket.gethostname()}-", sock.getsockname()[1]
+    id, is_up = f"{role}-{host}{port}", False
+    try:
+        async with AsyncExitStack() as stack:
+            with Loading([id]) as loading:
+                arguments = id, this.role, settings, sock, prefill_urls, partial(loading.update, id)
+                opening = open_worker(*arguments, LocalRanks(), neighbours, start=this.start)
+                drivers, is_up = await stack.enter_async_context(opening), True
+            log.info(f"{id} is up at {url_of(sock)}.")
+            await run_until_stopped(drivers, settings)
+    except Reloading as stop:
+        log.info(str(stop))
+        fallback = Start(stop.former, replace(stop.update, phase="failed"))
+        _start_again(_Restart(port, stop.role, Start(stop.update.version), fallback))
+    except Exception as error:
+        if is_up or not (this.fallback and this.fallback.failed):
+            raise
+        log.warning(f"{id} cannot load the new weights, and goes back to its last ones. {error}")
+        failed = replace(this.fallback.failed, problem=str(error) or repr(error))
+        _start_again(_Restart(port, this.role, Start(this.fallback.version, failed)))
+
+
+def _start_again(restart: _Restart) -> NoReturn:
+    """The process stays, so its supervisor sees no exit. All its memory is given back."""
+    output.flush()
+    environment = os.environ | {_RESTART_VARIABLE: json.encode(restart).decode()}
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
 def _check_group(settings: Settings, neighbours: Neighbours) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterator
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, field, json
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -34,14 +35,22 @@ class _Worker(Struct):
     status: str
     healthy: bool
     problem: str | None
+    version: str | None = None
     violations: list[str] = []
     requests: dict[str, int] = {}
     blocks: _Blocks | None = None
     handoffs: _Handoffs | None = None
 
 
+class _Weights(Struct):
+    version: str | None = None
+    is_rolling: bool = False
+    problem: str | None = None
+
+
 class _Gateway(Struct):
     violations: list[str]
+    weights: _Weights = field(default_factory=_Weights)
 
 
 class _State(Struct):
@@ -50,7 +59,7 @@ class _State(Struct):
 
 
 def print_status(url: str, key: str | None) -> bool:
-    """True if there are workers, every one is healthy, and no audit finds a violation."""
+    """True if there are workers, all are healthy with the same weights, and all audits pass."""
     state = asyncio.run(_fetch_state(url, key))
     workers, violations = state.workers, state.gateway.violations
     columns = [Column(name, overflow="fold") for name in _COLUMNS]  # An id must stay whole.
@@ -62,17 +71,28 @@ def print_status(url: str, key: str | None) -> bool:
         table.add_row(*map(Text, cells))
     console = Console()
     console.print(table)
+    for line in _describe_weights(workers, state.gateway.weights):
+        console.print(Text(line), soft_wrap=True)
     problems = [
         f"{worker.id}: {problem}"
         for worker in workers
         for problem in (worker.violations if worker.healthy else [worker.problem])
     ]
     problems += [f"gateway: {violation}" for violation in violations]
+    problems += filter(None, [state.gateway.weights.problem])
     if not workers:
         problems.append("There are no workers. Add one with POST /workers.")
     for problem in problems:
         console.print(Text(problem, "red"), soft_wrap=True)
     return not problems
+
+
+def _describe_weights(workers: list[_Worker], weights: _Weights) -> Iterator[str]:
+    for version in dict.fromkeys(worker.version for worker in workers if worker.version):
+        ids = ", ".join(worker.id for worker in workers if worker.version == version)
+        yield f"Weights {version}: {ids}"
+    if weights.is_rolling:
+        yield f"The workers are rolling to {weights.version}."
 
 
 def _figures(worker: _Worker) -> list[str]:

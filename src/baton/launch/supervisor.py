@@ -2,12 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from baton.awake import sleep_awake
 from baton.core.protocol.messages import Role
 from baton.core.router.placement import Worker
+from baton.server.restart import FIRST_START
 from baton.settings import Settings
 
 
@@ -26,6 +27,7 @@ class Supervisor(ABC):
     role: Role
     url: str
     member: int
+    start = FIRST_START  # of the next process
     spawned_at = 0.0
 
     @property
@@ -66,7 +68,18 @@ class Supervisor(ABC):
             await asyncio.wait([ended, overdue], return_when=asyncio.FIRST_COMPLETED)
         finally:
             overdue.cancel()
-        link, pid = worker.link, self.pid
-        if not (link.hello and link.hello.pid == pid and link.heartbeat):
-            self.kill(pid)  # The router reports only workers that have been up as unresponsive.
+        if not self.has_been_up(worker):
+            self.kill(
+                self.pid
+            )  # The router reports only workers that have been up as unresponsive.
         return await ended
+
+    def has_been_up(self, worker: Worker) -> bool:
+        """Whether the router has heard a heartbeat of the newest process."""
+        link = worker.link
+        return bool(link.hello and link.hello.pid == self.pid and link.heartbeat)
+
+
+class Placement(Protocol):
+    async def place(self, specs: list[WorkerSpec], running: list[str]) -> Sequence[Supervisor]:
+        """Gives workers their devices and memory, beside those with the `running` ids."""

@@ -63,6 +63,16 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
+    @property
+    def shapes(self) -> dict[str, str]:
+        """Each tensor's size in words. Dense tensors of different dtypes are alike."""
+        return {
+            name: str(list(own.shape or ()))
+            if own.dtype
+            else f"{own.num_bytes:,} bytes of {own.format}"
+            for name, own in self._all.items()
+        }
+
     def count_bytes(self, dtype: torch.dtype, *, packs_codes: bool) -> dict[str, int]:
         """About how much memory each tensor will take, if dense matrices are held in `dtype`."""
 
@@ -99,6 +109,21 @@ class Weights:
         self._known_digests = {name: _digest(s, s.read()) for name, s in self._unread.items()}
         return self._known_digests
 
+    def digest_whole(self) -> str:
+        """What `close` would return after a load, for weights that are only being checked."""
+        self.digests = self.digest_all()
+        return self.close()
+
+    def check_finite(self) -> None:
+        """A training run that has diverged saves NaN, which would fail every request."""
+        for name, stored in self._all.items():
+            for part in stored.read().values():
+                is_float = part.is_floating_point() and part.itemsize > 1
+                if is_float and not all(bound.isfinite() for bound in torch.aminmax(part)):
+                    raise SetupError(
+                        f"Tensor {self._show(name)} has values that are NaN or infinite."
+                    )
+
     def reopen(self) -> "Weights":
         """The tensors that have not been taken, to be read and digested independently."""
         again = copy(self)
@@ -131,7 +156,8 @@ class Weights:
         for name in sorted(self._unread.keys() - self.digests.keys()):
             if not self._is_idle_bias(name):
                 raise SetupError(f"The checkpoint's tensor {self._show(name)} is not supported.")
-        return xxhash.xxh3_128_hexdigest(repr(sorted(self.digests.items())).encode())
+        digests = sorted(own for own in self.digests.items() if not self._is_idle_bias(own[0]))
+        return xxhash.xxh3_128_hexdigest(repr(digests).encode())
 
     def _take(self, name: str, shape: tuple[int, ...]) -> tuple[Stored, Parts]:
         if (stored := self._unread.pop(name, None)) is None:
@@ -163,7 +189,7 @@ class Weights:
     def _is_idle_bias(self, name: str) -> bool:
         """AutoGPTQ saves a bias of zeros for a matrix that has none."""
         is_of_gptq = self.saved_formats.get(name.removesuffix("bias") + "weight") == "GPTQ"
-        return is_of_gptq and not any(map(Tensor.any, self._unread[name].read().values()))
+        return is_of_gptq and not any(map(Tensor.any, self._all[name].read().values()))
 
     def _show(self, name: str) -> str:
         saved_name = self._unread[name].name

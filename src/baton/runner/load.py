@@ -53,8 +53,14 @@ def load_runner(
     """
     device = find_device(settings.device)
     spec, found = check_model(settings, checkpoint), check_draft(settings, checkpoint)
-    spec, weights = _open_model(settings, checkpoint, spec, on_progress)
-    draft = _open_model(settings, *found, lambda fraction: None) if found else None
+    is_tied = spec.tied_embeddings
+    spec, weights = open_model(settings, checkpoint, spec, on_progress)
+    if is_tied and not spec.tied_embeddings:
+        log.warning(
+            f"{checkpoint.name} sets tie_word_embeddings, but has an lm_head.weight that differs "
+            "from its embedding. Baton uses that head, as transformers does."
+        )
+    draft = open_model(settings, *found) if found else None
     if group:
         group.start(settings.model_copy(update={"device": str(device)}), neighbours.member)
     runner = start_runner(settings, spec, weights, device, draft, group, neighbours)
@@ -169,21 +175,17 @@ def _map_decoder(
     return load_shared(settings, spec, kernels, weights, dtype, shard)
 
 
-def _open_model(
+def open_model(
     settings: Settings,
     checkpoint: Checkpoint,
     spec: ModelSpec,
-    on_progress: Callable[[float], None],
+    on_progress: Callable[[float], None] = lambda fraction: None,
 ) -> tuple[ModelSpec, Weights]:
     """Open the weights, and untie the head if it differs. Only rank 0 holds the head."""
     weights = Weights(
         checkpoint, spec, None if checkpoint.is_quantized else settings.quantization, on_progress
     )
     if spec.tied_embeddings and not weights.tie_head():
-        log.warning(
-            f"{checkpoint.name} sets tie_word_embeddings, but has an lm_head.weight that differs "
-            "from its embedding. Baton uses that head, as transformers does."
-        )
         spec = replace(spec, tied_embeddings=False)
     return spec, weights
 

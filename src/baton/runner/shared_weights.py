@@ -42,7 +42,10 @@ def load_shared(
     key = repr((_CODE_DIGEST, kernels.name, spec, shard, dtype, weights.fingerprint, digests))
     num_bytes = shard.count_bytes(spec, weights.count_bytes(dtype, packs_codes=True))
     try:
-        content = _open_cache(settings).open(key, num_bytes, produce)
+        folder = weight_cache.find_folder(settings.weight_cache_dir)
+        content = weight_cache.WeightCache(folder, settings.weight_cache_size).open(
+            key, num_bytes, produce
+        )
     except OSError as error:
         log.warning(
             "This worker keeps its own copy of the weights, since it cannot share them through "
@@ -51,14 +54,6 @@ def load_shared(
         return None
     with kernels.mapping(content):
         return Decoder(spec, kernels, weights, dtype, shard)
-
-
-def _open_cache(settings: Settings) -> weight_cache.WeightCache:
-    try:
-        folder = Path(settings.weight_cache_dir or weight_cache.default_folder()).expanduser()
-    except RuntimeError as error:
-        raise OSError("this user has no home folder") from error
-    return weight_cache.WeightCache(folder, settings.weight_cache_size)
 
 
 def _digest_code() -> str:

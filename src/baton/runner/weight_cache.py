@@ -37,6 +37,13 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton", "weights")
 
 
+def find_folder(given: str | None) -> Path:
+    try:
+        return Path(given or default_folder()).expanduser()
+    except RuntimeError as error:
+        raise OSError("this user has no home folder") from error
+
+
 class WeightCache:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder = folder

@@ -7,7 +7,9 @@ from functools import reduce
 from itertools import islice
 from typing import Any
 
-from baton.core.protocol.events import StreamEnded, Timing
+from msgspec import to_builtins
+
+from baton.core.protocol.events import AttemptSpan, StreamEnded, Timing
 from baton.core.protocol.messages import Generation
 from baton.core.router.placement import Stream
 
@@ -39,6 +41,14 @@ class Activity:
         self._past: deque[dict[str, Any]] = deque(maxlen=_NUM_INTERVALS)
         self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by response id
 
+    @property
+    def num_ended(self) -> int:
+        return len(self._ended)
+
+    def forget(self, id: str) -> None:
+        """A replay has the id of the stream that it continues, and takes its place."""
+        self._ended.pop(id, None)
+
     def count_tokens(
         self, generation: Generation, num_tokens: int, gap_s: float, *, is_first: bool
     ) -> None:
@@ -50,6 +60,7 @@ class Activity:
 
     def count_ending(self, generation: Generation, ended: StreamEnded, num_tokens: int) -> None:
         entry = _describe(generation, ended.timing, num_tokens, ended.num_cached)
+        entry |= _describe_attempts(ended.num_resumes, ended.attempts)
         entry |= {"outcome": ended.outcome.reason, "message": ended.outcome.message}
         sibling = self._ended.get(entry["id"])
         self._ended[entry["id"]] = _join(sibling, entry) if sibling else entry
@@ -80,7 +91,11 @@ class Activity:
 
 def describe_open(streams: list[Stream], now: float) -> dict[str, Any]:
     """A request's open choices, in the terms of a request that has ended."""
-    entries = (_describe(s.generation, s.timing(now), len(s.output), s.num_cached) for s in streams)
+    entries = (
+        _describe(s.generation, s.timing(now), len(s.output), s.num_cached)
+        | _describe_attempts(s.num_resumes, s.describe_attempts(now))
+        for s in streams
+    )
     return reduce(_join, (entry | {"outcome": None, "message": ""} for entry in entries))
 
 
@@ -101,11 +116,17 @@ def _describe(
     }
 
 
+def _describe_attempts(num_resumes: int, attempts: tuple[AttemptSpan, ...]) -> dict[str, Any]:
+    return {"resumes": num_resumes, "attempts": to_builtins(list(attempts))}
+
+
 def _join(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     """Two choices of one request. One that was cut short says how the request ended."""
     ttfts = [entry["ttft_s"] for entry in (a, b) if entry["ttft_s"] is not None]
     return (a if a["message"] else b) | {
         "duration_s": max(a["duration_s"], b["duration_s"]),
+        "resumes": a["resumes"] + b["resumes"],
+        "attempts": max(a["attempts"], b["attempts"], key=len),
         "ttft_s": min(ttfts, default=None),
         "usage": {name: count + b["usage"][name] for name, count in a["usage"].items()},
     }

@@ -6,9 +6,13 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import Field
 
-from baton.api.adapters import Adapters
+from baton.api.adapters import Adapters, refuse_taken
 from baton.api.body import Body
+from baton.api.errors import ApiError
+from baton.core.protocol.events import SetAdapter
+from baton.core.protocol.facts import NamedAdapter
 from baton.server.bodies import BodyReader
+from baton.server.router_shell import RouterShell
 
 
 class UnloadBody(Body):
@@ -21,7 +25,11 @@ class LoadBody(UnloadBody):
 
 
 class AdapterRoutes:
-    def __init__(self, adapters: Adapters, reader: BodyReader) -> None:
+    """A script may repeat each call on every gateway, so one that another has made is no error."""
+
+    def __init__(self, shell: RouterShell, adapters: Adapters, reader: BodyReader) -> None:
+        self._shell = shell
+        self._replica = shell.router.replica
         self._reader = reader
         self._adapters = adapters
 
@@ -34,11 +42,23 @@ class AdapterRoutes:
 
     async def load(self, request: web.Request) -> web.Response:
         body = await self._reader.parse(request, LoadBody)
-        name, load = body.lora_name, self._adapters.load
-        await asyncio.to_thread(load, name, body.lora_path, replaces=body.load_inplace)
+        name = body.lora_name
+        adapter = await asyncio.to_thread(self._adapters.read, name, body.lora_path)
+        named, present = NamedAdapter(name, adapter), self._adapters.by_name.get(name)
+        is_repeat = present == adapter and self._replica.is_from_elsewhere(named)
+        if present and not (body.load_inplace or is_repeat):
+            raise refuse_taken(name)
+        await self._set(named)
         return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
 
     async def unload(self, request: web.Request) -> web.Response:
         name = (await self._reader.parse(request, UnloadBody)).lora_name
-        self._adapters.unload(name)
+        named = NamedAdapter(name, None)
+        if name not in self._adapters.by_name and not self._replica.is_from_elsewhere(named):
+            raise ApiError(404, f"There is no adapter {name!r}.", param="lora_name")
+        await self._set(named)
         return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
+
+    async def _set(self, named: NamedAdapter) -> None:
+        self._shell.driver.feed(SetAdapter(named))
+        await self._shell.spread()

@@ -1,5 +1,6 @@
 """The dashboard's files, which are in `dashboard/`, and the figures that it polls."""
 
+from collections import Counter
 from importlib.resources import files
 
 from aiohttp import web
@@ -22,7 +23,10 @@ _HEADERS = {
 
 
 class DashboardRoutes:
-    def __init__(self, shell: RouterShell, activity: Activity, model_name: str) -> None:
+    def __init__(
+        self, shell: RouterShell, activity: Activity, model_name: str, shutdown_timeout_s: float
+    ) -> None:
+        self._shutdown_timeout_s = shutdown_timeout_s
         self._shell = shell
         self._activity = activity
         self._model_name = model_name
@@ -48,6 +52,11 @@ class DashboardRoutes:
     async def live(self, request: web.Request) -> web.Response:
         """Unlike /state it audits nothing, since every open page asks once a second."""
         state = await gather_state(self._shell, Inspect(num_requests=_NUM_LISTED))
+        resumed = Counter[str]()
+        for stream in self._shell.router.streams.by_id.values():
+            if stream.num_resumes:
+                resumed[stream.generation.labels.response_id] += stream.num_resumes
+        state["gateway"]["resumed"] = dict(resumed)
         return json_response(
             state
             | {
@@ -56,5 +65,10 @@ class DashboardRoutes:
                 "history": {"interval_s": INTERVAL_S, "intervals": self._activity.history()},
                 "recent": self._activity.newest(_NUM_LISTED),
                 "num_listed": _NUM_LISTED,
+                "num_recent": self._activity.num_ended,
+                "events": list(self._shell.events),
+                "shutdown_timeout_s": self._shutdown_timeout_s,
+                "can_start_workers": self._shell.launcher is not None,
+                "stopped": self._shell.describe_stopped(),
             }
         )

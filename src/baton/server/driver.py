@@ -85,6 +85,7 @@ class Driver(Generic[_Event, _Effect]):
         *,
         in_process: Mapping[str, AcceptInProcess] | None = None,
         explain_stall: Callable[[], str] | None = None,
+        on_log: Callable[[int, str], None] = log.log,
     ) -> None:
         self.links: dict[str, TcpLink | MemoryLink] = {}
         self._loop = asyncio.get_running_loop()
@@ -96,6 +97,7 @@ class Driver(Generic[_Event, _Effect]):
         self._perform = perform
         self._in_process = in_process or {}
         self._explain_stall = explain_stall
+        self._on_log = on_log
         self._timer: asyncio.Handle | None = None
         self._timer_due = 0.0
         self._callers = count(1)
@@ -151,11 +153,12 @@ class Driver(Generic[_Event, _Effect]):
                     self._dial(effect.link)
                 case Close():
                     if link := self.links.pop(effect.link, None):
+                        link.flush()  # The last message may tell other gateways of the removal.
                         link.close()
                 case Log() if self.exited.done():
                     pass  # Every link closes during an exit, which is not worth logging.
                 case Log():
-                    log.log(logging.WARNING if effect.warning else logging.INFO, effect.text)
+                    self._on_log(logging.WARNING if effect.warning else logging.INFO, effect.text)
                 case Exit() if effect.is_stuck and self._explain_stall:
                     self.stop(f"{effect.problem} {self._explain_stall()}")
                 case Exit():

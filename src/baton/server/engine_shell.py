@@ -18,6 +18,7 @@ from baton.core.protocol.events import (
     AbandonStep,
     AdapterLoaded,
     CheckStep,
+    CheckWeights,
     CloseReader,
     CompileGrammar,
     ConnectGroup,
@@ -35,8 +36,9 @@ from baton.core.protocol.events import (
     StepDone,
     StepStalled,
     StoreKV,
+    Trace,
 )
-from baton.core.protocol.messages import Hello, Role
+from baton.core.protocol.messages import Hello, Role, Update
 from baton.core.protocol.step import Result, Step
 from baton.errors import SetupError
 from baton.runner.grammars import compile_grammar
@@ -48,7 +50,9 @@ from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.server.driver import EngineDriver
 from baton.server.membership import Membership
+from baton.server.tracing import Tracing
 from baton.server.transfers import Transfers
+from baton.server.versions import Versions
 from baton.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -68,6 +72,9 @@ class EngineShell:
         group: Group | None,
         transfers: Transfers,
         membership: Membership | None,
+        versions: Versions,
+        failed_update: Update | None,
+        tracing: Tracing,
     ) -> None:
         self.engine = Engine(
             role,
@@ -75,6 +82,8 @@ class EngineShell:
             settings.timeouts,
             runner.kv_bytes_per_token,
             pool_description=transfers.description,
+            hello=hello,
+            failed_update=failed_update,
         )
         self.driver = EngineDriver(
             self.engine,
@@ -86,6 +95,8 @@ class EngineShell:
         transfers.report_to(self.driver.feed)
         self._transfers = transfers
         self._runner = runner
+        self._versions = versions
+        self._tracing = tracing
         self._vocabulary = vocabulary
         self._group = group
         self._membership = membership
@@ -126,6 +137,11 @@ class EngineShell:
                 self._step_thread.submit(self._runner.grammars.compiled.pop, effect.grammar)
             case LoadAdapter():
                 self._adapter_threads.submit(self._guard, self._load_adapter, effect)
+            case CheckWeights():
+                checked = asyncio.wrap_future(self._versions.check(effect))
+                checked.add_done_callback(lambda _: self.driver.feed(checked.result()))
+            case Trace():
+                self._tracing.record(effect)
             case _:
                 assert_never(effect)
 

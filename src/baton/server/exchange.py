@@ -1,6 +1,5 @@
 """Runs one request: opens a router stream for each choice, yields deltas, and records metrics."""
 
-import json
 import logging
 import time
 from collections import deque
@@ -16,9 +15,11 @@ from baton.api.prepared import PreparedRequest
 from baton.core.protocol.events import Deliver, DeliverPromptLogprobs, StreamEnded
 from baton.core.protocol.messages import Outcome, Reason
 from baton.core.protocol.step import Token
+from baton.log_fields import log_fields
 from baton.model.tokenizer import Tokenizer
 from baton.server.metrics import Metrics
 from baton.server.router_shell import Inbox, RouterShell
+from baton.server.tracing import RequestSpan
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,15 @@ _CLIENT_LEFT = Outcome(Reason.CANCELLED, "The client left.")
 
 class Exchange:
     def __init__(
-        self, prepared: PreparedRequest, tokenizer: Tokenizer, shell: RouterShell, metrics: Metrics
+        self,
+        prepared: PreparedRequest,
+        tokenizer: Tokenizer,
+        shell: RouterShell,
+        metrics: Metrics,
+        span: RequestSpan,
     ) -> None:
+        self.version: str | None = None  # the name of the weights that make the reply
+        self._span = span
         self._prepared = prepared
         self._choices = [Choice(i, prepared, tokenizer) for i in range(len(prepared.generations))]
         self._shell = shell
@@ -37,9 +45,9 @@ class Exchange:
         self._fed_at = [time.monotonic()] * len(self._choices)
 
     @contextmanager
-    def open(self, age_s: float) -> Iterator[AsyncIterator[Delta]]:
+    def open(self, age_s: float, version: str | None) -> Iterator[AsyncIterator[Delta]]:
         """On any exit from the `with` block, the request is ended on all workers and logged."""
-        inbox = self._shell.open(self._prepared.generations, age_s)
+        inbox = self._shell.open(self._prepared.generations, age_s, version)
         try:
             if refusal := _failure(inbox):  # One refused prompt fails the whole request, at once.
                 raise ApiError.from_outcome(refusal)
@@ -88,7 +96,8 @@ class Exchange:
                 early.append(update)
                 continue
             else:
-                yield self._push(choice.index, update, self._prompt_logprobs.get(prompt))
+                for delta in self._push(choice.index, update, self._prompt_logprobs.get(prompt)):
+                    yield delta
                 if choice.finish_reason:
                     del unfinished[update.stream]
             if choice is scorer:
@@ -97,21 +106,31 @@ class Exchange:
 
     def _push(
         self, index: int, update: Deliver | StreamEnded, prompt_logprobs: tuple[Token, ...] | None
-    ) -> Delta:
+    ) -> Iterator[Delta]:
+        """Each token gets a delta of its own, so that a stream does not depend on the batching."""
         choice, now = self._choices[index], time.monotonic()
-        is_first, choice.num_cached = not choice.num_tokens, update.num_cached
+        num_before, choice.num_cached = choice.num_tokens, update.num_cached
+        self.version = self.version or update.version
         outcome = update.outcome if isinstance(update, StreamEnded) else None
-        delta = choice.push(update.tokens, outcome, prompt_logprobs)
-        if delta.tokens:
+        for position in range(max(1, len(update.tokens))):
+            is_last = position + 1 >= len(update.tokens)
+            tokens = update.tokens[position : position + 1]
+            delta = choice.push(tokens, outcome if is_last else None, prompt_logprobs)
+            if is_last or delta.finish_reason:
+                break
+            yield delta
+        if num_tokens := choice.num_tokens - num_before:
             gap_s, self._fed_at[index] = now - self._fed_at[index], now
-            num_tokens = len(delta.tokens)
-            self._metrics.count_tokens(choice.generation, num_tokens, gap_s, is_first=is_first)
+            self._metrics.count_tokens(
+                choice.generation, num_tokens, gap_s, is_first=not num_before
+            )
         if delta.finish_reason:
             self._shell.close(update.stream, Outcome(Reason.STOP))
-        return delta
+        yield delta
 
     def _account(self, endings: list[StreamEnded]) -> None:
         endings = list(map(_as_client_saw_it, self._choices, endings))
+        self._metrics.activity.forget(self._prepared.id)
         for choice, ended in zip(self._choices, endings, strict=False):
             self._metrics.count_ending(choice.generation, ended, choice.num_tokens)
         if not endings:
@@ -120,19 +139,40 @@ class Exchange:
             self._metrics.count_request(
                 self._prepared.generations, [c.num_tokens for c in self._choices]
             )
-        usage, client_id = self.usage(), self._prepared.generations[0].labels.client_id
+        self._report(endings)
+
+    def _report(self, endings: list[StreamEnded]) -> None:
+        usage, labels = self.usage(), self._prepared.generations[0].labels
         t = max((ended.timing for ended in endings), key=lambda timing: timing.total_s)
-        log.info(
-            f"{log_name(self._prepared.id, client_id)} "
-            f"outcome={','.join(sorted({ended.outcome.reason for ended in endings}))} "
-            f"prompt={usage.num_prompt_tokens} cached={usage.num_cached_tokens} "
-            f"output={usage.num_output_tokens} queue={t.queue_s:.3f}s "
-            f"handoff={t.handoff_s:.3f}s prefill={t.prefill_s:.3f}s decode={t.decode_s:.3f}s"
-        )
-
-
-def log_name(id: str, client_id: str | None) -> str:
-    return f"{id} client_id={json.dumps(client_id)}" if client_id else id
+        reasons = sorted({ended.outcome.reason.value for ended in endings})
+        cause = next((ended.outcome.message for ended in endings if ended.outcome.message), None)
+        num_resumes = sum(ended.num_resumes for ended in endings)
+        fields = {
+            "client_id": labels.client_id,
+            "outcome": ",".join(reasons),
+            "prompt": usage.num_prompt_tokens,
+            "cached": usage.num_cached_tokens,
+            "output": usage.num_output_tokens,
+            "queue": t.queue_s,
+            "handoff": t.handoff_s,
+            "prefill": t.prefill_s,
+            "decode": t.decode_s,
+            "weights": self.version,
+            "resumes": num_resumes or None,
+            "trace_id": labels.traceparent and labels.traceparent.split("-")[1],
+            "cause": cause,
+        }
+        log_fields(log, labels.response_id, fields)
+        self._span.attempts = [attempt for ended in endings for attempt in ended.attempts]
+        self._span.attributes |= {
+            "gen_ai.response.id": labels.response_id,
+            "gen_ai.response.model": self._prepared.model,
+            "gen_ai.response.finish_reasons": reasons,
+            "gen_ai.usage.input_tokens": usage.num_prompt_tokens,
+            "gen_ai.usage.output_tokens": usage.num_output_tokens,
+            "baton.weights": self.version,
+            "baton.resumes": num_resumes,
+        }
 
 
 def _as_client_saw_it(choice: Choice, ended: StreamEnded) -> StreamEnded:

@@ -31,9 +31,11 @@ from baton.server.http import (
 )
 from baton.server.metrics import Metrics
 from baton.server.model_routes import ModelRoutes
-from baton.server.operator_routes import OperatorRoutes
+from baton.server.operator_routes import OperatorRoutes, log_actions
 from baton.server.router_shell import RouterShell
 from baton.server.state_routes import StateRoutes
+from baton.server.tracing import Tracing
+from baton.server.worker_routes import WorkerRoutes
 from baton.settings import Settings
 
 _LAST_REPLIES_S = 1.0
@@ -42,7 +44,12 @@ _MIN_PENDING_BODIES = 1024
 
 @asynccontextmanager
 async def front_end(
-    shell: RouterShell, model: ServedModel, settings: Settings, *, on_loopback: bool
+    shell: RouterShell,
+    model: ServedModel,
+    settings: Settings,
+    tracing: Tracing,
+    *,
+    on_loopback: bool,
 ) -> AsyncIterator[Callable[[], asyncio.Protocol]]:
     """Yields the factory that takes over HTTP connections."""
     # A small --max-queued-requests must not refuse a burst that the workers could run at once.
@@ -53,22 +60,23 @@ async def front_end(
     state = StateRoutes(shell, metrics.activity)
     for_all = [web.get("/health", state.health), web.get("/metrics", metrics.scrape)]
     for_all += [web.route(method, "/ping", state.health) for method in ("GET", "POST")]
-    for_all += [web.get("/version", _version)]
+    for_all += [web.get("/ready", state.ready), web.get("/version", _version)]
     for_clients = [
-        *GenerationRoutes(shell, model, reader, metrics, settings).routes,
+        *GenerationRoutes(shell, model, reader, metrics, tracing, settings).routes,
         *ModelRoutes(shell.router, model, reader).routes,
         *state.routes,
     ]
     for_pages = [*for_all, *for_clients]
-    operator = OperatorRoutes(shell, reader)
-    for_operators = [*operator.routes, *AdapterRoutes(model.adapters, reader).routes]
+    for_operators = OperatorRoutes(shell, reader).routes
+    for_operators += AdapterRoutes(shell, model.adapters, reader).routes
     if isinstance(shell.router.policy, ClusterPolicy):  # Only a gateway has these routes.
-        for_operators += operator.worker_routes
-        dashboard = DashboardRoutes(shell, metrics.activity, model.name)
+        for_operators += WorkerRoutes(shell, reader).routes
+        dashboard = DashboardRoutes(shell, metrics.activity, model.name, settings.shutdown_timeout)
         for_all += dashboard.file_routes
         for_clients += dashboard.routes
     keys = require_keys(settings, for_all, for_operators, on_loopback=on_loopback)
-    app = web.Application(middlewares=[track_requests, openai_errors, keys])
+    actions = log_actions(shell, for_operators)
+    app = web.Application(middlewares=[track_requests, openai_errors, keys, actions])
     app.add_routes([*for_all, *for_clients, *for_operators])
     if settings.allowed_origins:
         allow_origins(app, for_pages, settings.allowed_origins)
@@ -105,7 +113,7 @@ async def run_until_stopped(
     def drain(timeout_s: float) -> None:
         nonlocal is_draining
         is_draining = True
-        for driver in drivers:
+        for driver in (own for own in drivers if not own.exited.done()):
             driver.feed(Drain(timeout_s))
 
     gc.freeze()  # A full collection of all that was imported would stall every stream.

@@ -13,6 +13,7 @@ from aiohttp.typedefs import Handler, Middleware
 from baton.api.dialects import DIALECTS
 from baton.api.dialects.openai import OpenAIDialect
 from baton.api.errors import ApiError
+from baton.log_fields import log_fields
 from baton.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,9 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 def error_response(request: web.BaseRequest, error: ApiError) -> web.Response:
     own = (kind for path, kind in DIALECTS.items() if request.path.startswith(path))
-    response = json_response(next(own, OpenAIDialect).encode_error(error), error.status)
+    response = json_response(
+        next(own, OpenAIDialect).encode_error(error) | error.fields, error.status
+    )
     if error.events:
         response = web.Response(body=error.events, headers=EVENT_STREAM)
     response.headers.update(error.headers)
@@ -112,10 +115,25 @@ def require_keys(
     return check
 
 
-def _check_key(request: web.Request, keys: list[str], kind: str) -> None:
+def read_keys(request: web.Request) -> list[bytes]:
+    """The keys that a request gives, in OpenAI's way and in Anthropic's."""
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     tokens = [given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    pairs = product((token.strip().encode(errors="replace") for token in tokens), keys)
+    return [token.strip().encode(errors="replace") for token in tokens]
+
+
+def log_refusal(request: web.Request, outcome: str, error: ApiError) -> None:
+    client_id = request.headers.get("X-Request-Id", "")[:MAX_CLIENT_ID] or None
+    fields = {"client_id": client_id, "outcome": outcome, "status": error.status}
+    fields |= {"route": request.path[:200], "field": error.param, "cause": error.cause[:500]}
+    log_fields(log, "refused", fields)
+
+
+def _check_key(request: web.Request, keys: list[str], kind: str) -> None:
+    pairs = product(read_keys(request), keys)
     if not any(hmac.compare_digest(token, key.encode()) for token, key in pairs):
         problem = f'This route needs the {kind} key, as "Authorization: Bearer KEY".'
-        raise ApiError(401, problem, code="invalid_api_key")
+        error = ApiError(401, problem, code="invalid_api_key")
+        if request.method != "GET":  # A dashboard without its key asks every second.
+            log_refusal(request, "unauthorized", error)
+        raise error

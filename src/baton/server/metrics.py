@@ -20,6 +20,8 @@ _SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.
 _SECONDS += [7.5, 10, 20, 40, 80, 160, 640, 2560]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
+_RESULTS = {True: "success", False: "failure"}
+
 _COUNTERS = {
     "vllm:prompt_tokens": "Prompt tokens of the requests that ran.",
     "vllm:generation_tokens": "Tokens generated.",
@@ -68,6 +70,8 @@ class Metrics:
         success = counter("vllm:request_success", "Choices that finished.", "finished_reason")
         aborts = counter("baton:aborts", "Choices that were ended early, and by whom.", "by")
         failures = counter("baton:request_failures", "Choices that were not served.", "reason")
+        replays = counter("baton:replays", "Requests that came with a Last-Event-ID.", "result")
+        self._replays = {has: replays.labels(model_name, word) for has, word in _RESULTS.items()}
         self._endings = {
             Reason.STOP: [success.labels(model_name, "stop")],
             Reason.LENGTH: [success.labels(model_name, "length")],
@@ -86,6 +90,9 @@ class Metrics:
         """Of a request that never reached the router."""
         for counter in self._endings[reason]:
             counter.inc()
+
+    def count_replay(self, *, has_gone_on: bool) -> None:
+        self._replays[has_gone_on].inc()
 
     def count_tokens(
         self, generation: Generation, num_tokens: int, gap_s: float, *, is_first: bool
@@ -143,7 +150,19 @@ class Metrics:
             family = families.setdefault(name, kind(name, text, labels=["model_name", *labels]))
             family.add_metric([self._name, *map(str, labels.values())], value)
 
-        streams = self._shell.router.streams
+        router = self._shell.router
+        streams, counts = router.streams, router.counts
+        add("baton:paused", "1 while the whole cluster is paused.", router.replica.state.is_paused)
+        add("baton:pauses_total", "Pauses that operators have set.", counts["pauses"])
+        add("baton:role_switches_total", "Changes of a worker's role.", counts["role switches"])
+        text = "Choices that ended because no worker had their weights any more."
+        add("baton:weights_gone_total", text, streams.num_orphans)
+        for has_succeeded, word in _RESULTS.items():
+            text, count = (
+                "Updates of the weights through this gateway.",
+                self._shell.num_updates[has_succeeded],
+            )
+            add("baton:weight_updates_total", text, count, result=word)
         add("baton:resumes_total", "Streams that moved to another worker.", streams.num_resumes)
         add("baton:streams_unplaced", "Streams that wait for a worker.", len(streams.unplaced))
         pools = [worker.limits for worker in streams.decoders if worker.limits]
@@ -155,9 +174,14 @@ class Metrics:
             running_lora_adapters=_adapters(s for s in streams.by_id.values() if s.output),
             waiting_lora_adapters=_adapters(s for s in streams.by_id.values() if not s.output),
         )
-        for worker in self._shell.router.operated:
+        for worker in router.operated:
             state, of = self._states.get(worker.url), {"engine": worker.id}
             add("baton:worker_up", "1 if the worker answers.", bool(state), **of, role=worker.role)
+            add("baton:worker_paused", "1 while it is paused.", worker.status == "paused", **of)
+            text = "Restarts, apart from those for new weights."
+            add("baton:worker_restarts_total", text, worker.num_restarts, **of)
+            if worker.version:
+                add("baton:weights_info", "The worker's weights.", 1, **of, version=worker.version)
             if not state:
                 continue
             requests, limits, counters = state.num_requests, state.limits, state.counters

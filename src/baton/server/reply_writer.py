@@ -14,6 +14,7 @@ class ReplyWriter:
     """Yields to the event loop after every 64 KiB; aiohttp yields only when the socket is full.
 
     The pieces come from a lazy iterator, so this also bounds the encoding done between yields.
+    An empty piece asks for a yield.
     """
 
     def __init__(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -63,6 +64,8 @@ class ReplyWriter:
                 await self._send(b"".join(unsent))
                 await asyncio.sleep(0)
                 unsent, self._num_bytes = [], 0
+            elif not piece:
+                await asyncio.sleep(0)
         return b"".join(unsent)
 
     async def _send(self, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""/health, /state and /requests/ID."""
+"""/health, /ready, /state and /requests/ID."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,7 @@ from baton.api.errors import ApiError
 from baton.core.protocol.messages import Inspect, find_mismatch
 from baton.core.protocol.state import shorten
 from baton.core.router.placement import Worker
+from baton.core.router.rollout import Rollout
 from baton.server.activity import Activity, describe_open
 from baton.server.http import json_response
 from baton.server.router_shell import RouterShell
@@ -28,6 +29,14 @@ class StateRoutes:
         if problem := self._shell.router.problem:
             raise ApiError(503, problem, code="unavailable")
         return json_response({"status": "ok"})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        """Unlike /health it holds during a pause, so that an operator can still lift that."""
+        return (
+            json_response({"status": "ok"})
+            if self._shell.router.is_ready
+            else await self.health(request)
+        )
 
     async def state(self, request: web.Request) -> web.Response:
         detail, steps = (
@@ -71,6 +80,8 @@ async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
         "streams": len(router.streams.by_id),
         "unplaced": len(router.streams.unplaced),
         "resumes": router.streams.num_resumes,
+        "paused": router.replica.state.is_paused,
+        "weights": _describe_weights(router.rollout),
     }
     if inspect.audit:
         gateway["violations"] = router.audit()
@@ -79,6 +90,16 @@ async def gather_state(shell: RouterShell, inspect: Inspect) -> dict[str, Any]:
         unseen = shorten(router.streams.describe_unseen(answered), inspect.num_requests)
         gateway["detail"] = [render_waiter(stream) for stream in unseen]
     return {"workers": workers, "gateway": gateway}
+
+
+def _describe_weights(rollout: Rollout) -> dict[str, Any]:
+    version = rollout.target.version if rollout.target else None
+    return {
+        "version": version and version.name,
+        "path": version and version.path,
+        "is_rolling": rollout.is_rolling,
+        "problem": rollout.problem,
+    }
 
 
 def _find_misfits(worker: Worker, others: Iterable[Worker]) -> dict[str, str]:
@@ -93,15 +114,19 @@ def _find_misfits(worker: Worker, others: Iterable[Worker]) -> dict[str, str]:
 
 def describe(worker: Worker) -> dict[str, Any]:
     """What the router knows without asking."""
-    hello = worker.link.hello
+    hello, update = worker.link.hello, worker.update
+    status = worker.status or ("starting" if worker.link.is_starting else "down")
     return {
         "id": worker.id,
         "role": worker.role,
         "url": worker.url,
         "pid": hello.pid if hello else None,
         "healthy": worker.link.is_up,
-        "status": worker.status or ("starting" if worker.link.is_starting else "down"),
+        "status": "drained" if worker.is_drained else status,
         "problem": worker.link.problem,
         "kernels": hello.kernels if hello else None,
         "group": worker.group,
+        "version": worker.version,
+        "update": update and {"phase": update.phase, "problem": update.problem},
+        "restarts": worker.num_restarts,
     }

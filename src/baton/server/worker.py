@@ -25,12 +25,16 @@ from baton.runner.ranks.collectives import RankLost
 from baton.runner.ranks.group import Group
 from baton.runner.ranks.hosts import RankHost
 from baton.runner.runner import Runner
+from baton.server.discovery import introduce
 from baton.server.driver import EngineDriver, RouterDriver, make_hello
 from baton.server.engine_shell import EngineShell
 from baton.server.front_end import front_end
 from baton.server.membership import Membership
+from baton.server.restart import FIRST_START, Reloading, Start
 from baton.server.router_shell import RouterShell
+from baton.server.tracing import Tracing
 from baton.server.transfers import Transfers
+from baton.server.versions import Versions, find_checkpoint, open_copies
 from baton.settings import Settings
 from baton.transport.kv.nixl import import_nixl
 from baton.transport.listener import is_loopback, listen, split_port, url_of
@@ -47,7 +51,9 @@ async def open_worker(
     rank_host: RankHost,
     neighbours: Neighbours = ALONE,
     tokenizer: Tokenizer | None = None,
+    start: Start = FIRST_START,
 ) -> AsyncIterator[list[EngineDriver | RouterDriver]]:
+    """Raises `Reloading` on leaving, if the worker has stopped in order to load new weights."""
     if not (settings.cluster_secret or is_loopback(sock)):
         raise SetupError("Beyond loopback, a worker needs --cluster-secret to know its peers.")
     if settings.kv_transport == "nixl":
@@ -56,9 +62,16 @@ async def open_worker(
         settings = for_prefill(settings)
     loop, url = asyncio.get_running_loop(), url_of(sock)
     step_thread = ThreadPoolExecutor(1, "step")
-    checkpoint = Checkpoint.find(settings.model, settings.revision)
+    origin, copies = settings.origin, open_copies(settings)
+    checkpoint = find_checkpoint(settings, copies, start.version)
     model = ServedModel(settings, checkpoint, tokenizer)
+    if start.version:  # The other ranks find the checkpoint by the settings.
+        settings = settings.model_copy(update={"model": checkpoint.name, "revision": None})
     async with AsyncExitStack() as stack:
+        tracing = Tracing(settings.otlp_traces_endpoint, id)
+        stack.push_async_callback(tracing.close)
+        versions = Versions(settings, copies, checkpoint, model.tokenizer)
+        stack.callback(versions.close)
         group = Group(id, rank_host) if settings.num_ranks > 1 else None
         if group:
             stack.callback(group.close)
@@ -76,7 +89,8 @@ async def open_worker(
         stack.callback(transfers.close)
         fingerprint |= model.fingerprint | {"KV transport": settings.kv_transport}
         hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
-        membership = None
+        version = versions.name_running(fingerprint["weights"], start.version)
+        hello, membership = replace(hello, version=version, origin=origin), None
         if settings.num_members > 1:
             membership = Membership(id, neighbours, runner)
             hello = replace(hello, group=membership.group_name)
@@ -85,24 +99,37 @@ async def open_worker(
             with suppress(ValueError):  # Then the model is served without grammars.
                 vocabulary()
         engine = EngineShell(
-            role, hello, settings, runner, vocabulary, step_thread, group, transfers, membership
+            role,
+            hello,
+            settings,
+            runner,
+            vocabulary,
+            step_thread,
+            group,
+            transfers,
+            membership,
+            versions,
+            start.failed,
+            tracing,
         )
         front = RouterShell(
             make_hello(id, settings, fingerprint),
             settings,
             LocalPolicy(url),
+            model.adapters,
             in_process={url: engine.driver.accept_in_process},
         )
-        front.driver.feed(AddWorker(url, role))
-        for prefill_url in prefill_urls:
-            front.driver.feed(AddWorker(prefill_url, "prefill"))
-        routes = front_end(front, model, settings, on_loopback=is_loopback(sock))
+        known = [AddWorker(url, role), *(AddWorker(own, "prefill") for own in prefill_urls)]
+        stack.callback(introduce(known, front.driver.feed).cancel)
+        routes = front_end(front, model, settings, tracing, on_loopback=is_loopback(sock))
         on_http = partial(loop.connect_accepted_socket, await stack.enter_async_context(routes))
         listen(sock)
         stack.callback(engine.driver.close)
         accepting = split_port(sock, on_http, engine.driver.accept, transfers.door.admit)
         stack.callback(asyncio.create_task(accepting).cancel)
         yield [engine.driver, front.driver]
+        if (update := engine.engine.updates.state) and update.phase == "reloading":
+            raise Reloading(id, engine.engine.role, update, version)
 
 
 def _load(

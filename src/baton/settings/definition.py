@@ -73,16 +73,17 @@ def _setting(group: str, default: object, description: str) -> Any:
     return Field(default, description=description, json_schema_extra={"group": group})
 
 
-_GATEWAY_GROUPS = ("Serving", "Model", "Checking")
+_GATEWAY_GROUPS = ("Serving", "Model", "Observing", "Checking")
 _GATEWAY_NAMES = (
     *("auto_balance", "max_model_len", "max_queued_requests"),
     *("queue_timeout", "request_timeout", "peer_timeout", "shutdown_timeout"),
+    *("update_timeout", "load_timeout"),
 )
 
 # Peers compare the first four. The gateway enforces the others too, so no role could lift them.
 _COMMON = (
     *("kv_transport", "dtype", "quantization", "kv_cache_dtype"),
-    *("queue_timeout", "request_timeout"),
+    *("queue_timeout", "request_timeout", "update_timeout", "load_timeout"),
 )
 
 PAIRS = "lora_modules"
@@ -115,6 +116,9 @@ class Settings(BaseModel):
     )
     stream_tool_arguments: bool = _setting(
         "Serving", False, "Stream the tool calls of chat completions in pieces, instead of whole."
+    )
+    disable_event_ids: bool = _setting(
+        "Serving", False, "Leave the `id:` lines out of streams, which then cannot be continued."
     )
     api_key: Key | None = _setting("Serving", None, "The bearer token that clients must send.")
     admin_key: Key | None = _setting(
@@ -183,6 +187,12 @@ class Settings(BaseModel):
     weight_cache_size: ByteSize = _setting(
         "Compute", ByteSize(64 << 30), "The most that this folder holds; 0 turns sharing off."
     )
+    checkpoint_cache_size: ByteSize = _setting(
+        "Compute",
+        ByteSize(64 << 30),
+        "The most for copies of local checkpoints in that folder, from which a worker restarts "
+        "if the files change; 0 keeps none.",
+    )
     workers_per_device: Count = _setting(
         "Compute", 1, "How many workers share the device's cores and memory; `serve` counts them."
     )
@@ -232,6 +242,12 @@ class Settings(BaseModel):
     shutdown_timeout: Seconds = _setting(
         "Deadlines", 30, "Seconds that requests get to finish after SIGTERM."
     )
+    update_timeout: Seconds = _setting(
+        "Deadlines", 300, "Seconds that a worker's requests get to finish before new weights load."
+    )
+    load_timeout: Seconds = _setting(
+        "Deadlines", 900, "Seconds for a worker to check new weights, and again to load them."
+    )
 
     target_itl_ms: Annotated[float, Field(gt=0, le=1e9)] | None = _setting(
         "Speed",
@@ -274,11 +290,28 @@ class Settings(BaseModel):
         "Scale", 4, "LoRA adapters that a worker runs at once; requests for others wait."
     )
 
+    log_level: Literal["debug", "info", "warning", "error"] = _setting(
+        "Observing", "info", "The least level that is logged."
+    )
+    log_format: Literal["text", "json"] = _setting(
+        "Observing", "text", "The form of the log's lines."
+    )
+    otlp_traces_endpoint: Annotated[str, Field(min_length=1)] | None = _setting(
+        "Observing",
+        None,
+        "Where OpenTelemetry traces go: grpc://HOST:4317, or http://HOST:4318/v1/traces.",
+    )
+
     check_invariants: bool = _setting("Checking", False, "Recount everything after every event.")
 
     @property
     def served_names(self) -> list[str]:
         return list(filter(None, (self.served_model_name or "").split("\n"))) or [self.model]
+
+    @property
+    def origin(self) -> str:
+        """Workers with the same origin keep the same version of the weights."""
+        return f"{self.model}@{self.revision}" if self.revision else self.model
 
     @property
     def num_ranks(self) -> int:
@@ -303,6 +336,8 @@ class Settings(BaseModel):
             peer_s=self.peer_timeout,
             step_s=self.step_timeout,
             shutdown_s=self.shutdown_timeout,
+            update_s=self.update_timeout,
+            load_s=self.load_timeout,
         )
 
 
@@ -315,7 +350,10 @@ def names_for(command: str) -> list[str]:
 
 
 def may_differ_by_role(name: str) -> bool:
-    return group_of(name) not in (None, "Serving", "Cluster", "Model") and name not in _COMMON
+    return (
+        group_of(name) not in (None, "Serving", "Cluster", "Model", "Observing")
+        and name not in _COMMON
+    )
 
 
 def flag_of(name: str) -> str:

@@ -5,9 +5,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton.core.engine.engine import Engine
-from baton.core.protocol.events import Copy, Effect, Exit, Launch, Log, ReadKV, Received, Send, Tick
+from baton.core.protocol.events import (
+    Copy,
+    Effect,
+    Exit,
+    Launch,
+    Log,
+    Operate,
+    ReadKV,
+    Received,
+    Send,
+    Tick,
+)
 from baton.core.protocol.limits import Limits
-from baton.core.protocol.messages import Heartbeat, Submit, find_mismatch
+from baton.core.protocol.messages import Call, Continue, Heartbeat, Pause, Submit, find_mismatch
 from baton.core.protocol.state import Phase, Wait
 from baton.core.router.router import Router
 from baton.sim.process import Process, WorkerProcess
@@ -23,7 +34,7 @@ _LASTING = {
     "_newest_ids",
     "_cached_by_room",
 }
-_LASTING |= {"compiled", "_unused"}
+_LASTING |= {"compiled", "_unused", "counts"}
 _LASTING_DEADLINES = {"beat", "silence", "redial"}
 
 
@@ -101,6 +112,31 @@ def check_suggested_peers(gateway: Process, event: Any, effects: list[Effect]) -
                     raise Violation(f"{effect.link} is sent to {peer}, which has other weights")
 
 
+class OwnPauseCheck:
+    """Only an operator's next command ends a pause that was set for one worker."""
+
+    def __init__(self) -> None:
+        self._is_paused = False
+
+    def __call__(self, worker: Process, event: Any, effects: list[Effect]) -> None:
+        assert isinstance(worker, WorkerProcess)
+        match event:
+            case Received(message=Call(command=Pause(), is_for_cluster=False)):
+                self._is_paused = True
+            case Received(message=Call(command=Continue())):
+                self._is_paused = False
+        if self._is_paused and not worker.engine.is_paused:
+            raise Violation(f"{worker.name} has lost its own pause")
+
+
+def check_only_operators_pause(gateway: Process, event: Any, effects: list[Effect]) -> None:
+    """A gateway that repeated such a command would undo what was done through another."""
+    for effect in () if isinstance(event, Operate) else effects:
+        match effect:
+            case Send(message=Call(command=Pause() | Continue() as command)):
+                raise Violation(f"{gateway.name} repeats {command} to {effect.link}")
+
+
 def check_no_timer_acts(process: Process, event: Any, effects: list[Effect]) -> None:
     """Without faults, timers only send heartbeats, and heartbeats find nothing amiss."""
     is_beat = isinstance(event, Received) and isinstance(event.message, Heartbeat)
@@ -122,13 +158,13 @@ def find_leftovers(process: Process) -> Iterator[str]:
         pool = machine.cache.pool
         parts = [machine, machine.table, machine.cache, machine.in_flight]
         parts += [machine.scheduler, machine.scheduler.admission]
-        parts += [machine.receiver, machine.sender, machine.preparation]
+        parts += [machine.updates, machine.receiver, machine.sender, machine.preparation]
         if len(machine.reads.by_id) != len(endless):
             yield f"{len(machine.reads.by_id)} reads"
         if pool.allocations or pool.held.keys() != {b for read in endless for b in read.blocks.all}:
             yield f"{len(pool.held)} blocks and {len(pool.allocations)} seats"
     else:
-        parts = [machine, machine.streams]
+        parts = [machine, machine.streams, machine.calls, machine.replica, machine.rollout]
         if any(worker.attempts or worker.prefills for worker in machine.workers.values()):
             yield "load on a worker"
     for part in parts:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+from msgspec import structs
+
 from baton.core.protocol.events import (
     CloseStream,
     Deliver,
@@ -13,6 +15,7 @@ from baton.core.protocol.events import (
     StreamEnded,
 )
 from baton.core.protocol.messages import Abort, Generation, Outcome, Reason
+from baton.core.router.policy import ClusterPolicy
 from baton.core.router.router import Router
 from baton.core.router.streams import MAX_LOSSES, MAX_STRIKES
 from baton.sim.model import Model, expected_output, expected_prompt_logprobs
@@ -37,6 +40,8 @@ class Client:
     ended_at: float = 0.0
     has_left: bool = False
     is_scored: bool = False
+    first: "Client | None" = None  # of its request, if that is another
+    version: str | None = None  # the weights that its request's replies have named so far
 
     @property
     def name(self) -> str:
@@ -64,15 +69,22 @@ class Clients:
     def unfinished(self) -> list[Client]:
         return [client for client in self.all.values() if client.outcome is None]
 
-    def open(self, gateway: Process, generation: Generation, sibling: int | None = None) -> Client:
+    def open(
+        self,
+        gateway: Process,
+        generation: Generation,
+        sibling: int | None = None,
+        version: str | None = None,
+    ) -> Client:
         assert isinstance(gateway.machine, Router)
         stream = next(self._streams)
         now = self._world.now
         client = Client(stream, generation, gateway, now, now, _room(gateway.machine))
+        client.first, client.version = self.all.get(sibling or 0), version
         self.all[stream] = self.by_name[client.name] = client
         self.num_open += 1
         self.progressed_at = self._world.now
-        gateway.feed(OpenStream(stream, generation, sibling))
+        gateway.feed(OpenStream(stream, generation, sibling, version=version))
         if client.room is not None and _need(generation) > client.room and not client.outcome:
             raise Violation(f"{client.name} can never fit, and was not refused at the door")
         return client
@@ -82,6 +94,21 @@ class Clients:
         client.gateway.feed(CloseStream(client.stream, Outcome(Reason.CANCELLED)))
         if client.outcome is None:
             raise Violation(f"{client.name} goes on after its client left")
+
+    def cut_off(self, gateway: Process) -> list[Client]:
+        """Their gateway has died."""
+        orphans = [client for client in self.unfinished if client.gateway is gateway]
+        for client in orphans:
+            client.outcome, client.ended_at = Outcome(Reason.CANCELLED), self._world.now
+            self.num_open -= 1
+        return orphans
+
+    def replay(self, gateway: Process, orphans: list[Client]) -> None:
+        """Each asks for its reply again, from the weights that began it."""
+        for client in (orphan for orphan in orphans if orphan.name != "poison"):
+            labels = structs.replace(client.generation.labels, response_id=f"{client.name}+")
+            generation = structs.replace(client.generation, labels=labels)
+            self.open(gateway, generation, version=(client.first or client).version)
 
     def observe(self, gateway: Process, event: object, effects: list[Effect]) -> None:
         for effect in effects:
@@ -111,10 +138,7 @@ class Clients:
         client.num_cached = effect.num_cached
         if effect.tokens:
             client.fed_at = self._world.now
-        # All of a reply comes from one version of the weights, whichever that is.
-        expected = [expected_output(client.generation, len(client.output), m) for m in self._models]
-        if client.output not in expected:
-            yield f"got the wrong tokens: {client.output}, not one of {expected}"
+            yield from self._check_tokens(client, effect.version)
         is_done = isinstance(effect, StreamEnded) and effect.outcome.reason is Reason.LENGTH
         if (
             effect.tokens or is_done
@@ -127,6 +151,21 @@ class Clients:
             self.num_open -= 1
             if not self._is_true(client, effect.outcome.reason):
                 yield f"ended with {effect.outcome}, which is not so; it has {client.output}"
+
+    def _check_tokens(self, client: Client, version: str | None) -> Iterator[str]:
+        """All choices of a request come from the one version that they name."""
+        if version is None:
+            yield "got tokens that name no version"
+            return
+        first = client.first or client
+        first.version = first.version or version
+        model = replace(self._scenario.model, weights=int(first.version.removeprefix("fp_")))
+        if client.output != (
+            expected := expected_output(client.generation, len(client.output), model)
+        ):
+            yield f"got the wrong tokens: {client.output}, not {expected}"
+        if version != first.version:
+            yield f"got the wrong tokens: they are from {version}, and began from {first.version}"
 
     def _count_shared(self, client: Client) -> int:
         ours = client.generation
@@ -169,10 +208,19 @@ class Clients:
                 timeouts = scenario.timeouts
                 due = min(client.opened_at + timeouts.request_s, client.fed_at + timeouts.queue_s)
                 return self._world.now >= due - _ROUNDING_S
+            case Reason.UNAVAILABLE | Reason.ERROR if self._must_serve(client):
+                return False
             case Reason.UNAVAILABLE:
                 is_unattended = not scenario.supervised or any(scenario.homes)
                 is_too_long = len(generation.prompt) + len(output) >= min(sizes)
-                has_no_heir = bool(output) and (len(self._models) > 1 or is_too_long)
+                is_bound = bool(
+                    output or (client.first or client).version or generation.wants_prompt_logprobs
+                )
+                is_bound |= client.first is not None or any(
+                    c.first is client for c in self.all.values()
+                )
+                has_versions = len(self._models) > 1 or "roll" in scenario.faults
+                has_no_heir = (is_bound and has_versions) or (bool(output) and is_too_long)
                 return bool(scenario.faults) and (is_unattended or has_no_heir)
             case Reason.ERROR if generation.adapter == BROKEN_ADAPTER:
                 return not output
@@ -180,6 +228,18 @@ class Clients:
                 return POISON in generation.prompt
             case Reason.ERROR:
                 return bool(scenario.faults)
+
+    def _must_serve(self, client: Client) -> bool:
+        """A roll of weights alone fails no request."""
+        scenario, kinds = self._scenario, {kind for _, kind in self._scenario.troubles}
+        router = client.gateway.machine
+        assert isinstance(router, Router)
+        return (
+            scenario.faults == {"roll"}
+            and not kinds & {"remove", "unlist"}
+            and isinstance(router.policy, ClusterPolicy)
+            and client.generation.adapter != BROKEN_ADAPTER
+        )
 
     def count_poison_death(self) -> None:
         """Each try costs a decode worker and the prefill workers that it asks, at most two."""

@@ -15,6 +15,7 @@ from baton.core.protocol.events import (
     AbandonStep,
     AdapterLoaded,
     CheckStep,
+    CheckWeights,
     Close,
     CloseReader,
     CompileGrammar,
@@ -38,12 +39,14 @@ from baton.core.protocol.events import (
     StepStalled,
     StoreKV,
     Tick,
+    WeightsChecked,
 )
 from baton.core.protocol.limits import Timeouts
-from baton.core.protocol.messages import Hello, Member, Role
+from baton.core.protocol.messages import Hello, Member, Role, Update
 from baton.core.protocol.step import Step
 from baton.core.router.router import Router
 from baton.sim.device import Device
+from baton.sim.disks import Disks
 from baton.sim.model import Model
 from baton.sim.network import End, Network
 from baton.sim.reads import Reader
@@ -167,11 +170,15 @@ class WorkerProcess(Process):
         network: Network,
         pools: dict[bytes, "WorkerProcess"],
         groups: "Groups",
+        disks: Disks,
+        failed_update: Update | None,
     ) -> None:
         """`pools` has every worker that has booted, by the description of its pool."""
         timeouts = replace(timeouts, step_s=spec.step_timeout_s or timeouts.step_s)
         bytes_per_token, description = CHUNK_BYTES // spec.chunk_tokens, hello.boot_id.encode()
-        self.engine = Engine(role, spec.limits, timeouts, bytes_per_token, None, description)
+        self.engine = Engine(
+            role, spec.limits, timeouts, bytes_per_token, None, description, hello, failed_update
+        )
         pools[description] = self
         super().__init__(self.engine, hello, world, network)
         self.spec = spec
@@ -181,6 +188,7 @@ class WorkerProcess(Process):
         self.reader = Reader(self, world, network, self.feed, spec.copy_s, spec.can_cancel_reads)
         self.on_poison: Action = lambda: None
         self._pools = pools
+        self._disks = disks
         self._step_jobs: deque[Launch | Action] = deque()  # the first is running
         self._abandoned: set[int] = set()
         self._copies_end_at = 0.0
@@ -231,6 +239,8 @@ class WorkerProcess(Process):
             case LoadAdapter():
                 device.adapters.pop(effect.slot, None)
                 self._later(lambda: self._end_load(effect))
+            case CheckWeights():
+                self._later(lambda: self._end_check(effect))
             case DropGrammar():
                 self._on_step_thread(lambda: device.grammars.remove(effect.grammar))
             case _:
@@ -300,6 +310,13 @@ class WorkerProcess(Process):
         if load.adapter != BROKEN_ADAPTER:
             self.device.adapters[load.slot] = load.adapter
         self.feed(AdapterLoaded(load.slot, has_failed=load.adapter == BROKEN_ADAPTER))
+
+    def _end_check(self, check: CheckWeights) -> None:
+        version = self._disks.read(self.name, check.path, check.digest)
+        if version and check.digest in (None, version.digest):
+            self.feed(WeightsChecked(check.id, version))
+        else:
+            self.feed(WeightsChecked(check.id, None, "The files are not these weights."))
 
     def _end_copy(self, effect: Copy) -> None:
         self.in_flight.remove(effect)

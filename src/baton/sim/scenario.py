@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -28,6 +29,8 @@ FAULTS = (
     "tear",
 )
 OPERATIONS = ("leave", "abort", "pause", "flush", "remove", "switch")
+FLEET_FAULTS = ("behead", "roll", "overwrite")  # A roll counts, since workers restart for it.
+FLEET_OPERATIONS = ("unlist", "adapt")
 BROKEN_ADAPTER = Adapter("broken", "", "9")
 """No worker can load it."""
 
@@ -95,10 +98,13 @@ class Scenario:
     restarts_differ: bool = False  # A worker may come back with other limits and another speed,
     num_weights: int = 1  # and with any of so many versions of the weights.
     model: Model = PLAIN
+    uses_dns: bool = False
+    keeps_copies: bool = True  # of checkpoints
+    auto_balance: bool = False
 
-    @property
+    @cached_property
     def faults(self) -> set[str]:
-        return {kind for _, kind in self.troubles if kind in FAULTS}
+        return {kind for _, kind in self.troubles if kind in FAULTS + FLEET_FAULTS}
 
 
 def draw_scenario(seed: int) -> Scenario:
@@ -129,7 +135,7 @@ def draw_scenario(seed: int) -> Scenario:
     extras = random.Random(f"extras {seed}")
     workers = _form_groups(extras, workers)
     model = dataclasses.replace(_draw_model(rng), has_drafter=extras.random() < 0.3)
-    return Scenario(
+    scenario = Scenario(
         seed=seed,
         workers=workers,
         arrivals=_draw_arrivals(rng, model, duration_s, len(homes)),
@@ -142,6 +148,35 @@ def draw_scenario(seed: int) -> Scenario:
         restarts_differ=rng.random() < 0.6,
         num_weights=num_weights,
         model=model,
+    )
+    return _add_fleet(random.Random(f"fleet {seed}"), scenario)
+
+
+def _add_fleet(rng: random.Random, scenario: Scenario) -> Scenario:
+    """Two in five clusters also get the troubles of `fleet.py`, and often a second gateway."""
+    if rng.random() >= 0.4:
+        return scenario
+    kinds = rng.sample(FLEET_FAULTS + FLEET_OPERATIONS + ("roll", "pause"), rng.randint(1, 3))
+    duration_s = scenario.duration_s * rng.choice([1, 1, 4])  # A roll takes some seconds.
+    troubles = [(rng.uniform(0, duration_s), k) for k in kinds for _ in range(rng.randint(1, 2))]
+    homes = scenario.homes + (None,) * (len(scenario.homes) == 1 and rng.random() < 0.7)
+    stretch = duration_s / scenario.duration_s
+    arrivals = [
+        Arrival(own.at_s * stretch, own.generation, rng.randrange(len(homes)), own.num_choices)
+        for own in scenario.arrivals
+    ]
+    update_s = rng.choice([0.05, 1.0, LONG_S]) if scenario.faults else LONG_S
+    supervised = scenario.supervised and rng.random() < 0.5
+    return dataclasses.replace(
+        scenario,
+        arrivals=arrivals,
+        timeouts=replace(scenario.timeouts, update_s=update_s),
+        homes=homes,
+        supervised=supervised,
+        troubles=tuple(sorted([*scenario.troubles, *troubles])),
+        duration_s=duration_s,
+        uses_dns=not supervised and rng.random() < 0.6,
+        keeps_copies=rng.random() < 0.7,
     )
 
 

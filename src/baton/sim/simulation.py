@@ -10,10 +10,11 @@ from msgspec.structs import asdict, replace
 
 from baton.core.engine.request import Request
 from baton.core.protocol.messages import Continue, Reason
+from baton.core.router.policy import ClusterPolicy
 from baton.sim.checks import find_leftovers
 from baton.sim.cluster import Cluster
+from baton.sim.fleet import FleetTroubles
 from baton.sim.scenario import Arrival, Scenario, draw_scenario, make_generation
-from baton.sim.troubles import Troubles
 from baton.sim.world import Violation
 
 _PATIENCE_S = 30.0
@@ -34,7 +35,7 @@ class Simulation:
         self.cluster = Cluster(scenario, traced=traced)
         self.world = self.cluster.world
         self.clients = self.cluster.clients
-        self.troubles = Troubles(self.cluster)
+        self.troubles = FleetTroubles(self.cluster)
         self._seen_at: dict[Request, float] = {}
         self.world.after_event = self._check_after_event
         self._wait("the cluster to start", self.cluster.is_settled)
@@ -50,8 +51,7 @@ class Simulation:
 
     def recover(self) -> None:
         self._wait("troubles to be mended", lambda: not self.troubles.num_unmended)
-        for gateway in self.cluster.gateways:
-            self.troubles.operate(Continue(), gateway)
+        self._wait("all workers to be listed and none paused", self._undo_operations)
         self.drain()
         # The drain may have lasted until a half-open link was noticed.
         self._wait("the cluster to settle", self.cluster.is_settled)
@@ -68,6 +68,20 @@ class Simulation:
         self._wait("the cluster to settle", self.cluster.is_settled)
         if not self._poll(lambda: not self._leftovers()):
             raise Violation(f"idle, {self._leftovers()[0]}")
+
+    def _undo_operations(self) -> bool:
+        """An operator repeats what was lost on the way, through one gateway. True once all hold."""
+        cluster, is_undone = self.cluster, True
+        gateway, routers = cluster.gateways[0], cluster.routers
+        for name, worker in cluster.workers.items():
+            listed = [r.workers.get(name) for r in routers if isinstance(r.policy, ClusterPolicy)]
+            if not all(own and not own.is_leaving for own in listed):
+                self.troubles.bring_back(gateway, name)
+                is_undone = False
+            if worker.engine.is_paused or worker.engine.cluster.is_paused:
+                self.troubles.operate(Continue(), gateway)
+                is_undone = False
+        return is_undone and self.troubles.is_state_agreed()
 
     def _arrive(self, arrival: Arrival) -> None:
         gateway = self.cluster.gateways[arrival.gateway]
@@ -96,7 +110,8 @@ class Simulation:
 
     def _leftovers(self) -> list[str]:
         processes = self.cluster.processes
-        return [f"{p.name} still has {what}" for p in processes for what in find_leftovers(p)]
+        held = [f"{p.name} still has {what}" for p in processes for what in find_leftovers(p)]
+        return held + list(self.troubles.find_disagreements())
 
     def _wait(self, what: str, condition: Callable[[], bool]) -> None:
         if not self._poll(condition):
@@ -133,6 +148,8 @@ class Simulation:
             counters = asdict(worker.engine.counters)
             counts.update({f"handoffs {end}": n for end, n in counters.pop("handoffs").items()})
             counts.update({name.replace("_", " "): n for name, n in counters.items()})
+        counts["changes of weights"] = len({spec.weights for spec in self.clients.booted}) - 1
+        counts["replays"] = sum(client.name.endswith("+") for client in self.clients.all.values())
         counts["faults"] = sum(kind in self.scenario.faults for _, kind in self.scenario.troubles)
         return counts
 

@@ -14,7 +14,7 @@ from baton.core.protocol.events import (
     StreamEnded,
     Tick,
 )
-from baton.core.protocol.messages import Fetch, Finished, Heartbeat, Output, Submit
+from baton.core.protocol.messages import Fetch, Finished, Heartbeat, Output, Share, Submit
 from baton.core.protocol.step import Blocks, Slice, Token
 
 
@@ -29,6 +29,8 @@ def describe(item: object) -> str | None:
             return f"to {item.link}: {describe(item.message)}"
         case LinkUp():
             return f"link up: {item.link}"
+        case Share():
+            return f"facts: {'; '.join(f'{e.stamp.count} {e.fact}' for e in item.entries)}"
         case Log():
             return f"log: {item.text}"
         case OpenStream(stream, g):

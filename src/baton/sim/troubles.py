@@ -131,23 +131,26 @@ class Troubles:
         self.operate(self._random.choice(options), *self._target())
 
     def pause(self) -> None:
-        target = self._target()
-        self.operate(Pause(self._random.choice(_PAUSE_MODES)), *target)
-        self._mend(lambda: self.operate(Continue(), *target), self._random.choice([0.01, 0.5]))
+        """The pause may be lifted through another gateway."""
+        (gateway, url), cluster = self._target(), self._cluster
+        other = gateway if any(cluster.scenario.homes) else self._random.choice(cluster.gateways)
+        self.operate(Pause(self._random.choice(_PAUSE_MODES)), gateway, url)
+        self._mend(lambda: self.operate(Continue(), other, url), self._random.choice([0.01, 0.5]))
 
     def flush(self) -> None:
         self.operate(Flush(), *self._target())
 
     def remove(self) -> None:
+        """The drain is undone through any gateway."""
         cluster, gateway = self._cluster, self._cluster.gateways[0]
         if name := self._spare_worker():
             gateway.run(lambda: gateway.feed(RemoveWorker(name)))
+            other = cluster.gateways[0 if any(cluster.scenario.homes) else -1]
+            self._mend(lambda: other.run(lambda: self.bring_back(other, name)), 1.0)
 
-            def bring_back() -> None:
-                for member in cluster.workers[name].spec.group or [name]:
-                    cluster.introduce(gateway, member)
-
-            self._mend(lambda: gateway.run(bring_back), 1.0)
+    def bring_back(self, gateway: Process, name: str) -> None:
+        for member in self._cluster.workers[name].spec.group or [name]:
+            self._cluster.introduce(gateway, member, by_operator=True)
 
     def switch(self) -> None:
         if name := self._spare_worker():

@@ -12,6 +12,7 @@ from baton.transport.frames import MAGIC, PAGES_MAGIC
 from baton.transport.stall_guard import StallGuard
 
 BACKLOG = 4096
+DNS_PREFIX = "dns+"
 _FIRST_BYTE_TIMEOUT_S = 60.0
 
 Handler = Callable[[socket.socket], Awaitable[object]]
@@ -76,6 +77,12 @@ def parse_url(text: str) -> str:
     except ValueError:
         pass
     raise ValueError(f"{text!r} is not an address like http://HOST:PORT.")
+
+
+def parse_url_or_name(text: str) -> str:
+    """Also takes `dns+http://NAME:PORT`, which stands for every address of that name."""
+    prefix = DNS_PREFIX if text.lower().startswith(DNS_PREFIX) else ""
+    return prefix + parse_url(text[len(prefix) :])
 
 
 def format_url(host: str, port: int) -> str:

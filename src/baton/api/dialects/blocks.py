@@ -10,6 +10,7 @@ from pydantic import Field
 from baton.api import json_pieces
 from baton.api.dialects.interface import Dialect, Json
 from baton.api.errors import ApiError
+from baton.api.event_ids import END_OF_EVENT
 from baton.api.output import (
     CallArguments,
     CallStart,
@@ -121,4 +122,4 @@ def named_events(events: Iterable[Json]) -> Iterator[bytes]:
     for event in events:
         yield f"event: {event['type']}\ndata: ".encode()
         yield from json_pieces.encode(event)
-        yield b"\n\n"
+        yield END_OF_EVENT

@@ -1,9 +1,10 @@
 """A dialect is one API's wire format. No other code knows which API a client has called."""
 
-import uuid
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Any, Generic, TypeVar
 
 from baton.api.errors import ApiError
@@ -24,16 +25,25 @@ class Caller:
 
     client_id: str | None = None
     max_model_len: int | None = None  # the smallest among the workers
+    traceparent: str | None = None
+    # All that is random in a reply comes from this key, so that a replay can repeat it.
+    key: bytes = field(default_factory=secrets.token_bytes)
 
     def label(self, prefix: str) -> Labels:
-        return Labels(prefix + uuid.uuid4().hex, self.client_id)
+        return Labels(prefix + self._draw(b"id", 16).hex(), self.client_id, self.traceparent)
 
     def fit(self, params: GenerationParams) -> GenerationParams:
-        """Turns a `truncate_prompt_tokens` of -1 into a length that leaves room for the output."""
-        if params.truncate_prompt_tokens != -1:
-            return params
-        room = self.max_model_len and max(1, self.max_model_len - (params.max_tokens or 1))
-        return params.model_copy(update={"truncate_prompt_tokens": room})
+        """Draws a missing seed, and turns a `truncate_prompt_tokens` of -1 into a length."""
+        update: dict[str, int | None] = {}
+        if params.seed in (None, -1):
+            update["seed"] = int.from_bytes(self._draw(b"seed", 8)) >> 1
+        if params.truncate_prompt_tokens == -1:
+            room = self.max_model_len and max(1, self.max_model_len - (params.max_tokens or 1))
+            update["truncate_prompt_tokens"] = room
+        return params.model_copy(update=update)
+
+    def _draw(self, purpose: bytes, num_bytes: int) -> bytes:
+        return blake2b(purpose, digest_size=num_bytes, key=self.key).digest()
 
 
 @dataclass
@@ -44,6 +54,7 @@ class Dialect(ABC, Generic[BodyT]):
     prepared: PreparedRequest
     tokenizer: Tokenizer
     usage: Callable[[], Usage]  # of the output so far
+    version: Callable[[], str | None] = lambda: None  # the name of the weights, once it is known
 
     @staticmethod
     @abstractmethod

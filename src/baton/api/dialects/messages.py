@@ -76,6 +76,7 @@ class Messages(BlockDialect[MessagesBody]):
             "type": "message",
             "role": "assistant",
             "model": self.prepared.model,
+            "system_fingerprint": self.version(),
             "content": list(map(_content, self.blocks)),
             **self._ending(),
             "usage": self._usage(),

@@ -11,6 +11,7 @@ from baton.api import json_pieces
 from baton.api.body import Body, FieldError
 from baton.api.dialects.interface import Dialect, Json
 from baton.api.errors import ApiError
+from baton.api.event_ids import END_OF_EVENT
 from baton.api.output import Delta
 from baton.api.params import WHOLE, GenerationParams, NumLogprobs, NumTokens
 from baton.core.protocol.step import Token
@@ -114,6 +115,7 @@ class OpenAIDialect(Dialect[_BodyT]):
             "object": kind,
             "created": self.prepared.created,
             "model": self.prepared.model,
+            "system_fingerprint": self.version(),
             "choices": choices,
         }
         if has_usage:
@@ -185,4 +187,4 @@ def finite(logprob: float | None) -> float | None:
 def _server_sent(payload: Json) -> Iterator[bytes]:
     yield b"data: "
     yield from json_pieces.encode(payload)
-    yield b"\n\n"
+    yield END_OF_EVENT

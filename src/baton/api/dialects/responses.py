@@ -43,9 +43,7 @@ class Responses(BlockDialect[ResponsesBody]):
         return _as_stream(error, self.body, self.prepared.model)
 
     def encode_start(self) -> Iterator[bytes]:
-        response = _describe(
-            self.body, self.prepared.id, self.prepared.model, self.prepared.created
-        )
+        response = self._describe()
         kinds = ("response.created", "response.in_progress")
         return self._encode({"type": kind, "response": response} for kind in kinds)
 
@@ -57,10 +55,15 @@ class Responses(BlockDialect[ResponsesBody]):
     def _encode(self, events: Iterable[Json]) -> Iterator[bytes]:
         return named_events(event | {"sequence_number": next(self._numbers)} for event in events)
 
+    def _describe(self) -> Json:
+        prepared = self.prepared
+        response = _describe(self.body, prepared.id, prepared.model, prepared.created)
+        return response | {"system_fingerprint": self.version()}
+
     def _whole(self) -> Json:
-        usage, prepared = self.usage(), self.prepared
+        usage = self.usage()
         is_cut = self.finish is not None and self.finish.reason == "length"
-        return _describe(self.body, prepared.id, prepared.model, prepared.created) | {
+        return self._describe() | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": list(map(self._item, self.blocks)),

@@ -11,7 +11,8 @@ from baton.api.output import OutputEvent, Reasoning, Text, ToolCall, append_even
 
 
 class AssistantParser:
-    def __init__(self, config: ParserConfig) -> None:
+    def __init__(self, config: ParserConfig, name: str = "") -> None:
+        """The ids of the calls derive from `name`, so that a replay gives the same ones."""
         self.num_calls = 0  # that are whole
         self.has_cut_call = False
         self.is_thinking = config.is_thinking
@@ -20,7 +21,7 @@ class AssistantParser:
         self._events: list[OutputEvent] = []  # of the current push
         self._framing = config.reasoning.framing
         form = config.tool_format
-        self._calls = form and CallReader(self._scanner, form, config, self._emit)
+        self._calls = form and CallReader(self._scanner, form, config, self._emit, name)
         self._reading = self._read()
 
     def end(self, *, is_cut: bool = False) -> list[OutputEvent]:

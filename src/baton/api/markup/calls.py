@@ -1,7 +1,7 @@
 """Reads tool calls in any `ToolFormat`. Text that turns out to be no call is left unread."""
 
-import secrets
 from collections.abc import Callable
+from hashlib import blake2b
 from typing import Any
 
 import regex
@@ -26,7 +26,9 @@ class CallReader:
         form: ToolFormat,
         config: ParserConfig,
         emit: Callable[[OutputEvent], None],
+        name: str,
     ) -> None:
+        self._name = name
         self._scanner = scanner
         self._form = form
         self._config = config
@@ -192,7 +194,8 @@ class CallReader:
         return ValueReader(self._scanner, quote, self._write)
 
     def _begin(self, name: str) -> None:
-        length, digits = self._config.id_length, secrets.token_hex(12)
+        digits = blake2b(f"{self._name} {self._call.index}".encode(), digest_size=12).hexdigest()
+        length = self._config.id_length
         id = digits[:length] if length else f"call_{digits}"
         self._call, self._pieces = CallStart(self._call.index + 1, id, name), []
         self._emit(self._call)

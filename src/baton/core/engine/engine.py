@@ -1,5 +1,6 @@
 """A worker's state machine. There is one engine; its role only says whether it takes fetches."""
 
+from collections.abc import Iterable
 from typing import assert_never
 
 from baton.core.engine.audit import audit
@@ -10,6 +11,7 @@ from baton.core.engine.gauge import Gauge
 from baton.core.engine.in_flight import CopyKind, InFlight
 from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.lockstep import Lockstep
+from baton.core.engine.pauses import Pauses
 from baton.core.engine.preparation import Preparation
 from baton.core.engine.reads import Reads
 from baton.core.engine.receiver import Receiver
@@ -17,6 +19,7 @@ from baton.core.engine.report import report
 from baton.core.engine.request import Request, RequestTable
 from baton.core.engine.scheduler import Scheduler
 from baton.core.engine.sender import Sender
+from baton.core.engine.updates import Updates
 from baton.core.protocol import outcomes
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import (
@@ -38,13 +41,16 @@ from baton.core.protocol.events import (
     StepDone,
     StepStalled,
     Tick,
+    WeightsChecked,
 )
+from baton.core.protocol.facts import ClusterState, Entry
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.links import Link, Links
 from baton.core.protocol.messages import (
     Abort,
     Call,
     Cancel,
+    Check,
     Confirmed,
     Continue,
     Fetch,
@@ -52,6 +58,7 @@ from baton.core.protocol.messages import (
     Flush,
     GroupEnded,
     Heartbeat,
+    Hello,
     Inspect,
     Member,
     MemberState,
@@ -61,12 +68,15 @@ from baton.core.protocol.messages import (
     Pause,
     PoolInfo,
     Reason,
+    Reload,
     Reply,
     Role,
     SetRole,
+    Share,
     Status,
     Submit,
     Taken,
+    Update,
 )
 from baton.core.protocol.state import Counters, Phase
 
@@ -82,6 +92,8 @@ class Engine:
         kv_bytes_per_token: int,
         costs: StepCosts | None = None,
         pool_description: bytes = b"",
+        hello: Hello | None = None,
+        failed_update: Update | None = None,
     ) -> None:
         self.role = role
         self.limits = limits
@@ -96,9 +108,20 @@ class Engine:
         self.in_flight = in_flight = InFlight(context, limits, timeouts, pool)
         self.cache = cache = KVCache(context, limits, pool, in_flight, counters)
         self.links = Links(
-            context, timeouts, self._heartbeat, self._receive, self._link_lost, self._link_up
+            context,
+            timeouts,
+            self._heartbeat,
+            self._receive,
+            self._link_lost,
+            self._link_up,
+            self._connected,
         )
-        self.lockstep = Lockstep(context, limits, timeouts, in_flight, self.links, self._drain)
+        self.lockstep = Lockstep(
+            context, limits, timeouts, in_flight, self.links, self._follow_drain
+        )
+        self.cluster = ClusterState()
+        self.updates = Updates(context, timeouts, hello, failed_update, self.links.beat)
+        self._pauses = Pauses(self.cluster)
         self.sender = Sender(context, limits, table, cache, in_flight, kv_bytes_per_token)
         self.reads = reads = Reads(context, limits, timeouts, pool, in_flight, self.links)
         self.receiver = receiver = Receiver(
@@ -142,6 +165,8 @@ class Engine:
             case AdapterLoaded():
                 for request in self.preparation.end_load(event.slot, has_failed=event.has_failed):
                     self.scheduler.finish(request, outcomes.ADAPTER_FAILED)
+            case WeightsChecked():
+                self.updates.end_check(event)
             case JoinGroup():
                 self.lockstep.join(event)
             case GroupConnected():
@@ -151,6 +176,7 @@ class Engine:
             case Tick():
                 self.context.deadlines.expire(now)
             case Drain():
+                self.updates.cancel_reload()
                 self._drain(event.timeout_s)
             case _:
                 assert_never(event)
@@ -158,11 +184,13 @@ class Engine:
             self.scheduler.advance()
         if self.limits.num_members > 1:
             self.lockstep.keep_step()
-            self.lockstep.announce(
+            state = MemberState(
                 has_streams=self._batcher.has_streams and not self.is_paused,
                 is_draining=self._draining,
                 is_drained=self._draining and not self.table,
+                is_reloading=self.updates.is_reloading,
             )
+            self.lockstep.announce(state)
         self.preparation.start_compiles()  # It looks at the queue, so it comes after admission.
         self.sender.offer_computed()
         waiting = self.table.in_phase[Phase.WAITING]
@@ -204,8 +232,12 @@ class Engine:
                 self.receiver.check_known(link, message)
             case Member() | MemberState() | GroupEnded():
                 self.lockstep.receive(link, message)
-            case Call():
-                self.context.send(link, self._answer(message))
+            case Share():
+                self._merge(message.entries)
+            case Reload() if self.updates.is_ready_for(message.digest) and not self._draining:
+                self._reload()
+            case Call() if reply := self._answer(link, message):
+                self.context.send(link, reply)
 
     def _end_copy(self, id: int) -> None:
         copy = self.in_flight.end_copy(id)
@@ -287,7 +319,10 @@ class Engine:
         self, num_tokens: int, max_tokens: int, pool_tokens: int, queue_s: float | None
     ) -> Outcome | None:
         limits = self.limits
-        if self._draining:
+        # A worker that drains for new weights may be the last that can continue a begun reply.
+        # Members of a group cannot offer that, since the others may have agreed to exit.
+        takes_more = self.updates.is_reloading and limits.num_members == 1
+        if self._draining and not takes_more:
             return outcomes.SHUTTING_DOWN
         if refusal := outcomes.refuse_oversize(
             num_tokens, max_tokens, limits.max_model_len, pool_tokens
@@ -336,12 +371,31 @@ class Engine:
             status=self.status,
             load=load,
             load_of_others=load - sum(fetch.work for fetch in fetches),
+            update=self.updates.state,
             pressure=self.gauge.read(),
             step_age_s=0 if link in self.lockstep.members else self.in_flight.step_age_s,
             step_timeout_s=self.timeouts.step_s + grace_s,
             handoffs=tuple(fetch.id for fetch in fetches),
             newest_id=self._newest_ids.get(link, 0),
         )
+
+    def _connected(self, link: Link) -> None:
+        self._share(link, self.cluster.entries.values())
+
+    def _share(self, link: Link, entries: Iterable[Entry]) -> None:
+        """Only routers hear of the cluster's state. They are the peers that have no limits."""
+        if link.hello and link.hello.limits is None and (entries := tuple(entries)):
+            self.context.send(link.name, Share(entries))
+
+    def _merge(self, entries: Iterable[Entry]) -> None:
+        changed = self.cluster.merge(entries)
+        for link in self.links.by_name.values():
+            self._share(link, changed)
+        if self.is_paused != self._pauses.is_paused:
+            self.is_paused = self._pauses.is_paused
+            self._announce()
+        if (target := self.cluster.target) and not self._draining:
+            self.updates.follow(target)
 
     def _link_up(self, link: Link) -> None:
         self.lockstep.greet(link)
@@ -356,8 +410,12 @@ class Engine:
 
     # Operators
 
-    def _answer(self, call: Call) -> Reply:
+    def _answer(self, link: str, call: Call) -> Reply | None:
+        """None if the reply comes later."""
         match command := call.command:
+            case Check():
+                self.updates.check_for_operator(command.path, link, call.id)
+                return None
             case Inspect():
                 return Reply(call.id, state=report(self, command))
             case Abort():
@@ -366,13 +424,14 @@ class Engine:
             case Flush():
                 return Reply(call.id, num_flushed=self.cache.flush())
             case Pause():
-                self.is_paused = True
+                self._pauses.pause(is_for_cluster=call.is_for_cluster)
             case Continue():
-                self.is_paused = False
+                self._pauses.resume(is_for_cluster=call.is_for_cluster)
             case SetRole():
                 self.role = command.role
             case _:
                 assert_never(command)
+        self.is_paused = self._pauses.is_paused
         self._announce()
         if command == Pause("abort"):
             return Reply(call.id, aborted=self._abort(list(self.table)))
@@ -385,6 +444,17 @@ class Engine:
         for request in requests:
             self.scheduler.finish(request, outcomes.ABORTED)
         return tuple(request.labels.response_id for request in requests)
+
+    def _reload(self) -> None:
+        """After the exit, the shell finds the weights to start with in `updates.state`."""
+        self.updates.begin_reload()
+        self._drain(self.timeouts.update_s)
+
+    def _follow_drain(self, member: MemberState) -> None:
+        if member.is_reloading:
+            self._reload()
+        else:
+            self._drain(self.timeouts.shutdown_s)
 
     def _drain(self, timeout_s: float) -> None:
         def give_up() -> None:

@@ -28,6 +28,8 @@ timeout to do so. A member that drains makes the others drain, and they exit tog
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from baton.core.engine.in_flight import InFlight
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import ConnectGroup, EngineEffect, Exit, JoinGroup, Log
@@ -48,7 +50,7 @@ class Lockstep:
         timeouts: Timeouts,
         in_flight: InFlight,
         links: Links,
-        drain: Callable[[float], None],
+        follow_drain: Callable[[MemberState], None],
     ) -> None:
         self.is_formed = limits.num_members == 1
         self.members: dict[str, Member] = {}  # the others, by link
@@ -56,7 +58,7 @@ class Lockstep:
         self._timeouts = timeouts
         self._in_flight = in_flight
         self._links = links
-        self._drain = drain
+        self._follow_drain = follow_drain
         self._num_others = limits.num_members - 1
         self._own = Member(id="", rank=0, layout="")
         self._dialed: tuple[str, ...] = ()
@@ -95,7 +97,7 @@ class Lockstep:
             self._states[link] = message
             self._num_steps = max(self._num_steps, message.num_steps)
             if message.is_draining and not self._told.is_draining:
-                self._drain(self._timeouts.shutdown_s)
+                self._follow_drain(message)
 
     def finish_forming(self) -> None:
         self.is_formed = True
@@ -108,12 +110,12 @@ class Lockstep:
         if self.is_formed and not in_flight.steps and in_flight.num_launched < self._num_steps:
             in_flight.launch_step({}, core_weight=1.0)
 
-    def announce(self, *, has_streams: bool, is_draining: bool, is_drained: bool) -> None:
-        """A count that another member has announced already is not repeated."""
+    def announce(self, state: MemberState) -> None:
+        """Adds the count of steps to `state`, unless another member has announced it already."""
         num_launched = self._in_flight.num_launched
         num_steps = num_launched if num_launched > self._num_steps else self._told.num_steps
         self._num_steps = max(self._num_steps, num_launched)
-        if (state := MemberState(num_steps, has_streams, is_draining, is_drained)) != self._told:
+        if (state := replace(state, num_steps=num_steps)) != self._told:
             self._told = state
             for link in self.members:
                 self._context.send(link, state)

@@ -1,7 +1,7 @@
 """Takes a snapshot of a worker, for /state, /metrics and the dashboard."""
 
 from collections.abc import Iterable
-from itertools import chain, pairwise
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -11,7 +11,6 @@ from baton.core.protocol.messages import Inspect
 from baton.core.protocol.state import (
     HeldBlocks,
     Phase,
-    PhaseSpan,
     RequestState,
     StepRecord,
     TimelineState,
@@ -132,19 +131,7 @@ def _find_wait(engine: "Engine", request: Request, peer: str | None) -> Wait:
 def _timelines(engine: "Engine", response_id: str) -> list[TimelineState]:
     found = [(timeline, 0.0) for timeline in engine.table.ended]
     found += [(r.timeline, engine.context.now - r.born_at) for r in engine.table]
-    return [
-        TimelineState(timeline.is_fetch, _spans([*timeline.entries, (Phase.FINISHED, age_s)]))
-        for timeline, age_s in found
-        if timeline.response_id == response_id
-    ]
-
-
-def _spans(entries: list[tuple[Phase, float]]) -> list[PhaseSpan]:
-    return [
-        PhaseSpan(phase, start_s, end_s)
-        for (phase, start_s), (_, end_s) in pairwise(entries)
-        if phase is not Phase.FINISHED
-    ]
+    return [own.describe(age_s) for own, age_s in found if own.response_id == response_id]
 
 
 def _recent_steps(engine: "Engine") -> list[StepRecord]:

@@ -6,13 +6,14 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from operator import attrgetter
 
 from baton.core.engine.blocks import Allocation
 from baton.core.protocol.context import Context
-from baton.core.protocol.events import EngineEffect
+from baton.core.protocol.events import EngineEffect, Trace
 from baton.core.protocol.messages import Labels, remaining_work
-from baton.core.protocol.state import QUEUED, Phase, Wait
+from baton.core.protocol.state import QUEUED, Phase, PhaseSpan, TimelineState, Wait
 from baton.core.protocol.step import NO_TOKEN, Adapter, Sampling, Token
 
 _DRAFT_WEIGHT = 0.25  # of one draft in the moving average of a request's acceptance rate
@@ -43,6 +44,15 @@ class Timeline:
 
     def enter(self, phase: Phase, age_s: float) -> None:
         self.entries[_MAX_ENTRIES - 1 :] = [(phase, age_s)]
+
+    def describe(self, age_s: float = 0.0) -> TimelineState:
+        """A request that is still open has its last phase end at `age_s`."""
+        spans = [
+            PhaseSpan(phase, start_s, end_s)
+            for (phase, start_s), (_, end_s) in pairwise([*self.entries, (Phase.FINISHED, age_s)])
+            if phase is not Phase.FINISHED
+        ]
+        return TimelineState(self.is_fetch, spans)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -202,6 +212,8 @@ class RequestTable:
             self._enter(request)
             return
         self.ended.append(request.timeline)
+        if request.labels.traceparent:
+            self._context.emit(Trace(request.labels, request.timeline.describe()))
         del self.by_link[request.link][request.id]
         if not self.by_link[request.link]:
             del self.by_link[request.link]

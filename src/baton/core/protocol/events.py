@@ -7,10 +7,12 @@ After `LinkDown` or `Close`, nothing more arrives from that connection, and send
 
 from msgspec import Struct
 
+from baton.core.protocol.facts import NamedAdapter, Version
 from baton.core.protocol.messages import (
     Command,
     Generation,
     Hello,
+    Labels,
     Member,
     Message,
     Offer,
@@ -18,6 +20,7 @@ from baton.core.protocol.messages import (
     Reply,
     Role,
 )
+from baton.core.protocol.state import TimelineState
 from baton.core.protocol.step import Adapter, Blocks, Result, Step, Token
 
 
@@ -86,6 +89,12 @@ class AdapterLoaded(_Record, frozen=True):
     has_failed: bool = False
 
 
+class WeightsChecked(_Record, frozen=True):
+    id: int
+    version: Version | None
+    problem: str | None = None
+
+
 class JoinGroup(_Record, frozen=True):
     """The first event of a worker that shares its experts with others."""
 
@@ -111,6 +120,8 @@ class OpenStream(_Record, frozen=True):
     generation: Generation
     sibling: int | None = None  # an earlier choice for the same prompt
     age_s: float = 0.0  # how long the request's upload and preparation have taken
+    first: int | None = None  # the request's first stream. All its streams use one version.
+    version: str | None = None  # the name of that version, if the reply was begun elsewhere
 
 
 class CloseStream(_Record, frozen=True):
@@ -132,11 +143,31 @@ class AddWorker(_Record, frozen=True):
     id: str | None = None  # until the worker names itself
     supervised: bool = False  # it comes back if it dies
     group: str | None = None  # A launcher knows this before the worker says it in its hello.
+    by_operator: bool = False  # Every gateway then adds it, or undoes its drain.
 
 
 class RemoveWorker(_Record, frozen=True):
+    """An operator drains a worker and its group, on every gateway."""
+
     url: str
-    with_group: bool = True  # False if the worker has only moved to another URL
+    has_moved: bool = False  # The worker has another URL now, and only this one is dropped.
+
+
+class Discovered(_Record, frozen=True):
+    """All the workers that DNS names at present."""
+
+    roles: dict[str, Role]  # by URL
+
+
+class SetAdapter(_Record, frozen=True):
+    """An operator has loaded or unloaded an adapter."""
+
+    named: NamedAdapter
+
+
+class UpdateWeights(_Record, frozen=True):
+    id: int
+    path: str
 
 
 # Effects of the engine and the router.
@@ -209,6 +240,21 @@ class LoadAdapter(_Record, frozen=True):
     adapter: Adapter
 
 
+class CheckWeights(_Record, frozen=True):
+    """Beside the steps, find out whether this worker could load a checkpoint, and keep a copy."""
+
+    id: int
+    path: str
+    digest: str | None  # the one that it must have, if that is known
+
+
+class Trace(_Record, frozen=True):
+    """A request that is traced has ended on this worker."""
+
+    labels: Labels
+    timeline: TimelineState
+
+
 class ExpectReads(_Record, frozen=True, tag=True):
     """A peer is about to read from our pool. Some transports have to poll for that."""
 
@@ -267,6 +313,15 @@ class Timing(_Record, frozen=True):
         return self.queue_s + self.handoff_s + self.prefill_s + self.decode_s
 
 
+class AttemptSpan(_Record, frozen=True):
+    """The time that a stream spent on one worker, in seconds since the stream was opened."""
+
+    worker: str
+    start_s: float
+    end_s: float
+    is_lost: bool = False
+
+
 class DeliverPromptLogprobs(_Record, frozen=True):
     stream: int
     tokens: tuple[Token, ...]
@@ -276,6 +331,7 @@ class Deliver(_Record, frozen=True):
     stream: int
     tokens: tuple[Token, ...]
     num_cached: int
+    version: str | None = None  # the name of the weights
 
 
 class StreamEnded(_Record, frozen=True):
@@ -286,6 +342,9 @@ class StreamEnded(_Record, frozen=True):
     tokens: tuple[Token, ...]
     num_cached: int
     timing: Timing
+    version: str | None = None
+    num_resumes: int = 0
+    attempts: tuple[AttemptSpan, ...] = ()
 
 
 class Answered(_Record, frozen=True):
@@ -306,18 +365,33 @@ class WorkerRemoved(_Record, frozen=True):
     url: str
 
 
+class AdapterChanged(_Record, frozen=True):
+    """Through this gateway or another."""
+
+    named: NamedAdapter
+
+
+class UpdateEnded(_Record, frozen=True):
+    """Comes exactly once for each `UpdateWeights`: with the new version, or with the problem."""
+
+    id: int
+    version: Version | None
+    problem: str | None
+
+
 Copy = StoreKV | RestoreKV
 Transfer = ExpectReads | OpenReader | ReadKV | CloseReader
 SharedEvent = Tick | LinkUp | LinkDown | Received | Drain
 GroupEvent = JoinGroup | GroupConnected | StepStalled
-EngineEvent = (
-    SharedEvent | StepDone | CopyDone | ReadDone | GrammarCompiled | AdapterLoaded | GroupEvent
-)
-RouterEvent = SharedEvent | OpenStream | CloseStream | Operate | AddWorker | RemoveWorker
+Prepared = GrammarCompiled | AdapterLoaded | WeightsChecked
+EngineEvent = SharedEvent | StepDone | CopyDone | ReadDone | Prepared | GroupEvent
+RosterEvent = AddWorker | RemoveWorker | Discovered
+OperatorEvent = Operate | SetAdapter | UpdateWeights
+RouterEvent = SharedEvent | OpenStream | CloseStream | RosterEvent | OperatorEvent
 SharedEffect = Dial | Send | Close | Log | Exit
 StepEffect = Launch | AbandonStep | ConnectGroup | CheckStep
-EngineEffect = StepEffect | Copy | Transfer | CompileGrammar | DropGrammar | LoadAdapter
-RouterEffect = (
-    DeliverPromptLogprobs | Deliver | StreamEnded | Answered | Unresponsive | WorkerRemoved
-)
+Prepare = CompileGrammar | DropGrammar | LoadAdapter | CheckWeights
+EngineEffect = StepEffect | Copy | Transfer | Prepare | Trace
+StreamEffect = DeliverPromptLogprobs | Deliver | StreamEnded
+RouterEffect = StreamEffect | Answered | UpdateEnded | AdapterChanged | Unresponsive | WorkerRemoved
 Effect = SharedEffect | EngineEffect | RouterEffect

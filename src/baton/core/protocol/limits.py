@@ -116,3 +116,5 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     peer_s: float
     step_s: float
     shutdown_s: float
+    update_s: float = 300.0  # for requests to finish before their worker loads new weights
+    load_s: float = 900.0  # for a worker to check new weights, and again to load them

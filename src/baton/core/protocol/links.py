@@ -55,13 +55,16 @@ class Links:
         on_message: Callable[[str, Message], None],
         on_lost: Callable[[Link], None],
         on_up: Callable[[Link], None] = lambda link: None,
+        on_connected: Callable[[Link], None] = lambda link: None,
     ) -> None:
+        """What `on_connected` sends arrives before the first heartbeat."""
         self.by_name: dict[str, Link] = {}
         self._context = context
         self._timeouts = timeouts
         self._heartbeat_for = heartbeat_for
         self._on_message = on_message
         self._on_up = on_up
+        self._on_connected = on_connected
         self._on_lost = on_lost
 
     def handle(self, event: LinkUp | LinkDown | Received) -> None:
@@ -116,6 +119,7 @@ class Links:
             link.heartbeat = None
         link.hello = event.hello
         self._watch(link, heard_at=self._context.now)
+        self._on_connected(link)
         self._beat(link)
 
     def _hear(self, event: Received) -> bool:

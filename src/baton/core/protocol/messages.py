@@ -11,6 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.core.protocol.facts import Entry, Target, Version
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.pressure import Pressure
 from baton.core.protocol.state import WorkerState
@@ -46,6 +47,7 @@ class Labels(Struct, frozen=True):
 
     response_id: str
     client_id: str | None = None
+    traceparent: str | None = None  # of the gateway's span, if the request is traced
 
     @property
     def names(self) -> list[str]:
@@ -85,6 +87,8 @@ class Hello(Struct, frozen=True, kw_only=True):
     limits: Limits | None = None
     kernels: str | None = None
     group: str | None = None  # Workers with the same name here share experts, and end together.
+    version: Version | None = None
+    origin: str = ""  # the MODEL that the worker was started with, whatever it has loaded since
 
 
 def find_mismatch(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
@@ -243,12 +247,19 @@ class Inspect(_Message, frozen=True):
     recent_steps: bool = False
 
 
-Command = Abort | Pause | Continue | Flush | SetRole | Inspect
+class Check(_Message, frozen=True):
+    """Read a checkpoint beside the steps, and reply with its version or with what is wrong."""
+
+    path: str
+
+
+Command = Abort | Pause | Continue | Flush | SetRole | Inspect | Check
 
 
 class Call(_Message, frozen=True):
     id: int
     command: Command
+    is_for_cluster: bool = False  # A pause is then held in the cluster's state, not by the worker.
 
 
 class Reply(_Message, frozen=True):
@@ -256,6 +267,14 @@ class Reply(_Message, frozen=True):
     aborted: tuple[str, ...] = ()  # response ids
     num_flushed: int = 0
     state: WorkerState | None = None
+    version: Version | None = None
+    problem: str | None = None
+
+
+class Reload(_Message, frozen=True):
+    """Finish your requests, and start again with these weights, if you are ready for them."""
+
+    digest: str
 
 
 # Between the members of a group. See `core/engine/lockstep.py`.
@@ -275,6 +294,7 @@ class MemberState(_Message, frozen=True):
     has_streams: bool = False  # The others then keep their steps short too.
     is_draining: bool = False
     is_drained: bool = False
+    is_reloading: bool = False  # It drains in order to start again with new weights.
 
 
 class GroupEnded(_Message, frozen=True):
@@ -284,11 +304,30 @@ class GroupEnded(_Message, frozen=True):
 # In both directions.
 
 
+class Share(_Message, frozen=True):
+    """Some or all of the sender's copy of the cluster's state."""
+
+    entries: tuple[Entry, ...]
+
+
+class Update(Struct, frozen=True):
+    """How far a worker is on its way to another version of the weights."""
+
+    phase: Literal["checking", "ready", "reloading", "failed"]
+    target_id: str
+    version: Version
+    problem: str | None = None
+
+    def is_for(self, target: Target) -> bool:
+        return (self.target_id, self.version.digest) == (target.id, target.version.digest)
+
+
 class Heartbeat(_Message, frozen=True, kw_only=True):
     role: Role | None = None  # None from a gateway
     status: Status = "serving"
     load: int = 0  # the work that remains, in tokens
     load_of_others: int = 0  # of that, what is not a fetch on this link
+    update: Update | None = None
     pressure: Pressure | None = None
     step_age_s: float = 0.0  # how long the present step has run; 0 if there is none
     step_timeout_s: float = math.inf  # the sender's, which may be longer than the receiver's
@@ -311,6 +350,8 @@ Message = (
     | Finished
     | Call
     | Reply
+    | Reload
+    | Share
     | Member
     | MemberState
     | GroupEnded

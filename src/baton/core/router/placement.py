@@ -3,14 +3,43 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
-from baton.core.protocol.events import Timing
+from baton.core.protocol.events import AttemptSpan, Timing
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.links import Link
-from baton.core.protocol.messages import Generation, Role, Status, remaining_work
+from baton.core.protocol.messages import Generation, Role, Status, Update, remaining_work
 
 PREFIX_BLOCK = 32
 _MAX_PREFIX_BLOCKS = 1 << 16
+_MAX_ATTEMPTS_KEPT = 16
+
+Source = Literal["given", "operator", "dns", "stale"]
+"""How a router knows of a worker. A stale one was found by DNS, which no longer names it."""
+
+
+@dataclass(eq=False, slots=True)
+class Binding:
+    """Ties all streams of a request to one kind of worker, so that one version makes the reply.
+
+    The first attempt sets it. It is firm once there is output, and until then it lapses whenever
+    none of the streams is placed.
+    """
+
+    version: str | None = None
+    fingerprint: dict[str, str] | None = None
+    is_firm: bool = False
+    is_replay: bool = False  # Another gateway has begun the reply, so only the version is known.
+    num_attempts: int = 0
+
+    def attach(self, worker: "Worker") -> None:
+        self.version, self.fingerprint = worker.version, worker.fingerprint
+        self.num_attempts += 1
+
+    def detach(self) -> None:
+        self.num_attempts -= 1
+        if not (self.num_attempts or self.is_firm):
+            self.version, self.fingerprint = self.version if self.is_replay else None, None
 
 
 @dataclass(eq=False, slots=True)
@@ -31,16 +60,25 @@ class Stream:
     fetching_since: float | None = None  # set while such a handoff is under way
     num_cached: int = 0
     num_resumes: int = 0
-    fingerprint: dict[str, str] | None = None  # of the worker that began its output
+    binding: Binding = field(default_factory=Binding)
+    past_attempts: tuple[AttemptSpan, ...] = ()
     full_workers: set[str] = field(default_factory=set)  # URLs that refused it as overloaded
     num_losses: int = 0  # workers that were lost while they had it
     num_strikes: int = 0  # workers that were lost while running it, since its last token
-    # The boots of the workers that share experts with the last one lost. They will end too.
+    # Boots that are about to end: they have sent it back, or shared experts with a lost worker.
     doomed: frozenset[str] = frozenset()
 
     @property
     def length(self) -> int:
         return len(self.generation.prompt) + len(self.output)
+
+    def describe_attempts(self, now: float, *, is_lost: bool = False) -> tuple[AttemptSpan, ...]:
+        """The last few attempts, including the present one."""
+        if not (attempt := self.attempt):
+            return self.past_attempts
+        start_s, end_s = attempt.placed_at - self.opened_at, now - self.opened_at
+        span = AttemptSpan(attempt.worker.id, start_s, end_s, is_lost)
+        return (*self.past_attempts, span)[-_MAX_ATTEMPTS_KEPT:]
 
     def timing(self, now: float) -> Timing:
         started_at = now if self.started_at is None else self.started_at
@@ -62,6 +100,7 @@ class Attempt:
     stream: Stream
     worker: "Worker"
     num_uncached: int  # tokens still to compute before the next output
+    placed_at: float
     prefill: "Worker | None" = None  # the worker whose load includes them, until the attempt starts
     peers: tuple[str, ...] = ()  # the prefill workers that were suggested
     has_started: bool = False
@@ -84,7 +123,17 @@ class Worker:
     given_id: str | None
     supervised: bool
     given_group: str | None = None
+    source: Source = "given"
     is_leaving: bool = False
+    is_drained: bool = False  # It has left, and is listed only because DNS names it.
+    last_boot_id: str = ""  # of the last process that was up
+    last_role: Role | None = None  # in its last heartbeat
+    num_restarts: int = 0
+    # `Rollout` keeps the next four. The versions are names.
+    wanted_version: str | None = None  # the cluster's, if the worker has yet to load it
+    next_version: str | None = None  # set while it drains or restarts in order to load this one
+    is_stray: bool = False
+    has_failed_update: bool = False
     attempts: dict[int, Attempt] = field(default_factory=dict)
     prefills: dict[int, int] = field(default_factory=dict)  # tokens to prefill, by attempt id
     prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
@@ -107,7 +156,34 @@ class Worker:
         """None while the worker is not up."""
         if not self.link.is_up or self.link.heartbeat is None:
             return None
-        return "draining" if self.is_leaving else self.link.heartbeat.status
+        return "draining" if self.is_leaving or self.is_changing else self.link.heartbeat.status
+
+    @property
+    def version(self) -> str | None:
+        hello = self.link.hello
+        return hello.version.name if hello and hello.version else None
+
+    @property
+    def update(self) -> Update | None:
+        return self.link.heartbeat.update if self.link.heartbeat else None
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether the worker is out of service until it has loaded other weights."""
+        is_next = self.is_stray and self.link.is_up and not self.has_failed_update
+        return self.next_version is not None or (is_next and not self.is_terminating)
+
+    @property
+    def is_terminating(self) -> bool:
+        """Whether the worker drains in order to exit, as after SIGTERM."""
+        beat = self.link.heartbeat
+        return beat is not None and beat.status == "draining" and self.next_version is None
+
+    @property
+    def takes_bound_work(self) -> bool:
+        """Whether it would continue a begun reply, although it drains for new weights."""
+        is_draining = self.link.is_up and self.next_version is not None
+        return is_draining and not (self.is_leaving or self.group)
 
     @property
     def takes_work(self) -> bool:
@@ -115,15 +191,17 @@ class Worker:
 
     @property
     def is_expected(self) -> bool:
-        """Whether a supervisor will restart the worker if it dies."""
-        return self.supervised and not self.is_leaving
+        """Whether the worker will be back if it exits: by a supervisor, or with new weights."""
+        return (self.supervised or self.is_changing) and not self.is_leaving
 
     @property
     def may_return(self) -> bool:
-        """Whether the worker will be restarted, or has perhaps only lost its connection."""
-        beat = self.link.heartbeat
-        was_staying = beat is not None and beat.status != "draining" and not self.is_leaving
-        return self.is_expected or (self.link.was_just_up and was_staying)
+        """Whether the worker will be restarted, or may be alive and only lack a connection."""
+        link = self.link
+        was_staying = link.heartbeat is not None and not self.is_terminating
+        is_untried = not link.is_up and link.problem is None
+        is_unreached = is_untried or (link.was_just_up and was_staying)
+        return self.is_expected or (is_unreached and not self.is_leaving)
 
     @property
     def limits(self) -> Limits | None:
@@ -157,19 +235,38 @@ class Worker:
 
     def find_obstacle(self, stream: Stream) -> str | None:
         """Why this worker cannot continue the stream. None if no reason is known."""
-        if stream.fingerprint is None or self.limits is None:
+        binding = stream.binding
+        if self.limits is None:
             return None
+        if binding.version not in (None, self.version):
+            return f"{self.id} has the weights {self.version}, not {binding.version}"
+        begun = binding.fingerprint or self.fingerprint
         differences = [
-            f"{name} ({value}, not {stream.fingerprint.get(name)})"
+            f"{name} ({value}, not {begun.get(name)})"
             for name, value in self.fingerprint.items()
-            if value != stream.fingerprint.get(name)
+            if value != begun.get(name)
         ]
         if differences:
             return f"{self.id} differs in its {' and '.join(differences)}"
-        if (max_tokens := self.max_tokens_for(stream)) <= len(stream.output):
+        if stream.output and (max_tokens := self.max_tokens_for(stream)) <= len(stream.output):
             capacity = len(stream.generation.prompt) + max_tokens
             return f"{self.id} holds only {capacity:,} tokens of a request"
         return None
+
+    def find_lasting_obstacle(self, stream: Stream) -> str | None:
+        """Like `find_obstacle`, but for a worker that may be on its way to other weights."""
+        version = stream.binding.version
+        is_restarting = self.is_changing or not self.link.is_up
+        coming = self.wanted_version if is_restarting and not self.has_failed_update else None
+        if version and version != self.version and version in (self.next_version, coming):
+            return None
+        if self.next_version not in (None, version) and not self.takes_bound_work:
+            return f"{self.id} is changing to the weights {self.next_version}"
+        return self.find_obstacle(stream)
+
+    def has_room_for(self, stream: Stream) -> bool:
+        assert self.limits is not None
+        return stream.length < min(self.limits.max_model_len, self.limits.pool_tokens)
 
     def count_uncached(self, stream: Stream) -> int:
         count = stream.length
@@ -179,7 +276,7 @@ class Worker:
             count -= PREFIX_BLOCK
         return count
 
-    def cost(self, stream: Stream) -> tuple[bool, bool, bool, int]:
+    def cost(self, stream: Stream) -> tuple[bool, bool, bool, bool, int]:
         """A sort key: the worker with the lowest cost gets the stream.
 
         The gateway's own count of the worker's load is fresher than the worker's report, but only
@@ -190,7 +287,8 @@ class Worker:
         load = max(counted, self.link.heartbeat.load)
         is_short = bool(stream.output) and self.max_tokens_for(stream) < stream.max_tokens
         is_doomed = self.boot_id in stream.doomed
-        return self.status == "paused", is_doomed, is_short, load + self.count_uncached(stream)
+        work = load + self.count_uncached(stream)
+        return self.is_stray, self.status == "paused", is_doomed, is_short, work
 
     def remember(self, stream: Stream) -> None:
         """Assume that the worker now caches the stream's prompt."""

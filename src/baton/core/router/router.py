@@ -1,18 +1,22 @@
-"""A gateway's state machine: it tracks the workers, and passes operators' commands on to them.
+"""A gateway's state machine. It does no I/O: `handle` takes an event and the time, and returns the
+effects that its shell must carry out.
 
-`streams.py` does the work for clients' requests. Like the engine, the router does no I/O: `handle`
-takes an event and the time, and returns the effects that its shell must carry out.
+`streams.py` does the work for clients' requests, `roster.py` keeps the list of workers,
+`rollout.py` changes their weights and `balance.py` their roles. This file joins those parts, and
+carries out the operators' commands that are left.
 """
 
-from dataclasses import dataclass
+from collections import Counter
 from typing import assert_never
 
 from baton.core.protocol import outcomes
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import (
+    AdapterChanged,
     AddWorker,
     Answered,
     CloseStream,
+    Discovered,
     Drain,
     Exit,
     LinkDown,
@@ -24,11 +28,13 @@ from baton.core.protocol.events import (
     RemoveWorker,
     RouterEffect,
     RouterEvent,
+    SetAdapter,
     SharedEffect,
     Tick,
     Unresponsive,
-    WorkerRemoved,
+    UpdateWeights,
 )
+from baton.core.protocol.facts import Fact, Listing, NamedAdapter, Paused, Target
 from baton.core.protocol.limits import Timeouts
 from baton.core.protocol.links import Link, Links
 from baton.core.protocol.messages import (
@@ -46,27 +52,24 @@ from baton.core.protocol.messages import (
     Reply,
     Role,
     SetRole,
+    Share,
     Started,
     find_mismatch,
 )
 from baton.core.router.balance import Balancer
+from baton.core.router.calls import Calls, Replies
 from baton.core.router.placement import Worker
-from baton.core.router.policy import PlacementPolicy
+from baton.core.router.policy import ClusterPolicy, PlacementPolicy
+from baton.core.router.replica import Replica
+from baton.core.router.rollout import Rollout
+from baton.core.router.roster import Roster
 from baton.core.router.streams import Streams
 
 REPLY_TIMEOUT_S = 1.0
 ABORT_REPLY_TIMEOUT_S = 0.075
 """An abort waits only briefly, because the workers' replies just add to the count it reports."""
 
-
-@dataclass(slots=True)
-class OpenCall:
-    """An operator's command that has gone to workers, and is waiting for their replies."""
-
-    operation: Operate
-    aborted: set[str]
-    replies: dict[str, Reply | None]
-    awaited: set[str]
+_ABOUT_STREAMS = (Output, Fetching, Started, PromptLogprobs, Finished)
 
 
 class Router:
@@ -77,27 +80,32 @@ class Router:
         policy: PlacementPolicy,
         max_model_len: int | None = None,
         *,
+        boot_id: str = "router",
         auto_balance: bool = False,
     ) -> None:
-        self.context = Context[RouterEffect]()
+        self.context = context = Context[RouterEffect]()
         self.workers: dict[str, Worker] = {}  # by URL
-        self.links = Links(
-            self.context, timeouts, _heartbeat, self._receive, self._link_lost, self._link_up
-        )
-        self.streams = Streams(
-            self.context, timeouts, max_queued, self.workers, policy, max_model_len
-        )
-        self.balancer = (
-            Balancer(self.context, self.workers, self.streams, self._switch)
-            if auto_balance
-            else None
-        )
-        self.calls: dict[int, OpenCall] = {}
-        self._timeouts = timeouts
         self.policy = policy
+        self.counts = Counter[str]()  # of pauses and role switches
+        self.links = Links(
+            context, timeouts, _heartbeat, self._receive, self._link_lost, self._link_up
+        )
+        self.streams = streams = Streams(
+            context, timeouts, max_queued, self.workers, policy, max_model_len
+        )
+        self.calls = Calls(context)
+        self.replica = replica = Replica(context, boot_id, lambda: self.operated, self._follow)
+        self.roster = Roster(
+            context, timeouts, self.workers, self.links, streams, replica, self._forget
+        )
+        self.rollout = Rollout(context, timeouts, self.workers, replica, self.calls)
+        self.balancer = (
+            Balancer(context, self.workers, streams, self._switch) if auto_balance else None
+        )
+        self._timeouts = timeouts
+        self._is_gateway = isinstance(policy, ClusterPolicy)
         self._draining = False
         self._has_started = False  # whether all workers have been up; later starts are restarts
-        self._pause: Pause | Continue | None = None  # repeated to workers that connect later
 
     @property
     def operated(self) -> list[Worker]:
@@ -117,10 +125,16 @@ class Router:
             return "The server is shutting down."
         if self.starting and not self._has_started:
             return f"Still starting: {', '.join(self.starting)}."
-        statuses = [worker.status for worker in self.streams.decoders]
+        statuses = [worker.status for worker in (*self.streams.decoders, *self.streams.stand_ins)]
         if "serving" in statuses:
             return None
         return "Generation is paused." if "paused" in statuses else "No decode worker is available."
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a request would be served, or would wait only for a pause or for new weights."""
+        waits = any(w.status == "paused" or w.is_changing for w in self.streams.decoders)
+        return self.problem is None or (waits and not self._draining)
 
     def handle(self, event: RouterEvent, now: float) -> list[SharedEffect | RouterEffect]:
         self.context.set_time(now)
@@ -137,23 +151,27 @@ class Router:
                 self.context.deadlines.expire(now)
             case Operate():
                 self._operate(event)
+            case SetAdapter():
+                self.replica.write(event.named)
+            case UpdateWeights():
+                self.rollout.begin(event)
             case AddWorker():
-                self._add(event)
+                self.roster.add(event)
             case RemoveWorker():
-                if worker := self.workers.get(event.url):
-                    for member in self._group_of(worker) if event.with_group else [worker]:
-                        self._begin_removal(member)
+                self.roster.remove(event)
+            case Discovered():
+                self.roster.discover(event)
             case Drain():
                 self._draining = True
                 self.context.after(event.timeout_s, ("drain", None), self._give_up)
             case _:
                 assert_never(event)
-        for worker in [w for w in self.workers.values() if w.is_leaving]:
-            leaving = (member for member in self._group_of(worker) if member.is_leaving)
-            if not any(member.attempts or member.prefills for member in leaving):
-                self._remove(worker)
+        self.roster.release_idle()
+        is_routine = isinstance(event, Received) and isinstance(event.message, _ABOUT_STREAMS)
+        if self._is_gateway and not is_routine:
+            self.rollout.advance()
         self.streams.place_waiting()
-        if self.balancer and not self._draining:
+        if self.balancer and not (self._draining or is_routine or self.rollout.is_rolling):
             self.balancer.check(event)
         if self.workers and not self._has_started:
             self._has_started = not self.starting
@@ -185,66 +203,88 @@ class Router:
         match message:
             case Output() | Fetching() | Started() | PromptLogprobs() | Finished():
                 self.streams.receive(worker, message)
-            case Reply() if call := self.calls.get(message.id):
-                call.replies[worker.url] = message
-                call.aborted.update(message.aborted)
-                self._stop_awaiting(message.id, worker)
+            case Heartbeat():
+                self._hear(worker)
+            case Reply():
+                self.calls.receive(worker, message)
+            case Share() if worker in self.operated:
+                self.replica.receive(message)
 
     def _give_up(self) -> None:
         for stream in list(self.streams.by_id.values()):
             self.streams.end(stream, outcomes.SHUTTING_DOWN)
 
+    def _follow(self, fact: Fact) -> None:
+        """The cluster's state has changed, through this router or another."""
+        match fact:
+            case NamedAdapter():
+                verb = "loaded" if fact.adapter else "unloaded"
+                self.context.emit(Log(f"The adapter {fact.name!r} is {verb}."))
+                self.context.emit(AdapterChanged(fact))
+            case _ if not self._is_gateway:
+                pass
+            case Paused():
+                self.counts["pauses"] += fact.is_paused
+                self.context.emit(
+                    Log(f"Generation {'is paused' if fact.is_paused else 'goes on'}.")
+                )
+            case Listing():
+                self.roster.follow(fact)
+            case Target():
+                self.rollout.announce(fact)
+
     # Workers
 
-    def _group_of(self, worker: Worker) -> list[Worker]:
-        return worker.find_group(self.workers.values())
-
-    def _add(self, event: AddWorker) -> None:
-        if worker := self.workers.get(event.url):
-            for member in self._group_of(worker):
-                member.is_leaving = False
-                self.context.deadlines.clear(("removal", member))
-            return
-        link = self.links.want(event.url)
-        link.is_starting = event.supervised
-        self.workers[event.url] = Worker(link, event.role, event.id, event.supervised, event.group)
-
-    def _begin_removal(self, worker: Worker) -> None:
-        if not worker.is_leaving:
-            worker.is_leaving = True
-            timeout_s = self._timeouts.shutdown_s
-            self.context.after(timeout_s, ("removal", worker), lambda: self._remove(worker))
-
-    def _remove(self, worker: Worker) -> None:
-        del self.workers[worker.url]
-        self.streams.move_off(worker, blame=False)
-        self.links.forget(worker.link)
-        self.context.deadlines.clear(("removal", worker))
-        self.context.deadlines.clear(("return", worker))
-        for id in list(self.calls):
-            self._stop_awaiting(id, worker)
-        self.context.emit(WorkerRemoved(worker.url))
+    def _hear(self, worker: Worker) -> None:
+        if worker.role != worker.last_role and worker.last_role:
+            self.counts["role switches"] += 1
+            self.context.emit(Log(f"{worker.id} is a {worker.role} worker now."))
+        worker.last_role = worker.role
+        if self._is_gateway:
+            self.rollout.hear(worker)
 
     def _link_up(self, link: Link) -> None:
         worker = self.workers[link.name]
         self.context.deadlines.clear(("return", worker))
         worker.prefixes.clear()
-        if self._pause and worker in self.operated:
-            self.context.send(worker.url, Call(0, self._pause))
-        for other in self.workers.values():
+        if worker.last_boot_id not in ("", worker.boot_id):
+            worker.num_restarts += worker.next_version is None
+            self.context.emit(Log(f"{worker.id} has restarted, with the weights {worker.version}."))
+        worker.last_boot_id = worker.boot_id
+        if worker in self.operated:
+            self.replica.greet(worker)
+        if self._is_gateway:
+            self.roster.check_boot(worker)
+        for other in () if self.rollout.is_rolling else self.workers.values():
             if other.link.is_up and (found := find_mismatch(other.fingerprint, worker.fingerprint)):
                 self.context.warn(f"{other.id} cannot work with {worker.id}: {found}.")
 
     def _link_lost(self, link: Link) -> None:
         worker = self.workers[link.name]
-        self.streams.move_off(worker, blame=True)
-        for id in list(self.calls):
-            self._stop_awaiting(id, worker)
-        if link.was_just_up and link.hello and worker.supervised:
+        # A worker that drains for new weights may exit while a request is on its way there.
+        has_run = any(attempt.has_started for attempt in worker.attempts.values())
+        self.streams.move_off(worker, blame=has_run or worker.next_version is None)
+        self.calls.give_up_on(worker)
+        if not link.was_just_up:
+            return
+        self.replica.stop_insisting()
+        if link.hello and worker.supervised:
             # Unless the worker reconnects in time, its supervisor is told to kill it.
             verdict = Unresponsive(worker.url, link.hello.pid)
             timeout_s = self._timeouts.peer_s
             self.context.watch(timeout_s, ("return", worker), lambda: self.context.emit(verdict))
+
+    def _forget(self, worker: Worker) -> None:
+        self.context.deadlines.clear(("return", worker))
+        self.context.deadlines.clear(("reload", worker))
+        self.calls.give_up_on(worker)
+        if worker.link.is_up:
+            self.replica.stop_insisting()
+
+    def _switch(self, worker: Worker, role: Role, reason: str) -> None:
+        for member in worker.find_group(self.workers.values()):
+            self.context.emit(Log(f"Auto-balance makes {member.id} a {role} worker: {reason}."))
+            self.context.send(member.url, Call(0, SetRole(role)))
 
     # Operators
 
@@ -255,34 +295,26 @@ class Router:
             refusal = "It is the only decode worker. Add another first."
             self.context.emit(Answered(event.id, frozenset(), {}, refusal))
             return
-        call = OpenCall(event, set(), dict.fromkeys(w.url for w in workers), set())
+        is_for_cluster = self._is_gateway and not event.url
+        if is_for_cluster and isinstance(command, Pause | Continue):
+            self.replica.write(Paused(isinstance(command, Pause)))
+        self.counts["pauses"] += isinstance(command, Pause) and not is_for_cluster
+        aborted = set[str]()
         match None if event.url else command:  # A command for all workers applies here too.
             case Abort() as abort:
-                call.aborted = self._abort(abort)
-            case Pause(mode):
-                self._pause = Pause("in_place")
-                if mode == "abort":
-                    call.aborted = self._abort(Abort(prefix=""))
-            case Continue():
-                self._pause = Continue()
+                aborted = self._abort(abort)
+            case Pause("abort"):
+                aborted = self._abort(Abort(prefix=""))
             case Flush():
                 for worker in workers:
                     worker.prefixes.clear()
-        id = self.context.mint_id()
-        self.calls[id] = call
-        for worker in workers:
-            if worker.link.is_up:
-                call.awaited.add(worker.url)
-                self.context.send(worker.url, Call(id, command))
-        timeout_s = ABORT_REPLY_TIMEOUT_S if isinstance(command, Abort) else REPLY_TIMEOUT_S
-        self.context.after(timeout_s, ("reply", id), lambda: self._answer(id))
-        if not call.awaited:
-            self._answer(id)
 
-    def _switch(self, worker: Worker, role: Role, reason: str) -> None:
-        for member in self._group_of(worker):
-            self.context.emit(Log(f"Auto-balance makes {member.id} a {role} worker: {reason}."))
-            self.context.send(member.url, Call(0, SetRole(role)))
+        def answer(replies: Replies) -> None:
+            ids = aborted.union(*(reply.aborted for reply in replies.values() if reply))
+            self.context.emit(Answered(event.id, frozenset(ids), replies))
+
+        timeout_s = ABORT_REPLY_TIMEOUT_S if isinstance(command, Abort) else REPLY_TIMEOUT_S
+        self.calls.make(command, workers, timeout_s, answer, is_for_cluster=is_for_cluster)
 
     def _find_targets(self, event: Operate) -> list[Worker]:
         """A group changes its role as a whole."""
@@ -296,7 +328,7 @@ class Router:
 
         A role switch counts from when it is sent. Otherwise two at once could leave no decoder.
         """
-        calls = (c for c in self.calls.values() if c.operation.command == SetRole("prefill"))
+        calls = (call for call in self.calls.open.values() if call.command == SetRole("prefill"))
         switching = {url for call in calls for url in call.replies}
         return [
             worker
@@ -309,16 +341,6 @@ class Router:
         for stream in doomed:
             self.streams.end(stream, outcomes.ABORTED)
         return {stream.generation.labels.response_id for stream in doomed}
-
-    def _stop_awaiting(self, id: int, worker: Worker) -> None:
-        self.calls[id].awaited.discard(worker.url)
-        if not self.calls[id].awaited:
-            self._answer(id)
-
-    def _answer(self, id: int) -> None:
-        call = self.calls.pop(id)
-        self.context.deadlines.clear(("reply", id))
-        self.context.emit(Answered(call.operation.id, frozenset(call.aborted), call.replies))
 
 
 def _heartbeat(link: str) -> Heartbeat:

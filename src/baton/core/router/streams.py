@@ -13,7 +13,8 @@ never has to recover from the loss of a prefill worker.
 
 Resuming. The router keeps every token that it has delivered. When a worker is lost, each of its
 streams is submitted again with those tokens as `output`, and the new worker continues after them.
-Only a worker with the same fingerprint (weights, dtypes and so on) may continue a begun reply.
+Only a worker with the same fingerprint (weights, dtypes and so on) may continue a begun reply, or
+run another of its choices.
 Each attempt has a new id, so late messages from an old attempt are ignored. For example:
 
     to decode-0     Submit(id=1, output=[])
@@ -21,6 +22,9 @@ Each attempt has a new id, so late messages from an old attempt are ignored. For
     decode-0 dies                                  the stream is unplaced, with one strike
     to decode-1     Submit(id=2, output=[a, b])
     from decode-1   Output(id=2, [c])              the client gets c, and the strike is cleared
+
+Standing in. Every worker can generate. While decode workers are changing their weights, a stream
+that none of them can take goes to a prefill worker, so that even a single pair has no downtime.
 
 Poison. A request may itself be what crashes workers, and resuming it for ever would crash them
 all. A stream therefore gets a *strike* when its worker is lost while running it, and a new token
@@ -59,7 +63,7 @@ from baton.core.protocol.messages import (
 from baton.core.protocol.prefixes import cache_key, extend_hashes
 from baton.core.protocol.state import Wait, Waiter
 from baton.core.protocol.step import Token
-from baton.core.router.placement import PREFIX_BLOCK, Attempt, Stream, Worker, sort_by_cost
+from baton.core.router.placement import PREFIX_BLOCK, Attempt, Binding, Stream, Worker, sort_by_cost
 from baton.core.router.policy import PlacementPolicy
 
 MAX_STRIKES = 3
@@ -85,6 +89,7 @@ class Streams:
         self.by_id: dict[int, Stream] = {}
         self.unplaced: dict[int, Stream] = {}
         self.num_resumes = 0
+        self.num_orphans = 0  # streams that ended because no worker had their weights any more
         self._context = context
         self._timeouts = timeouts
         self._max_queued = max_queued
@@ -96,6 +101,12 @@ class Streams:
     @property
     def decoders(self) -> list[Worker]:
         return self._policy.decoders(self._workers)
+
+    @property
+    def stand_ins(self) -> list[Worker]:
+        if not any(worker.is_changing for worker in self.decoders):
+            return []
+        return [w for w in self._workers.values() if w.role == "prefill" and w.takes_work]
 
     @property
     def max_model_len(self) -> int | None:
@@ -117,6 +128,10 @@ class Streams:
     def open(self, event: OpenStream, refusal: Outcome | None) -> None:
         generation = event.generation
         stream = Stream(event.stream, generation, self._context.now, [], sibling=event.sibling)
+        if first := self.by_id.get(event.first or event.sibling or 0):
+            stream.binding = first.binding
+        elif event.version:
+            stream.binding = Binding(event.version, is_replay=True)
         self.by_id[stream.id] = stream
         if refusal := refusal or self._refuse_oversize(stream):
             self.end(stream, refusal)
@@ -132,7 +147,7 @@ class Streams:
             extend_hashes(stream.hashes, generation.prompt, PREFIX_BLOCK, key)
         if self._place(stream):
             return
-        if not self._expects_decoder():
+        if not (self._expects_decoder() or any(worker.takes_work for worker in self.decoders)):
             self.end(stream, _NO_WORKER)
         elif len(self.unplaced) >= self._max_queued:
             self.end(stream, outcomes.queue_full(self._max_queued))
@@ -149,7 +164,10 @@ class Streams:
         self._context.deadlines.clear(("request", stream))
         self._context.deadlines.clear(("queue", stream))
         timing = stream.timing(self._context.now)
-        self._context.emit(StreamEnded(stream.id, outcome, tokens, stream.num_cached, timing))
+        history = stream.binding.version, stream.num_resumes, stream.past_attempts
+        self._context.emit(
+            StreamEnded(stream.id, outcome, tokens, stream.num_cached, timing, *history)
+        )
 
     def receive(
         self, worker: Worker, message: Fetching | Started | PromptLogprobs | Output | Finished
@@ -172,8 +190,11 @@ class Streams:
                 if not stream.num_resumes:  # A resume's cache hits may be the stream's own work.
                     stream.num_cached = message.num_cached
             case PromptLogprobs():
+                stream.binding.is_firm = True
                 self._context.emit(DeliverPromptLogprobs(stream.id, message.tokens))
             case Finished():
+                stream.binding.is_firm |= message.outcome.reason in (Reason.STOP, Reason.LENGTH)
+                stream.binding.is_firm |= bool(message.tokens)
                 self._detach(attempt)
                 self._finished(stream, worker, message)
             case _:
@@ -185,7 +206,7 @@ class Streams:
         for attempt in list(worker.attempts.values()):
             stream = attempt.stream
             self._context.send(worker.url, Cancel(attempt.id))
-            self._detach(attempt)
+            self._detach(attempt, is_lost=blame)
             if blame and worker.boot_id not in stream.doomed:
                 stream.doomed = frozenset(other.boot_id for other in group if other is not worker)
                 stream.num_losses += 1
@@ -199,10 +220,14 @@ class Streams:
     def place_waiting(self) -> None:
         """Place the streams that wait for a worker, and end those that would wait in vain."""
         decoders = self.decoders if self.unplaced else []
-        is_any_up = any(worker.takes_work for worker in decoders)
+        is_any_up = any(worker.takes_work or worker.is_changing for worker in decoders)
         if is_any_up:
             for stream in [self.unplaced[id] for id in sorted(self.unplaced)]:
                 if not self._place(stream) and (outcome := _find_dead_end(stream, decoders)):
+                    version = stream.binding.version
+                    self.num_orphans += not any(
+                        w.takes_work and w.version == version for w in decoders
+                    )
                     self.end(stream, outcome)
         if is_any_up or not self.unplaced or self._expects_decoder():
             self._context.deadlines.clear(_RECONNECTION)
@@ -218,9 +243,9 @@ class Streams:
         if not stream.output:
             stream.first_token_at = self._context.now
         stream.output.extend(token.id for token in tokens)
-        stream.fingerprint, stream.num_strikes = worker.fingerprint, 0
+        stream.binding.is_firm, stream.num_strikes = True, 0
         self._end_last_try(stream)
-        self._context.emit(Deliver(stream.id, tokens, stream.num_cached))
+        self._context.emit(Deliver(stream.id, tokens, stream.num_cached, worker.version))
 
     def _describe(self, stream: Stream) -> Waiter:
         labels, attempt = stream.generation.labels, stream.attempt
@@ -240,6 +265,7 @@ class Streams:
     def _finished(self, stream: Stream, worker: Worker, message: Finished) -> None:
         match message.outcome.reason:
             case Reason.UNAVAILABLE if self._policy.resumes_elsewhere:
+                stream.doomed |= {worker.boot_id}
                 self._resume(stream)
                 return
             case Reason.LENGTH if len(stream.output) + len(message.tokens) < stream.max_tokens:
@@ -282,14 +308,7 @@ class Streams:
         is_suspect = stream.num_strikes == MAX_STRIKES - 1
         if is_suspect and self._on_last_try:
             return False
-        candidates = [
-            worker
-            for worker in self.decoders
-            if worker.takes_work
-            and worker.url not in stream.full_workers
-            and not worker.find_obstacle(stream)
-        ]
-        if not candidates:
+        if not (candidates := self._find_candidates(stream)):
             return False
         if outcome := self._settle_length(stream):
             self.end(stream, outcome)
@@ -299,10 +318,12 @@ class Streams:
         twin = sibling.attempt if sibling and sibling.attempt else None
         twin = twin if twin and twin.worker in candidates else None
         worker = twin.worker if twin else sort_by_cost(candidates, stream)[0]
-        attempt = Attempt(self._context.mint_id(), stream, worker, worker.count_uncached(stream))
+        num_uncached = worker.count_uncached(stream)
+        attempt = Attempt(self._context.mint_id(), stream, worker, num_uncached, self._context.now)
         if not is_suspect:  # A suspect could crash a prefill worker too.
             attempt.peers = twin.peers if twin else self._suggest_prefill(attempt)
         worker.attempts[attempt.id] = stream.attempt = attempt
+        stream.binding.attach(worker)
         worker.remember(stream)
         if is_suspect:
             self._on_last_try = stream
@@ -318,6 +339,22 @@ class Streams:
         )
         self._context.send(worker.url, submit)
         return True
+
+    def _find_candidates(self, stream: Stream) -> list[Worker]:
+        def can_take(worker: Worker) -> bool:
+            return worker.url not in stream.full_workers and not worker.find_obstacle(stream)
+
+        usual = [worker for worker in self.decoders if worker.takes_work and can_take(worker)]
+        if usual or not any(worker.is_changing for worker in self._workers.values()):
+            return usual
+        is_bound = stream.binding.version is not None
+        draining = [
+            w
+            for w in self._workers.values()
+            if is_bound and w.takes_bound_work and w.boot_id not in stream.doomed
+        ]
+        others = [w for w in [*self.stand_ins, *draining] if can_take(w) and w.has_room_for(stream)]
+        return others if self._length_limits() else []
 
     def _suggest_prefill(self, attempt: Attempt) -> tuple[str, ...]:
         """The URLs of the prefill workers that the decode worker may fetch from, the best first."""
@@ -374,12 +411,15 @@ class Streams:
             else Outcome(Reason.LENGTH)
         )
 
-    def _detach(self, attempt: Attempt) -> None:
+    def _detach(self, attempt: Attempt, *, is_lost: bool = False) -> None:
+        stream, now = attempt.stream, self._context.now
         del attempt.worker.attempts[attempt.id]
-        attempt.stream.attempt = None
-        attempt.stream.time_handoff(self._context.now, is_open=False)
+        stream.past_attempts = stream.describe_attempts(now, is_lost=is_lost)
+        stream.attempt = None
+        stream.binding.detach()
+        stream.time_handoff(now, is_open=False)
         self._release_prefill(attempt)
-        self._end_last_try(attempt.stream)
+        self._end_last_try(stream)
 
     def _release_prefill(self, attempt: Attempt) -> None:
         if attempt.prefill:
@@ -393,13 +433,16 @@ class Streams:
 
 def _find_dead_end(stream: Stream, decoders: list[Worker]) -> Outcome | None:
     """How a stream ends if no worker that is up or on its way back can continue it."""
+    binding = stream.binding
+    if not (binding.is_firm or binding.is_replay):
+        return None
     available = [worker for worker in decoders if worker.takes_work or worker.may_return]
-    obstacles = [worker.find_obstacle(stream) for worker in available]
+    obstacles = [worker.find_lasting_obstacle(stream) for worker in available]
     if None in obstacles:
         return None
-    is_too_long = any(worker.fingerprint == stream.fingerprint for worker in available)
-    if is_too_long and stream.generation.max_tokens is None:
+    alike = (w for w in available if w.fingerprint == binding.fingerprint and not w.is_changing)
+    if stream.output and stream.generation.max_tokens is None and any(alike):
         return Outcome(Reason.LENGTH)  # With no max_tokens, a full context is a normal end.
     causes = "; ".join(filter(None, obstacles))
     problem = f"The worker that began this reply is gone, and none can continue it: {causes}."
-    return Outcome(Reason.UNAVAILABLE, problem)
+    return Outcome(Reason.UNAVAILABLE, problem, would_recur=binding.is_replay)

@@ -65,7 +65,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         """Kernels with a thread for each of the cores, which use as many as they are granted."""
         kernels = cls(cores.num_cores)
         kernels.num_sharing = cores.num_workers
-        _native.share_cores(kernels._context, cores.board_fd, cores.num_workers, cores.place)
+        _native.share_cores(kernels._context, cores.board_fd, cores.num_places, cores.place)
         return kernels
 
     def claim_cores(self, weight: float) -> None:

@@ -15,8 +15,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.host import Neighbours, available_memory, total_memory
-from baton.launch.console import start_logging
+from baton.launch.logs import start_logging
 from baton.launch.ray.memory import Node
+from baton.server.restart import Start
 from baton.settings import Settings
 from baton.system import raise_file_limit
 from baton.transport.listener import bind_or_any, url_of
@@ -71,15 +72,16 @@ class WorkerActor:
         values: dict[str, Any],
         place: PlacementGroup,
         neighbours: Neighbours,
+        start: Start,
     ) -> str:
         """Run the worker, and return a sentence that says why it ended."""
         if self._sock is None:
             return f"{id} was restarted before it began."
         self._is_spent = True
-        start_logging(id)
+        start_logging(id, values["log_level"], values["log_format"])
         raise_file_limit()
         try:
-            work = _work(id, role, Settings(**values), self._sock, place, neighbours)
+            work = _work(id, role, Settings(**values), self._sock, place, neighbours, start)
             uvloop.new_event_loop().run_until_complete(work)
         except SetupError as error:
             return str(error)
@@ -124,11 +126,14 @@ async def _work(
     sock: socket.socket,
     place: PlacementGroup,
     neighbours: Neighbours,
+    start: Start,
 ) -> None:
     from baton.server.front_end import run_until_stopped
     from baton.server.worker import open_worker
 
     ranks = RayRanks(sock.getsockname()[0], place)
-    opening = open_worker(id, role, settings, sock, [], lambda fraction: None, ranks, neighbours)
+    opening = open_worker(
+        id, role, settings, sock, [], lambda fraction: None, ranks, neighbours, start=start
+    )
     async with opening as drivers:
         await run_until_stopped(drivers, settings)

@@ -17,28 +17,48 @@ log = logging.getLogger(__name__)
 _QUIET_WAIT_S = 5.0
 
 
-async def place_workers(specs: list[WorkerSpec], timeout_s: float) -> list[RaySupervisor]:
-    for settings in (spec.settings for spec in specs):
-        if ":" in settings.device:
-            raise SetupError(f"Ray chooses the GPUs: use --device cuda, not {settings.device}.")
-    _connect()
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
-    has_gpus = any(node.get("GPU") for node in nodes)
-    default_threads = share_cores(cores, sum(spec.settings.num_ranks for spec in specs))
-    supervisors, places, memory = [], [], ClusterMemory()
-    for spec in specs:
+class RayPlacement:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._memory = ClusterMemory()
+        self._default_threads = 0  # Workers that are added later get the same number.
+
+    async def place(self, specs: list[WorkerSpec], running: list[str]) -> list[RaySupervisor]:
+        for settings in (spec.settings for spec in specs):
+            if ":" in settings.device:
+                raise SetupError(f"Ray chooses the GPUs: use --device cuda, not {settings.device}.")
+        if not self._default_threads:
+            _connect()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
+        has_gpus = any(node.get("GPU") for node in nodes)
+        num_ranks = sum(spec.settings.num_ranks for spec in specs)
+        self._default_threads = self._default_threads or share_cores(cores, num_ranks)
+        supervisors = [self._reserve(spec, has_gpus=has_gpus) for spec in specs]
+        try:
+            await _await_places(supervisors, self._timeout_s)
+        except SetupError:
+            for supervisor in supervisors:
+                supervisor.terminate()
+            raise
+        return supervisors
+
+    def _reserve(self, spec: WorkerSpec, *, has_gpus: bool) -> RaySupervisor:
         settings = spec.settings
         on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)
-        threads = settings.threads or (1 if on_gpu else default_threads)
+        threads = settings.threads or (1 if on_gpu else self._default_threads)
         own = {"device": "cuda" if on_gpu else "cpu", "threads": threads}
         bundle = {"CPU": float(threads)}
         if on_gpu:  # Given fractions, Ray could put two ranks on one card, which NCCL refuses.
             is_whole = settings.num_ranks == settings.num_members == 1
             bundle["GPU"] = 1 / settings.workers_per_device if is_whole else 1
-        places.append(placement_group([bundle] * settings.num_ranks, "PACK"))
+        place = placement_group([bundle] * settings.num_ranks, "PACK")
         placed = spec._replace(settings=settings.model_copy(update=own))
-        supervisors.append(RaySupervisor(placed, places[-1], memory))
+        return RaySupervisor(placed, place, self._memory)
+
+
+async def _await_places(supervisors: list[RaySupervisor], timeout_s: float) -> None:
+    places = [supervisor.place for supervisor in supervisors]
     ready = [asyncio.ensure_future(place.ready()) for place in places]
     for wait_s in (min(_QUIET_WAIT_S, timeout_s), max(timeout_s - _QUIET_WAIT_S, 0)):
         await asyncio.wait(ready, timeout=wait_s)
@@ -49,7 +69,7 @@ async def place_workers(specs: list[WorkerSpec], timeout_s: float) -> list[RaySu
         ]
         if not unplaced:
             await _start_actors(supervisors, timeout_s)
-            return supervisors
+            return
         log.warning(f"Waiting for Ray to find room for {', '.join(unplaced)}.")
     raise SetupError(
         f"Ray found no room for {', '.join(unplaced)} in {timeout_s:g} s (--queue-timeout). "

@@ -22,7 +22,7 @@ class RaySupervisor(Supervisor):
         self.role = spec.role
         self.member = spec.member
         self._settings = spec.settings
-        self._place = place
+        self.place = place
         self._memory = memory
         self._actor = start_actor(WorkerActor, place, 0, max_restarts=-1)
         self._preferred_port = spec.preferred_port
@@ -37,14 +37,16 @@ class RaySupervisor(Supervisor):
         bind = self._actor.bind.options(max_task_retries=-1)
         try:
             self.url, self._pid = await bind.remote(self._preferred_port)
-            self._memory.place(self.id, self._settings, await measure_nodes(self._place))
+            self._memory.place(self.id, self._settings, await measure_nodes(self.place))
         except RayError as error:
             raise SetupError(f"Ray cannot start {self.id}: {_last_line(error)}") from error
 
     def spawn(self, member_urls: tuple[str, ...] = ()) -> None:
         values, self.spawned_at = self._memory.settings_for(self.id).model_dump(), time.monotonic()
         neighbours = Neighbours(member=self.member, member_urls=member_urls)
-        self._served = self._actor.serve.remote(self.id, self.role, values, self._place, neighbours)
+        self._served = self._actor.serve.remote(
+            self.id, self.role, values, self.place, neighbours, self.start
+        )
         self._is_running, self._was_killed = True, False
 
     async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:
@@ -68,7 +70,7 @@ class RaySupervisor(Supervisor):
         if not self._is_gone:
             self._is_gone = True
             ray.kill(self._actor)
-            remove_placement_group(self._place)
+            remove_placement_group(self.place)
 
     def retire(self) -> None:
         self.terminate()
