@@ -11,12 +11,12 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from baton.core.engine.costs import Terms, expect_result, terms_of
+from baton.core.engine.costs import Terms, terms_of
 from baton.core.engine.request import Request
 from baton.core.protocol.events import EngineEvent
 from baton.core.protocol.pressure import Demand, Pressure
 from baton.core.protocol.state import Phase
-from baton.core.protocol.step import Slice
+from baton.core.protocol.step import Result, Slice, Token
 
 if TYPE_CHECKING:
     from baton.core.engine.engine import Engine
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _LASTING_WINDOWS = 8
 _SAMPLES_PER_WINDOW = 16
 _LONE_ROW = Terms(1, 1, 1, 1)
+_SAMPLED, _UNSAMPLED = Result((Token(0),)), Result()
 
 
 def window_for(peer_timeout_s: float) -> float:
@@ -43,12 +44,13 @@ class Gauge:
 
     def note(self, event: EngineEvent) -> None:
         """The engine is about to handle this event, so it is still as the last one left it."""
-        now = self._engine.context.now
+        now, interval_s = self._engine.context.now, self.window_s / _SAMPLES_PER_WINDOW
         if self._sampled_at is None:
             self._sampled_at = now
-        elif (windows := (now - self._sampled_at) / self.window_s) * _SAMPLES_PER_WINDOW >= 1:
-            self._sampled_at = now
-            self._sample(windows)
+        elif (num_due := (now - self._sampled_at) // interval_s) > 0:
+            # Samples keep to a grid. Timed from events, they would miss the ends of busy spells.
+            self._sampled_at += num_due * interval_s
+            self._sample(num_due / _SAMPLES_PER_WINDOW)
 
     def read(self) -> Pressure:
         """A worker sends a heartbeat as soon as its role changes, so the change is seen here."""
@@ -121,7 +123,9 @@ class Gauge:
         return fill
 
     def _predict(self, slices: Sequence[Slice]) -> float:
-        return self._engine.costs.predict(terms_of(slices, map(expect_result, slices)))
+        """Drafts are left out, since they take only time that is to spare."""
+        results = [_SAMPLED if s.samples else _UNSAMPLED for s in slices]
+        return self._engine.costs.predict(terms_of(slices, results))
 
 
 def _discount(step_s: float, fixed_s: float, fill: float) -> float:

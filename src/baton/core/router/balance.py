@@ -48,7 +48,7 @@ from baton.core.router.streams import Streams
 _MARGIN = 0.85  # "Clearly less" is at most this share,
 _WIDE_MARGIN = 0.5  # and "far less" at most this.
 _EBBING = 0.95  # Work ebbs if its recent average is below this share of its lasting one,
-_SURGE = 0.5  # and surges if it is this many workers above it.
+_SURGE = 1.0  # and surges if it is this many workers above it, which one request never is.
 _BUSY = 0.5  # Without a queue, a role that is less utilized gets no worker.
 _NOTICEABLE = 0.05  # of a worker; less work than this is no reason for anything
 _HANDOFFS_PER_PREFILL = 2  # A busy prefill worker computes one prompt, and has the next at hand.
@@ -57,6 +57,7 @@ _HANDOFFS_PER_PREFILL = 2  # A busy prefill worker computes one prompt, and has 
 _LOOK_EVERY = 0.25
 _WAIT_TO_GO_ON = 0.5  # By then, each worker has sent a new heartbeat.
 _WAIT_TO_REVERSE = 4
+_WAIT_TO_REPEAT = 2  # a command that a worker has not followed
 
 _OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 
@@ -110,8 +111,7 @@ class Balancer:
         self._given_at = dict.fromkeys(_OTHER, -math.inf)  # when a worker last got each role
         self._next_look_at = -math.inf
         self._has_seen_decoder = False
-        self._rescuer: Worker | None = None  # It has been told to become the only decode worker,
-        self._rescue_again_at = -math.inf  # and has until then to do so.
+        self._told: dict[str, tuple[Role, float]] = {}  # by URL: a role not yet confirmed, and when
 
     def check(self, event: RouterEvent) -> None:
         """The router has handled this event."""
@@ -123,32 +123,48 @@ class Balancer:
                 self._balance()
             case OpenStream():
                 self._balance()  # Heartbeats may come in waves, and a look may miss most of one.
-            case Operate(command=SetRole(role=role)):
-                self._note_switch(role)  # The worker's own word of it is still to come.
+            case Operate(command=SetRole(role=role), url=url):
+                self._expect([w for w in self._workers.values() if url in (None, w.url)], role)
             case LinkDown() | RemoveWorker() | Tick():
                 self._ensure_decoder()
 
     def _note_switch(self, role: Role, age_s: float = 0.0) -> None:
         self._given_at[role] = max(self._given_at[role], self._context.now - age_s)
 
+    def _expect(self, workers: list[Worker], role: Role) -> None:
+        self._note_switch(role)
+        self._told |= {worker.url: (role, self._context.now) for worker in workers}
+
+    def _find_expected(self) -> set[Role]:
+        """The roles that workers were told to take, and that their heartbeats have yet to show."""
+        self._told = {
+            url: (role, told_at)
+            for url, (role, told_at) in self._told.items()
+            if (worker := self._workers.get(url))
+            and _is_serving(worker)
+            and worker.role != role
+            and self._context.now - told_at < _WAIT_TO_REPEAT * _pressure(worker).window_s
+        }
+        return {role for role, _ in self._told.values()}
+
+    def _give(self, group: list[Worker], role: Role, reason: str) -> None:
+        self._expect(group, role)
+        self._switch(group[0], role, reason)
+
     def _ensure_decoder(self) -> None:
         """If no decode worker takes work, a prefill worker becomes one."""
-        workers, now = self._workers.values(), self._context.now
+        workers, expected = self._workers.values(), self._find_expected()
         if any(worker.role == "decode" and worker.takes_work for worker in workers):
-            self._has_seen_decoder, self._rescuer = True, None
+            self._has_seen_decoder = True
             return
-        if not self._has_seen_decoder and any(map(_is_coming, workers)):
-            return
-        if self._rescuer and self._rescuer.status == "serving" and now < self._rescue_again_at:
+        if "decode" in expected or (not self._has_seen_decoder and any(map(_is_coming, workers))):
             return
         if group := next(self._find_movable("decode"), None):
-            self._rescuer, self._rescue_again_at = group[0], now + _pressure(group[0]).window_s
-            self._note_switch("decode")
-            self._switch(group[0], "decode", "no decode worker is available")
+            self._give(group, "decode", "no decode worker is available")
 
     def _balance(self) -> None:
         workers, now = self._workers.values(), self._context.now
-        if now < self._next_look_at:
+        if now < self._next_look_at or self._find_expected():
             return
         serving = [worker for worker in workers if _is_serving(worker)]
         if all(worker.role != "decode" for worker in serving) or any(map(_is_unheard, workers)):
@@ -184,8 +200,7 @@ class Balancer:
             if not evidence.calls_for_more(size, num_left):
                 return
             num_moved += len(group)
-            self._note_switch(role)
-            self._switch(group[0], role, reason)
+            self._give(group, role, reason)
 
     def _find_movable(self, role: Role) -> Iterator[list[Worker]]:
         """The workers that could take the role, by groups, in an order that all gateways share.
@@ -203,14 +218,12 @@ class Balancer:
 
 
 def _add_up(demands: list[Demand], role: Role, decoders: list[Limits]) -> _Needs:
-    """Decode also needs the load slots and the memory for the handoffs that keep prefill busy."""
+    """Decode also needs memory for the prompts under way, and load slots to keep prefill busy."""
+    pool_tokens = fmean(limits.num_blocks * limits.block_size for limits in decoders)
+    num_slots = fmean(limits.max_inflight_loads for limits in decoders)
     prefill = sum(demand.prefill for demand in demands)
-    prompt_tokens = sum(demand.prompt_tokens for demand in demands)
-    for_handoffs = _HANDOFFS_PER_PREFILL * max(
-        prefill / fmean(limits.max_inflight_loads for limits in decoders),
-        prompt_tokens / fmean(limits.num_blocks * limits.block_size for limits in decoders),
-    )
-    decode = max(sum(demand.decode for demand in demands), for_handoffs)
+    decode = sum(demand.decode + demand.prompt_tokens / pool_tokens for demand in demands)
+    decode = max(decode, prefill * _HANDOFFS_PER_PREFILL / num_slots)
     return _Needs(prefill, decode) if role == "prefill" else _Needs(decode, prefill)
 
 
