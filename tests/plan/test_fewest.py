@@ -63,6 +63,13 @@ def test_the_search_gets_from_any_guess_to_the_fewest(
     assert found.best == best and len(set(tried)) == len(tried) < 100
 
 
+def test_a_long_load_starts_from_the_answer_for_its_busiest_stretch(profile, monkeypatch):
+    monkeypatch.setattr(fewest, "_LEAST_PILOT_EFFORT", 1)
+    monkeypatch.setattr(fewest, "guess_workers", lambda question: (3, 1))
+    search = finder(ask(profile, [Shape(4)] * 450, ttft=100))
+    assert search.find_fewest().best_figures.completed == 450 and list(search.rounds) == [1]
+
+
 def test_a_target_below_an_idle_workers_latency_is_impossible(profile):
     question = ask(profile, [Shape(104)] * 8 + [Shape(1004)] * 2, ttft=150, itl=50)
     assert explain_impossible(question, 0.8, 1) is None

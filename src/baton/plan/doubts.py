@@ -128,7 +128,8 @@ def _describe_count(answer: Answer) -> list[str]:
             outcome = "falls behind" if figures.falls_behind else f"serves {percent(figures.share)}"
         lines.append(f"One worker fewer {verdict}: its best split, {fewer.best}, {outcome}.")
     if reserve := answer.sampling_reserve:
-        lines.append(f"To allow for sampling error, {_describe_reserve(reserve, best)}.")
+        hint = " A longer load narrows that error." * (reserve.split is None)
+        lines.append(f"To allow for sampling error, {_describe_reserve(reserve, best)}.{hint}")
     if reserve := answer.cost_reserve:
         slower = f"If all steps are {100 * answer.cost_error:.3g}% slower"
         lines.append(f"{slower}, {_describe_reserve(reserve, best)}.")

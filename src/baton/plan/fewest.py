@@ -10,13 +10,15 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from baton.plan.demand import guess_workers
+from baton.plan.demand import explain_impossible, guess_workers
 from baton.plan.estimate import Estimate
 from baton.plan.rounds import Round, play
 from baton.plan.sensitivity import scale_costs
+from baton.plan.stretch import cut_stretch, effort_of
 from baton.plan.trial import Question, Split
 
 _HEADROOM = 1.25  # over the bare work, for the first guess
+_LEAST_PILOT_EFFORT, _RUNS_OF_A_PILOT = 600, 20
 _RESERVES = (1.1, 1.25, 1.5)  # the counts to try for a margin, as factors
 
 
@@ -29,7 +31,7 @@ class Reserve:
 
 
 class WorkerSearch:
-    """Every run is on the whole load. `rounds` holds the results for each count that was tried."""
+    """`rounds` holds the results on the whole load, for each count that was tried."""
 
     def __init__(
         self,
@@ -37,7 +39,7 @@ class WorkerSearch:
         share: float,
         max_workers: int,
         num_processes: int | None,
-        on_result: Callable[[Split, Estimate], None],
+        on_result: Callable[[Split, Estimate], None] = lambda split, figures: None,
         *,
         is_exhaustive: bool = False,
     ) -> None:
@@ -51,9 +53,7 @@ class WorkerSearch:
 
     def find_fewest(self) -> Round | None:
         """The splits of the fewest workers that serve the load. None if the most allowed do not."""
-        prompts, output = guess_workers(self._question)
-        shape = prompts / (prompts + output)
-        guess = min(math.ceil(_HEADROOM * (prompts + output)), self._max_workers)
+        guess, shape = self._guess()
         count = self._bisect(shape, guess, max(1, guess // 4))
         while count > 1:
             fewer = self._climb(count - 1, shape, until_served=True)
@@ -81,6 +81,23 @@ class WorkerSearch:
             return play(slower, [split], self._num_processes)[split].serves(self._share)
 
         return self._find_reserve(found, (1, 1 + error, (1 + error) ** 2, 2 + 2 * error), is_enough)
+
+    def _guess(self) -> tuple[int, float]:
+        """A count and a share of prefill. For a long load, its busiest stretch is searched first.
+
+        That whole search takes about as long as one or two runs that a poor guess would waste.
+        """
+        effort = max(_LEAST_PILOT_EFFORT, effort_of(self._question) / _RUNS_OF_A_PILOT)
+        stretch = cut_stretch(self._question, effort)
+        if stretch and 4 * effort_of(stretch) < effort_of(self._question):
+            pilot = WorkerSearch(stretch, self._share, self._max_workers, self._num_processes)
+            if not explain_impossible(stretch, self._share, self._num_processes) and (
+                found := pilot.find_fewest()
+            ):
+                return sum(found.best), _shape_of(found.best)
+        prompts, output = guess_workers(self._question)
+        count = min(math.ceil(_HEADROOM * (prompts + output)), self._max_workers)
+        return count, prompts / (prompts + output)
 
     def _find_reserve(
         self, found: Split, factors: Iterable[float], is_enough: Callable[[Split], bool]
