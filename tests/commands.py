@@ -56,6 +56,7 @@ class Command:
                 with suppress(psutil.NoSuchProcess):
                     process.send_signal(signal.SIGKILL)
         self.process.wait()
+        self.last_output = self.output
         self._folder.cleanup()
 
     @property

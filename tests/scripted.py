@@ -8,7 +8,7 @@ from baton.core.protocol.events import Log, Send
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Labels
 from baton.sim.model import PLAIN
-from baton.sim.scenario import FAULTS, LONG_S, Scenario, WorkerTraits, make_generation
+from baton.sim.scenario import FAULTS, FLEET_FAULTS, LONG_S, Scenario, WorkerTraits, make_generation
 from baton.sim.simulation import Simulation
 
 LIMITS = Limits(
@@ -55,7 +55,9 @@ class Script(Simulation):
             homes=(None,) * gateways,
             supervised=supervised,
             model=model,
-            troubles=((0, faulty if faulty in FAULTS else "crash"),) if faulty else (),
+            troubles=((0, faulty if faulty in FAULTS + FLEET_FAULTS else "crash"),)
+            if faulty
+            else (),
         )
         super().__init__(scenario, traced=True)
         self.gateway = self.cluster.gateways[0]

@@ -9,10 +9,10 @@ from baton.sim.scenario import draw_scenario
 from baton.sim.simulation import simulate
 
 
-def assert_caught(pattern, needs=lambda worker: True):
-    """`needs` passes over the seeds that have no worker in which the fault could show."""
-    seen = set()
-    for seed in islice((n for n in count() if any(map(needs, draw_scenario(n).workers))), 300):
+def assert_caught(pattern, needs=lambda worker: True, where=lambda scenario: True):
+    """`needs` and `where` pass over the seeds in which the fault could not show."""
+    seen, scenarios = set(), map(draw_scenario, count())
+    for seed in islice((s.seed for s in scenarios if where(s) and any(map(needs, s.workers))), 300):
         if violation := simulate(seed).violation:
             if re.search(pattern, violation):
                 return

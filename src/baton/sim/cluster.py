@@ -168,7 +168,8 @@ class Cluster:
         self, dead: WorkerProcess, spec: WorkerTraits, *, is_reload: bool
     ) -> tuple[Version, Update | None]:
         """The weights that the next process gets, and the update that it has failed to load."""
-        for mate in (self.workers[name] for name in spec.group):
+        is_own_choice = is_reload and not self.scenario.supervised
+        for mate in (self.workers[name] for name in spec.group if not is_own_choice):
             if mate.is_alive and mate.hello.version and not mate.engine.lockstep.is_formed:
                 return mate.hello.version, None  # A group is restarted as one unit.
         assert dead.hello.version is not None

@@ -41,8 +41,11 @@ class FleetTroubles(Troubles):
 
     def roll(self) -> None:
         """The checkpoint may be good, bad, or fail only when it is loaded."""
-        gateway, id = self._cluster_gateway(), next(self._serials)
         weights = self._random.choice([0, 2, 2, 3, 3, None, UNLOADABLE])
+        self.update_weights(self._cluster_gateway(), weights)
+
+    def update_weights(self, gateway: Process, weights: int | None) -> None:
+        id = next(self._serials)
         path = f"update-{id}"
         self._cluster.disks.folders[path] = weights
 

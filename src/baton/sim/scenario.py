@@ -177,6 +177,7 @@ def _add_fleet(rng: random.Random, scenario: Scenario) -> Scenario:
         duration_s=duration_s,
         uses_dns=not supervised and rng.random() < 0.6,
         keeps_copies=rng.random() < 0.7,
+        auto_balance=rng.random() < 0.3,
     )
 
 
