@@ -2,9 +2,10 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BIOME := npx --yes --prefer-offline @biomejs/biome@2.6.12
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: setup serve test browser lint docs gpu-check
+.PHONY: setup serve test browser lint lint-js docs gpu-check
 
 setup: .venv/installed
 
@@ -31,11 +32,16 @@ browser: setup
 docs: setup
 	$(BIN)/python docs/generate.py
 
-lint: setup
+lint: setup lint-js
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# npx fetches Biome into npm's cache. `make lint-js ARGS=--write` formats the scripts.
+lint-js:
+	@command -v npx > /dev/null || { echo "The dashboard's lint needs Node.js and npm."; exit 1; }
+	$(BIOME) check --error-on-warnings $(ARGS)
 
 # This installs nothing, so that it runs on a machine without a network.
 gpu-check:

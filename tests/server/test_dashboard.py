@@ -1,16 +1,22 @@
 """The dashboard in a real browser, against real workers."""
 
+import asyncio
+import os
 import re
 import shutil
+import signal
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.client import completion, token_prompt
+from tests.commands import serve
+from tests.dictation import dictate
 from tests.server.test_expert_parallel import formed
 from tests.tiny import write_checkpoint
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+ONE_WORKER = ["--device", "cpu", "--num-prefill", 0]
 
 expect.set_options(timeout=60_000)  # The limit only turns a hang into a failure.
 
@@ -49,13 +55,24 @@ async def press(page, button, *, confirms=True):
         await (dialog.accept() if confirms else dialog.dismiss())
 
     page.once("dialog", answer)
-    await button.get_by_role("button", name=re.compile("^(Abort|Drain)$")).click()
+    await button.get_by_role("button", name=re.compile("^(Abort|Drain|Add decode)$")).click()
     return questions[0]
 
 
 async def give_key(page, key):
-    await page.fill("#key", key)
+    await page.locator("#key:visible").fill(key)
     await page.press("#key", "Enter")
+
+
+async def say(page, text):
+    await page.fill("#message", text)
+    await page.click("#send")
+
+
+def named(gateway, *names):
+    """Requests that stay open while the gateway is paused."""
+    body = completion(token_prompt(9), 2)
+    return [gateway.stream(body, headers={"X-Request-Id": name}) for name in names]
 
 
 async def test_it_shows_workers_charts_and_a_request_on_both_workers(servers, page):
@@ -84,17 +101,19 @@ async def test_a_stuck_request_shows_why_and_is_aborted_and_its_name_stays_text(
     await gateway.post("/pause_generation", {"mode": "in_place"})
     stream = gateway.stream(completion(token_prompt(40)), headers={"X-Request-Id": MARKUP})
     await page.goto(gateway.url)
-    stuck = row(page, "oldest", MARKUP)
+    stuck = row(page, "oldest").filter(has=page.get_by_title(MARKUP))
+    await expect(stuck.locator(".name")).to_have_text("<img src=x o…<b>bold</b>")
     await expect(stuck).to_contain_text("decode-0waiting0 / 40nothingthe pause to endqueue, in 10")
     await expect(page.locator("#health")).to_have_text("Generation is paused.")
     await stuck.locator(".name").click()
     await expect(page.locator("#timeline")).to_contain_text("open, 40 in")
+    await expect(page.locator("#timeline")).to_contain_text(f"X-Request-Id: {MARKUP}")
 
     await press(page, stuck, confirms=False)
     assert (await gateway.state())["gateway"]["streams"] == 1
     assert MARKUP in await press(page, stuck)
     assert (await stream.finished()).status == 499
-    await expect(row(page, "recent", MARKUP)).to_contain_text("abort")
+    await expect(row(page, "recent").filter(has=page.get_by_title(MARKUP))).to_contain_text("abort")
     await expect(page.locator("#oldest tr")).to_have_count(0)
     await expect(page.locator("#model")).to_have_text(MARKUP)
     assert await page.locator("img").count() == 1 and await page.title() == "Baton"
@@ -115,16 +134,17 @@ async def test_many_choices_hide_neither_other_requests_nor_the_prefill_worker(s
     await expect(page.locator(".lanes")).to_contain_text("prefill-0")
 
 
-async def test_the_chat_streams_stops_keeps_its_history_and_stays_text(servers, page):
+async def test_the_chat_streams_stops_keeps_its_history_and_stays_text(servers, page, monkeypatch):
+    dictate(monkeypatch, lambda prompt: MARKUP)
     gateway = await servers.cluster(max_model_len=300)
     await page.goto(gateway.url)
     await page.fill("#message", MARKUP)
     async with page.expect_request("**/v1/chat/completions"):
         await page.press("#message", "Enter")
-    await expect(page.locator("#messages .assistant")).not_to_be_empty()
+    await expect(page.locator("#messages .assistant")).to_have_text(MARKUP)
     await expect(page.locator("#send")).to_be_visible()
     await expect(page.locator("#messages .user")).to_have_text(MARKUP)
-    assert await page.locator("#messages p *").count() == 0
+    assert await page.locator("#messages .user *, #messages p *").count() == 0
 
     await page.fill("#message", "x" * 400)
     async with page.expect_request("**/v1/chat/completions") as second:
@@ -149,6 +169,7 @@ async def test_the_api_key_shows_and_only_the_admin_key_drains(servers, page):
     await expect(page.locator("#key-reason")).to_contain_text("needs the API key")
     assert "tiny" not in await page.content()
     await give_key(page, "wrong")
+    await expect(page.locator("#key-problem")).to_have_text("That key is wrong.")
     await give_key(page, "users")
     await expect(page.locator("#model")).to_have_text("tiny")
 
@@ -160,10 +181,214 @@ async def test_the_api_key_shows_and_only_the_admin_key_drains(servers, page):
     assert len(await gateway.workers()) == 2
 
     await press(page, row(page, "workers", "prefill-0"))
+    await give_key(page, "users")
+    await expect(page.locator("#key-problem")).to_contain_text("the API key, not the admin key")
     await give_key(page, "ädmin")
     await expect(page.locator("#notice")).to_have_text("prefill-0 is removed.")
     await expect(page.locator("#workers tr")).to_have_count(1)
     assert list(await gateway.workers()) == ["decode-0"]
+
+
+@pytest.mark.parametrize("keys", [{"api_key": "good"}, {"admin_key": "good"}], ids=["api", "admin"])
+async def test_a_wrong_key_is_called_wrong_and_replaces_no_good_one(servers, page, keys):
+    gateway = await servers.cluster(prefill=False, **keys)
+    await page.goto(gateway.url)
+    if "admin_key" in keys:  # The page then needs no key to show itself.
+        await page.click("#change-key")
+    await give_key(page, "good")
+    await page.click("#change-key")
+    await give_key(page, "wrong")
+    await expect(page.locator("#key-problem")).to_have_text("That key is wrong.")
+    await page.click("#cancel-key")
+    async with page.expect_request("**/dashboard/live") as poll:
+        pass
+    assert (await poll.value).headers["authorization"] == "Bearer good"
+
+
+async def test_the_drain_question_has_its_time_limit_and_counts_no_dead_worker(servers, page):
+    gateway = await servers.cluster(prefill=False, shutdown_timeout=47)
+    await gateway.post("/workers", {"url": servers.unused_url(), "role": "decode"})
+    await page.goto(gateway.url)
+    question = await press(page, row(page, "workers", "decode-0"), confirms=False)
+    assert "47 s to finish" in question and "only decode worker that is up" in question
+
+    await gateway.post("/workers", {"url": (await servers.worker("decode")).url})
+    await expect(row(page, "workers", "decode-1")).to_contain_text("serving")
+    question = await press(page, row(page, "workers", "decode-0"), confirms=False)
+    assert "nothing will be served" not in question
+
+
+async def test_a_list_that_is_cut_says_so_and_can_show_more(servers, page):
+    gateway = await servers.cluster(prefill=False)
+    await gateway.post("/pause_generation")
+    streams = named(gateway, *"abcdefghijk")
+    await page.goto(gateway.url)
+    await expect(page.locator("#oldest-note")).to_have_text("8 of 11 are shown")
+    await page.click("#more")
+    await expect(page.locator("#oldest tr")).to_have_count(11)
+    await expect(page.locator("#oldest-note")).to_be_empty()
+    await page.click("#more")
+    await gateway.post("/continue_generation")
+    for stream in streams:
+        await stream.finished()
+    await expect(page.locator("#recent-note")).to_contain_text("the newest 8 of the 11")
+
+
+async def test_long_names_show_where_they_differ(servers, page):
+    gateway = await servers.cluster(prefill=False)
+    await gateway.post("/pause_generation")
+    stem = "nightly-evaluation-of-the-summaries"
+    names = [f"{stem}-{end}" for end in ("17", "18", f"41-{stem}", f"42-{stem}")]
+    streams = named(gateway, *names)
+    await page.goto(gateway.url)
+    for name, part in zip(names, ("-17", "-18", "-41-", "-42-"), strict=True):
+        button = page.get_by_title(f"Show the timeline of {name}", exact=True)
+        await expect(button).to_contain_text(part)
+        assert await button.evaluate("one => one.scrollWidth <= one.clientWidth")
+    for stream in streams:
+        await stream.leave()
+
+
+@pytest.mark.parametrize("width", [1024, 390])
+async def test_abort_and_drain_are_on_a_narrow_screen(servers, page, width):
+    gateway = await servers.cluster()
+    await gateway.post("/pause_generation")
+    (stream,) = named(gateway, "a-long-name-" * 20)
+    await page.set_viewport_size({"width": width, "height": 2400})
+    await page.goto(gateway.url)
+    for name in ("Abort", "Drain"):
+        await expect(page.get_by_role("button", name=name).first).to_be_in_viewport(ratio=1)
+    too_wide = "all => all.filter((one) => one.scrollWidth > one.clientWidth).length"
+    assert await page.locator("html, section").evaluate_all(too_wide) == 0
+    await stream.leave()
+
+
+async def test_the_timeline_keeps_no_error_after_the_gateway_restarts(servers, page):
+    worker = await servers.worker("decode")
+    old, new = await servers.gateway(worker), await servers.gateway(worker)
+    await old.post("/pause_generation")
+    (stream,) = named(old, "early")
+    await page.goto(old.url)
+    await row(page, "oldest", "early").locator(".name").click()
+    await expect(page.locator("#timeline")).to_contain_text("open, 9 in")
+
+    # From here on, the page's address is answered by a gateway that remembers nothing.
+    async def to_new(route):
+        await route.continue_(url=route.request.url.replace(old.url, new.url))
+
+    await page.route("**/*", to_new)
+    await expect(page.locator("#notice")).to_contain_text("no longer remembers")
+    await expect(page.locator("#timeline")).to_be_empty()
+    await stream.leave()
+    await new.post("/continue_generation")
+    reply = await new.post("/v1/completions", completion(token_prompt(9)))
+    await expect(page.locator("#timeline")).to_contain_text(reply["id"])
+
+
+async def test_the_chat_formats_the_models_markdown_and_loads_nothing(servers, page, monkeypatch):
+    url = "http://127.0.0.1:1/a"
+    reply = f"# Hi\n\n2. **b** `<i>`\n\n```\n<p>\n```\n[x](javascript:f()) ![y]({url}) [z]()"
+    prompts = dictate(monkeypatch, lambda prompt: reply)
+    gateway = await servers.cluster(prefill=False)
+    await page.goto(gateway.url)
+    await say(page, "**mine**")
+    bubble = page.locator("#messages .assistant")
+    await expect(bubble.locator("p")).to_have_text("[x](javascript:f()) y z")
+    assert await bubble.inner_html() == (
+        '<h1>Hi</h1><ol start="2"><li><strong>b</strong> <code>&lt;i&gt;</code></li></ol>'
+        "<pre>&lt;p&gt;\n</pre><p>[x](javascript:f()) "
+        f'<a href="{url}" title="{url}" target="_blank" rel="noreferrer">y</a> <span>z</span></p>'
+    )
+    assert await page.locator("#messages .user").inner_html() == "**mine**"
+
+    await say(page, "Again")
+    await expect(bubble.nth(1)).to_contain_text("Hi")
+    assert reply in prompts[1]  # The model gets its own text back, and not what the page shows.
+
+
+async def test_a_reply_that_the_parser_refuses_is_shown_as_it_is(servers, page, monkeypatch):
+    reply = ">" * 40 + " **deep**"
+    dictate(monkeypatch, lambda prompt: reply)
+    gateway = await servers.cluster(prefill=False)
+    await page.goto(gateway.url)
+    await say(page, "Hello")
+    await expect(page.locator("#messages .assistant")).to_have_text(reply)
+
+
+async def test_a_drain_is_undone(servers, page):
+    gateway = await servers.cluster(prefill=False, shutdown_timeout=600)
+    await gateway.post("/pause_generation")
+    (stream,) = named(gateway, "keeps-it-draining")
+    await page.goto(gateway.url)
+    await expect(row(page, "oldest", "decode-0")).to_be_visible()
+    await expect(page.locator("#add")).to_be_hidden()  # This gateway starts no processes.
+    await press(page, row(page, "workers", "decode-0"))
+    await row(page, "workers", "draining").get_by_role("button", name="Undo drain").click()
+    await expect(row(page, "workers", "decode-0")).to_contain_text("paused")
+    await gateway.post("/continue_generation")
+    assert (await stream.finished()).ending == "length"
+
+
+async def test_mixed_weights_are_a_warning_that_names_each_version(servers, page, tmp_path):
+    other = write_checkpoint(tmp_path, seed=1, max_position_embeddings=16384)
+    gateway = await servers.cluster(prefill=False)
+    await page.goto(gateway.url)
+    await expect(page.locator("#version")).to_contain_text("fp_")
+    await expect(page.locator("#weights")).to_be_hidden()
+    await gateway.post("/workers", {"url": (await servers.worker("decode", model=str(other))).url})
+    await expect(page.locator("#health")).to_have_text("Serving, with mixed weights")
+    for id, worker in (await gateway.workers()).items():
+        await expect(page.locator("#weights")).to_contain_text(worker["version"])
+        await expect(row(page, "workers", id).get_by_title(worker["version"])).to_be_visible()
+    await expect(page.locator("#workers tr:has(code.bad) b")).to_have_text("decode-1")
+
+
+async def hold_a_request(gateway):
+    """A stream that has begun, on a cluster that is paused."""
+    body = completion(token_prompt(9), 16_000)
+    stream = await gateway.stream(body, headers={"X-Request-Id": "held"}).started()
+    await gateway.post("/pause_generation", {"mode": "in_place"})
+    return stream
+
+
+async def test_a_crash_leaves_an_event_a_mark_and_the_dead_workers_lane(tiny_model, page):
+    async with serve(tiny_model, *ONE_WORKER) as (_, gateway):
+        stream = await hold_a_request(gateway)
+        await page.goto(gateway.url)
+        os.kill((await gateway.workers())["decode-0"]["pid"], signal.SIGKILL)
+        await expect(row(page, "events", "decode-0").locator(".warn, .bad").first).to_be_visible()
+        await expect(row(page, "workers", "decode-0")).to_contain_text("1 restart")
+        await expect(row(page, "oldest", "held")).to_contain_text("resumed")
+        await stream.leave()
+        await expect(row(page, "recent", "held")).to_contain_text("resumed")
+        await expect(page.locator(".lanes")).to_contain_text("gatewaydecode-0 (lost)decode-0")
+        await expect(page.locator(".lane .lost-attempt")).to_be_visible()
+
+
+async def test_a_drained_worker_is_started_again_and_another_is_added(tiny_model, page):
+    async with serve(tiny_model, *ONE_WORKER) as (_, gateway):
+        await page.goto(gateway.url)
+        await press(page, row(page, "workers", "decode-0"))
+        await row(page, "workers", "stopped").get_by_role("button", name="Start").click()
+        await press(page, page.locator("#add"))
+        await expect(row(page, "workers", "decode", "serving")).to_have_count(2)
+        await expect(page.locator("#workers tr")).to_have_count(2)
+
+
+async def test_a_roll_shows_how_far_it_has_come(tiny_model, page, tmp_path):
+    new = write_checkpoint(tmp_path, seed=1, max_position_embeddings=16384)
+    async with serve(tiny_model, *ONE_WORKER) as (_, gateway):
+        stream = await hold_a_request(gateway)  # The worker reloads only when it has ended.
+        await page.goto(gateway.url)
+        body = {"model_path": str(new)}
+        roll = asyncio.create_task(gateway.post("/update_weights_from_disk", body))
+        await expect(page.locator("#weights")).to_contain_text("0 of 1 workers have it")
+        await expect(row(page, "workers", "decode-0")).to_contain_text("reloading")
+        await stream.leave()
+        await roll
+        await expect(page.locator("#weights")).to_be_hidden()
+        version = (await gateway.workers())["decode-0"]["version"]
+        await expect(page.locator("#version")).to_have_text(version)
 
 
 async def test_draining_a_member_warns_of_its_whole_group(servers, page, tmp_path):

@@ -8,10 +8,12 @@ from aiohttp import web
 from baton.core.protocol.messages import Inspect
 from baton.server.activity import INTERVAL_S, Activity
 from baton.server.http import json_response
+from baton.server.markdown_routes import MarkdownRoutes
 from baton.server.router_shell import RouterShell
 from baton.server.state_routes import gather_state
 
 _NUM_LISTED = 8
+_NUM_LISTED_WITH_MORE = 64
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     # The page holds a key, so it may run, load and reach nothing but the gateway's own.
@@ -42,7 +44,7 @@ class DashboardRoutes:
 
     @property
     def routes(self) -> list[web.RouteDef]:
-        return [web.get("/dashboard/live", self.live)]
+        return [web.get("/dashboard/live", self.live), *MarkdownRoutes().routes]
 
     async def file(self, request: web.Request) -> web.Response:
         file = self._files[request.path]
@@ -51,12 +53,12 @@ class DashboardRoutes:
 
     async def live(self, request: web.Request) -> web.Response:
         """Unlike /state it audits nothing, since every open page asks once a second."""
-        state = await gather_state(self._shell, Inspect(num_requests=_NUM_LISTED))
-        resumed = Counter[str]()
+        num_listed = _NUM_LISTED_WITH_MORE if "more" in request.query else _NUM_LISTED
+        state = await gather_state(self._shell, Inspect(num_requests=num_listed))
+        resumes = Counter[str]()  # for each open request
         for stream in self._shell.router.streams.by_id.values():
-            if stream.num_resumes:
-                resumed[stream.generation.labels.response_id] += stream.num_resumes
-        state["gateway"]["resumed"] = dict(resumed)
+            resumes[stream.generation.labels.response_id] += stream.num_resumes
+        state["gateway"]["resumed"] = {id: count for id, count in resumes.items() if count}
         return json_response(
             state
             | {
@@ -64,7 +66,8 @@ class DashboardRoutes:
                 "problem": self._shell.router.problem,
                 "history": {"interval_s": INTERVAL_S, "intervals": self._activity.history()},
                 "recent": self._activity.newest(_NUM_LISTED),
-                "num_listed": _NUM_LISTED,
+                "num_listed": num_listed,
+                "num_open": len(resumes),
                 "num_recent": self._activity.num_ended,
                 "events": list(self._shell.events),
                 "shutdown_timeout_s": self._shutdown_timeout_s,

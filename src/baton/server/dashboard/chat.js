@@ -2,6 +2,7 @@
 
 import { byId, element } from "./dom.js";
 import { call } from "./gateway.js";
+import { Markdown } from "./markdown.js";
 
 const [log, input, form] = [byId("messages"), byId("message"), byId("send").form];
 let messages = [];
@@ -14,19 +15,20 @@ form.onsubmit = async (event) => {
   input.value = "";
   setReplying(new AbortController());
   const turn = [...messages, { role: "user", content }];
-  const [question, thought, reply] = [say("user", content), say("faint"), say("assistant")];
+  const [question, thought] = [say("user plain", content), say("faint plain")];
+  const reply = new Markdown(say("assistant"), keepAtEnd);
   try {
     for await (const { delta, finish_reason: reason } of generate(turn, replying.signal)) {
-      extend(thought, delta.reasoning_content);
-      extend(reply, delta.content);
+      if (delta.reasoning_content) keepAtEnd(() => thought.append(delta.reasoning_content));
+      reply.append(delta.content);
       if (reason === "abort") say("warn", "An operator aborted the request.");
       if (reason === "length") say("warn", "The context is full. Clear the chat to go on.");
     }
   } catch (error) {
     if (error.name !== "AbortError") say("bad", error.message);
   }
-  if (question.isConnected && reply.textContent) {
-    messages = [...turn, { role: "assistant", content: reply.textContent }];
+  if (question.isConnected && reply.text) {
+    messages = [...turn, { role: "assistant", content: reply.text }];
   } else if (question.isConnected) {
     input.value ||= content; // to try again
   }
@@ -54,9 +56,10 @@ async function* generate(turn, signal) {
   for (let rest = ""; ; ) {
     const { value, done } = await reader.read();
     if (done) throw new Error("The connection broke during the reply.");
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      const data = line.slice("data: ".length);
       if (data === "[DONE]") return;
       const { error, choices } = JSON.parse(data);
       if (error) throw new Error(error.message);
@@ -66,14 +69,15 @@ async function* generate(turn, signal) {
 }
 
 function say(className, text) {
-  const bubble = log.appendChild(element("p", { className }, text));
+  const bubble = log.appendChild(element("div", { className }, text));
   log.scrollTop = log.scrollHeight;
   return bubble;
 }
 
-function extend(bubble, text) {
+// The log follows the reply, unless the user has scrolled up.
+function keepAtEnd(change) {
   const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 20;
-  if (text) bubble.append(text);
+  change();
   if (isAtEnd) log.scrollTop = log.scrollHeight;
 }
 

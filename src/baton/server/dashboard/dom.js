@@ -1,5 +1,7 @@
 // Builds the page's elements. Strings only ever become text nodes, so nobody's text is markup.
 
+const NOTICE_MS = 8000;
+
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, properties, ...children) {
@@ -21,18 +23,43 @@ export function update(parent, children) {
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
-// `rows` maps a key to its cells. A row keeps its element for as long as it keeps its key.
+// Each of `rows` is a key and its cells. A row keeps its element for as long as it keeps its key.
 export function updateRows(body, rows) {
-  for (const row of [...body.rows]) if (!rows.has(row.dataset.key)) row.remove();
-  [...rows].forEach(([key, cells], index) => {
+  const byKey = new Map();
+  for (let [key, cells] of rows) {
+    while (byKey.has(key)) key += "+";
+    byKey.set(key, cells);
+  }
+  for (const row of [...body.rows]) if (!byKey.has(row.dataset.key)) row.remove();
+  const headings = [...(body.parentNode.tHead?.rows[0].cells ?? [])];
+  [...byKey].forEach(([key, cells], index) => {
     const row = [...body.rows].find((old) => old.dataset.key === key) ?? element("tr");
     row.dataset.key = key;
     if (body.rows[index] !== row) body.insertBefore(row, body.rows[index] ?? null);
-    update(row, cells.map((cell) => (cell?.tagName === "TD" ? cell : element("td", {}, cell))));
+    const built = cells.map((content, column) => cell(content, headings[column]));
+    update(row, built);
   });
 }
 
+// A narrow screen shows no headings, so each cell carries its own as a label.
+function cell(content, heading) {
+  if (content?.tagName === "TD") return content;
+  const built = element("td", {}, content);
+  built.dataset.label = heading?.firstChild?.textContent.trim() ?? "";
+  return built;
+}
+
+let noticeTimer;
+
+export function notify(kind, textContent) {
+  Object.assign(byId("notice"), { className: `banner ${kind}`, textContent, hidden: false });
+  clearTimeout(noticeTimer);
+  noticeTimer = setTimeout(() => (byId("notice").hidden = true), NOTICE_MS);
+}
+
 export const count = (value) => Math.round(value).toLocaleString("en");
+
+export const several = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export function duration(seconds) {
   if (seconds == null) return "-";

@@ -1,27 +1,45 @@
 // The tables of the oldest open requests, and of those that have just ended.
 
-import { byId, count, duration, element, span, updateRows } from "./dom.js";
+import { byId, count, duration, element, several, span, update, updateRows } from "./dom.js";
 import { operate } from "./gateway.js";
+import { shorten } from "./names.js";
 import { choose } from "./timeline.js";
 
 const DEADLINES = { queue: "queue", kv: "KV", request: "request", silence: "peer" };
 
+const more = byId("more");
+
+export const wantsMore = () => more.ariaExpanded === "true";
+
+more.onclick = () => {
+  more.ariaExpanded = String(!wantsMore());
+  more.textContent = wantsMore() ? "Show fewer" : "Show more";
+};
+
 // A request in a handoff has a row for each of its two workers.
-export function showOldest({ workers, gateway, num_listed: numListed }) {
+export function showOldest({ workers, gateway, num_listed: numListed, num_open: numOpen }) {
   const ids = new Map(workers.map((worker) => [worker.url, worker.id]));
   const parts = [{ ...gateway, id: "gateway", url: "" }, ...workers].flatMap((place) =>
     (place.detail ?? []).map((request) => ({ ...request, place })),
   );
   parts.sort((a, b) => b.age_s - a.age_s);
-  const requests = [...Map.groupBy(parts, (part) => part.id).values()];
-  const listed = requests.flatMap((own) => own.sort(byPlace)).slice(0, numListed);
-  const rows = new Map();
-  for (const part of listed) {
-    let key = `${part.id} ${part.place.url}`;
-    while (rows.has(key)) key += "+"; // Its choices may be in several phases.
-    rows.set(key, openCells(part, ids));
+  const listed = [];
+  for (const own of Map.groupBy(parts, (part) => part.id).values()) {
+    if (listed.length && listed.length + own.length > numListed) break;
+    listed.push(...own.sort(byPlace));
   }
+  const rows = listed.map((part) => [
+    `${part.id} ${part.place.url}`,
+    [name(part, listed, gateway.resumed[part.id]), ...openCells(part, ids)],
+  ]);
   updateRows(byId("oldest"), rows);
+
+  // A request that has only just arrived is counted before any worker lists it.
+  const numShown = new Set(listed.map((part) => part.id)).size;
+  const isCut = numShown < numOpen && parts.length >= numListed;
+  const note = `${numShown} of ${count(numOpen)} are shown`;
+  update(byId("oldest-note"), isCut ? [note] : []);
+  more.hidden = !(isCut || wantsMore());
 }
 
 const byPlace = (a, b) => a.place.id.localeCompare(b.place.id);
@@ -30,7 +48,6 @@ function openCells(part, ids) {
   const { tokens, next_deadline: deadline, peer } = part;
   const onclick = () => abort(part);
   return [
-    name(part),
     duration(part.age_s),
     part.place.id,
     span(`key ${part.phase}`, part.phase, part.count > 1 ? ` ×${part.count}` : ""),
@@ -46,8 +63,13 @@ function holdings({ blocks, holds }) {
   if (!holds?.length) return span("faint", holds ? "nothing" : "-");
   const kinds = Map.groupBy(holds, (hold) => hold.split(" ")[0]);
   const busy = ["step", "copy"].filter((kind) => kinds.has(kind)).join(" and ");
-  const text = `a seat, ${count(blocks)} block${blocks === 1 ? "" : "s"}`;
-  return element("span", { title: holds.join(", ") }, text, span("faint", busy && `; in a ${busy}`));
+  const text = `a seat, ${several(blocks, "block")}`;
+  return element(
+    "span",
+    { title: holds.join(", ") },
+    text,
+    span("faint", busy && `; in a ${busy}`),
+  );
 }
 
 function abort({ id, client_id: clientId }) {
@@ -56,19 +78,36 @@ function abort({ id, client_id: clientId }) {
   operate("POST", "abort_request", { rid: id }, describe);
 }
 
-export function showRecent(recent) {
+export function showRecent({ recent, num_recent: numRecent }) {
   const cells = (request) => [
-    name(request),
-    element("span", { className: request.message ? "warn" : "", title: request.message }, request.outcome),
+    name(request, recent, request.resumes),
+    element(
+      "span",
+      { className: request.message ? "warn" : "", title: request.message },
+      request.outcome,
+    ),
     count(request.usage.prompt),
     count(request.usage.output),
     duration(request.ttft_s),
     duration(request.duration_s),
   ];
-  updateRows(byId("recent"), new Map(recent.map((request) => [request.id, cells(request)])));
+  const rows = recent.map((request) => [request.id, cells(request)]);
+  updateRows(byId("recent"), rows);
+  const note = `These are the newest ${recent.length} of the ${count(numRecent)} that the gateway remembers.`;
+  update(byId("recent-note"), numRecent > recent.length ? [note] : []);
 }
 
-function name({ id, client_id: clientId }) {
-  const title = `Show the timeline of ${id}`;
-  return element("button", { className: "name", title, onclick: () => choose(id) }, clientId ?? id);
+// A response's id is random, so its start is enough, and the style sheet cuts off the rest.
+function name({ id, client_id: clientId }, listed, numResumes) {
+  const clientIds = listed.map((request) => request.client_id).filter(Boolean);
+  const [className, text] = clientId ? ["name", shorten(clientId, clientIds)] : ["name cut", id];
+  const title = `Show the timeline of ${clientId ?? id}`;
+  const button = element("button", { className, title, onclick: () => choose(id) }, text);
+  if (!numResumes) return button;
+  return span(
+    "",
+    button,
+    " ",
+    span("mark warn", "resumed", numResumes > 1 ? ` ×${numResumes}` : ""),
+  );
 }

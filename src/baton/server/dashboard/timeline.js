@@ -1,23 +1,27 @@
 // One request's way through the gateway and its workers: the chosen one, or else the newest.
 
-import { byId, count, duration, element, span, update } from "./dom.js";
-import { call } from "./gateway.js";
+import { byId, count, duration, element, notify, several, span, update } from "./dom.js";
+import { ask, explain } from "./gateway.js";
 
 const LANES_FOR_A_WORKER = 3; // It has one for each choice and attempt.
-const TIMEOUT_MS = 5000;
 
 let chosen = null;
 let newest = null;
 let shown = null;
 
 export function choose(id) {
-  chosen = id;
-  byId("follow").hidden = !id;
   byId("timeline").scrollIntoView({ block: "nearest" });
-  load();
+  return follow(id);
 }
 
-byId("follow").onclick = () => choose(null);
+// With null, the timeline follows the newest request.
+function follow(id) {
+  chosen = id;
+  byId("follow").hidden = !id;
+  return load();
+}
+
+byId("follow").onclick = () => follow(null);
 
 export async function showTimeline(recent) {
   newest = recent[0]?.id;
@@ -26,25 +30,47 @@ export async function showTimeline(recent) {
 
 async function load() {
   const id = chosen ?? newest;
-  if (!id || (shown?.id === id && shown.outcome && !shown.unreachable.length)) return;
-  let request, problem;
+  if (!id) return update(byId("timeline"), []);
+  const isFinal = shown?.id === id && shown.outcome && !shown.unreachable.length;
+  if (isFinal && byId("timeline").hasChildNodes()) return;
+  let request, error;
   try {
-    const signal = AbortSignal.timeout(TIMEOUT_MS);
-    request = await (await call("GET", `requests/${encodeURIComponent(id)}`, { signal })).json();
-  } catch (error) {
-    problem = error.message;
+    request = await ask("GET", `requests/${encodeURIComponent(id)}`);
+  } catch (caught) {
+    error = caught;
   }
   if (id !== (chosen ?? newest)) return;
+  if (chosen && error?.status === 404) {
+    notify("warn", `The gateway no longer remembers ${id}, so the timeline follows the newest.`);
+    return follow(null);
+  }
   shown = request;
-  update(byId("timeline"), request ? draw(request) : [element("p", { className: "bad" }, problem)]);
+  const parts = request ? draw(request) : [element("p", { className: "bad" }, explain(error))];
+  update(byId("timeline"), parts);
+}
+
+// A worker that dies takes its phases along, so its lane is drawn from what the gateway saw.
+function workerLanes({ timelines, attempts }) {
+  const known = new Set(timelines.filter((one) => !one.is_handoff).map((one) => one.worker));
+  const seen = attempts
+    .filter((attempt) => attempt.is_lost || !known.has(attempt.worker))
+    .map(({ worker, is_lost: isLost, ...times }) => ({
+      worker: isLost ? `${worker} (lost)` : worker,
+      is_handoff: false,
+      spans: [{ phase: isLost ? "lost attempt" : "attempt", ...times }],
+    }));
+  const lanes = [...seen, ...timelines];
+  return lanes.sort(
+    (a, b) => a.is_handoff - b.is_handoff || a.spans[0].start_s - b.spans[0].start_s,
+  );
 }
 
 function draw(request) {
-  const { duration_s: wholeS, ttft_s: firstS, timelines, usage: tokens } = request;
+  const { duration_s: wholeS, ttft_s: firstS, usage: tokens } = request;
   const atGateway = [{ phase: "first token", start_s: 0, end_s: firstS ?? wholeS }];
   if (firstS != null) atGateway.push({ phase: "streaming", start_s: firstS, end_s: wholeS });
-  timelines.sort((a, b) => a.is_handoff - b.is_handoff || a.spans[0].start_s - b.spans[0].start_s);
-  const byWorker = [...Map.groupBy(timelines, (timeline) => timeline.worker).values()];
+  const all = workerLanes(request);
+  const byWorker = [...Map.groupBy(all, (lane) => lane.worker).values()];
   const kept = byWorker.flatMap((own) => own.slice(0, LANES_FOR_A_WORKER));
   const lanes = [{ worker: "gateway", spans: atGateway }, ...kept];
   const spans = lanes.flatMap((lane) => lane.spans);
@@ -54,12 +80,14 @@ function draw(request) {
   const notes = [
     `${request.outcome ?? "open"}, ${count(tokens.prompt)} in${cached}, ${count(tokens.output)} out.`,
     request.message,
-    timelines.length > kept.length && `${timelines.length - kept.length} more lanes are left out.`,
+    request.resumes && `It was resumed ${several(request.resumes, "time")}.`,
+    all.length > kept.length && `${all.length - kept.length} more lanes are left out.`,
     request.unreachable.length && `No answer from ${request.unreachable.join(", ")}.`,
   ];
   const phases = new Set(spans.map((part) => part.phase));
   return [
     element("p", {}, element("b", {}, request.id), `: ${notes.filter(Boolean).join(" ")}`),
+    request.client_id && element("p", { className: "faint" }, `X-Request-Id: ${request.client_id}`),
     element(
       "div",
       { className: "lanes" },

@@ -1,26 +1,54 @@
 // The table of workers.
 
-import { byId, count, element, span, updateRows } from "./dom.js";
+import { byId, count, element, several, span, updateRows } from "./dom.js";
 import { operate } from "./gateway.js";
+import { describeWeights } from "./weights.js";
 
-let workersNow = [];
+const COLOURS = { serving: "good", down: "bad", drained: "faint" };
 
-export function showWorkers(workers) {
-  workersNow = workers;
-  updateRows(byId("workers"), new Map(workers.map((worker) => [worker.url, cells(worker)])));
+let latest; // A button outlives the figures with which it was made, so it looks them up here.
+
+for (const role of ["prefill", "decode"]) byId(`add-${role}`).onclick = () => add(role);
+
+export function showWorkers(live) {
+  latest = live;
+  byId("add").hidden = !live.can_start_workers;
+  const listed = live.workers.map((worker) => [worker.url, cells(worker)]);
+  const stopped = live.stopped.map((worker) => [worker.id, stoppedCells(worker)]);
+  updateRows(byId("workers"), [...listed, ...stopped]);
 }
 
+const button = (text, id, onclick) => element("button", { title: `${text} ${id}`, onclick }, text);
+const remark = (colSpan, text) => element("td", { colSpan, className: "remark" }, text);
+
 function cells(worker) {
-  const { id, url, role, status, healthy } = worker;
+  const { id, url, role, status, healthy, restarts } = worker;
   const title = [url, worker.kernels, worker.pid && `pid ${worker.pid}`].filter(Boolean).join(", ");
-  const health = span({ serving: "good", down: "bad" }[status] ?? "warn", status);
-  const button = element("button", { title: `Drain ${id}`, onclick: () => drain(url) }, "Drain");
+  const health = span(COLOURS[status] ?? "warn", status);
   return [
     element("b", { title }, id),
     role,
-    health,
-    ...(healthy ? figures(worker) : [element("td", { colSpan: 6 }, worker.problem)]),
-    status === "draining" ? "" : button,
+    span("", health, restarts ? span("faint", `, ${several(restarts, "restart")}`) : null),
+    describeWeights(worker, latest.gateway.weights),
+    ...(healthy ? figures(worker) : [remark(6, worker.problem)]),
+    action(worker),
+  ];
+}
+
+function action({ id, url, status, update }) {
+  if (update?.phase === "reloading") return ""; // It drains for a roll, and returns by itself.
+  const isLeaving = status === "draining" || status === "drained";
+  if (isLeaving) return button("Undo drain", id, () => bringBack(id));
+  return button("Drain", id, () => drain(url));
+}
+
+function stoppedCells({ id, role }) {
+  return [
+    element("b", {}, id),
+    role,
+    span("faint", "stopped"),
+    remark(7, "It was drained, and its process has ended."),
+    button("Start", id, () => bringBack(id)),
   ];
 }
 
@@ -30,16 +58,21 @@ function figures({ requests, seats, blocks, cache, handoffs }) {
     .filter(([, value]) => value)
     .map(([kind, value]) => `${count(value)} for ${kind.replace("_", " ")}`)
     .join(", ");
-  const others = ["failed", "cancelled", "reclaimed"]
-    .filter((end) => handoffs[end])
-    .map((end) => span(end === "failed" ? "bad" : "faint", `, ${count(handoffs[end])} ${end}`));
+  const ends = ["open", "completed", "failed", "cancelled", "reclaimed"]
+    .filter((end) => handoffs[end] || end === "open" || end === "completed")
+    .flatMap((end) => [", ", span(`figure ${end}`, `${count(handoffs[end])} ${end}`)]);
   return [
     count(requests.waiting + requests.preparing + requests.following),
     count(requests.receiving + requests.ready + requests.sending),
     count(requests.running),
-    span("", meter({ held: seats.held }, seats.total), `${seats.held} / ${seats.total}`),
-    element("span", { title }, meter({ held, cached }, total), `${count(held)} / ${count(total)}`),
-    span("", `${handoffs.open} open, ${count(handoffs.completed)} completed`, ...others),
+    span("figure", meter({ held: seats.held }, seats.total), `${seats.held} / ${seats.total}`),
+    element(
+      "span",
+      { className: "figure", title },
+      meter({ held, cached }, total),
+      `${count(held)} / ${count(total)}`,
+    ),
+    span("", ...ends.slice(1)),
   ];
 }
 
@@ -53,18 +86,32 @@ function meter(parts, total) {
 }
 
 function drain(url) {
-  const { id, role, group } = workersNow.find((worker) => worker.url === url);
-  const others = workersNow.filter((w) => group && w.group === group && w.url !== url);
-  const staying = workersNow.filter((w) => w.role === "decode" && w.status !== "draining");
-  let warning = "";
+  const { workers, shutdown_timeout_s: timeoutS } = latest;
+  const worker = workers.find((one) => one.url === url);
+  const { id, role, group } = worker;
+  const others = workers.filter((one) => group && one.group === group && one !== worker);
+  const serves = (one) => one.role === "decode" && ["serving", "paused"].includes(one.status);
+  const staying = workers.filter((one) => serves(one) && one !== worker && !others.includes(one));
+  const paragraphs = [
+    `Drain ${id}? It gets no new work. Its requests have ${timeoutS} s to finish ` +
+      "(--shutdown-timeout), and those that are left then move to another worker.",
+  ];
   if (others.length) {
-    warning += `\n\nThe rest of its group leaves with it: ${others.map((w) => w.id).join(", ")}.`;
+    paragraphs.push(`The rest of its group leaves with it: ${others.map((w) => w.id).join(", ")}.`);
   }
-  if (role === "decode" && staying.every((w) => w.url === url || others.includes(w))) {
+  if (role === "decode" && !staying.length) {
     const what = others.length ? "group of decode workers" : "decode worker";
-    warning += `\n\nIt is the only ${what}: nothing will be served until you add another.`;
+    const fact = serves(worker) ? `It is the only ${what} that is up` : "No decode worker is up";
+    paragraphs.push(`${fact}: nothing will be served until you add one or bring one back.`);
   }
-  if (confirm(`Drain ${id}? It finishes its requests, and then leaves for good.${warning}`)) {
-    operate("DELETE", "workers", { url }, (answer) => `${id} is ${answer.status}.`);
-  }
+  if (confirm(paragraphs.join("\n\n"))) operate("DELETE", "workers", { url }, describe);
 }
+
+const bringBack = (id) => operate("POST", "workers", { id }, describe);
+
+function add(role) {
+  const question = `Start one more ${role} worker? It needs memory for the weights and for its KV.`;
+  if (confirm(question)) operate("POST", "workers", { role }, describe);
+}
+
+const describe = ({ id, status }) => `${id} is ${status}.`;
