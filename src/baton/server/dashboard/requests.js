@@ -48,8 +48,8 @@ function openCells(part, ids) {
   const { tokens, next_deadline: deadline, peer } = part;
   const onclick = () => abort(part);
   return [
-    duration(part.age_s),
-    part.place.id,
+    span("figure", duration(part.age_s)),
+    span("place", part.place.id),
     span(`key ${part.phase}`, part.phase, part.count > 1 ? ` ×${part.count}` : ""),
     tokens ? `${count(tokens.computed)} / ${count(tokens.known)}` : "-",
     holdings(part),

@@ -1,6 +1,6 @@
 // One request's way through the gateway and its workers: the chosen one, or else the newest.
 
-import { byId, count, duration, element, notify, several, span, update } from "./dom.js";
+import { byId, count, duration, element, notify, span, update } from "./dom.js";
 import { ask, explain } from "./gateway.js";
 
 const LANES_FOR_A_WORKER = 3; // It has one for each choice and attempt.
@@ -54,10 +54,10 @@ function workerLanes({ timelines, attempts }) {
   const known = new Set(timelines.filter((one) => !one.is_handoff).map((one) => one.worker));
   const seen = attempts
     .filter((attempt) => attempt.is_lost || !known.has(attempt.worker))
-    .map(({ worker, is_lost: isLost, ...times }) => ({
+    .map(({ worker, is_lost: isLost, ...extent }) => ({
       worker: isLost ? `${worker} (lost)` : worker,
       is_handoff: false,
-      spans: [{ phase: isLost ? "lost attempt" : "attempt", ...times }],
+      spans: [{ phase: isLost ? "lost attempt" : "attempt", ...extent }],
     }));
   const lanes = [...seen, ...timelines];
   return lanes.sort(
@@ -80,7 +80,7 @@ function draw(request) {
   const notes = [
     `${request.outcome ?? "open"}, ${count(tokens.prompt)} in${cached}, ${count(tokens.output)} out.`,
     request.message,
-    request.resumes && `It was resumed ${several(request.resumes, "time")}.`,
+    request.resumes && `It was resumed ${times(request.resumes)}.`,
     all.length > kept.length && `${all.length - kept.length} more lanes are left out.`,
     request.unreachable.length && `No answer from ${request.unreachable.join(", ")}.`,
   ];
@@ -109,5 +109,7 @@ function drawLane(spans, endS) {
   });
   return element("div", { className: "lane" }, ...bars);
 }
+
+const times = (value) => (value === 1 ? "once" : `${value} times`);
 
 const classOf = (phase) => phase.replace(" ", "-");

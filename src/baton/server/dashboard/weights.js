@@ -12,7 +12,7 @@ export function showWeights({ version, path, is_rolling: isRolling, problem }, w
   banner.hidden = !(isRolling || problem);
   banner.className = isRolling ? "banner" : "banner bad";
   if (isRolling) update(banner, describeRoll(version, workers));
-  else update(banner, [element("b", {}, "The weights are mixed. "), problem]);
+  else update(banner, [element("b", {}, "Warning: "), problem]);
 }
 
 function describeRoll(version, listed) {

@@ -1,6 +1,6 @@
 // The table of workers.
 
-import { byId, count, element, several, span, updateRows } from "./dom.js";
+import { byId, count, element, notify, several, span, updateRows } from "./dom.js";
 import { operate } from "./gateway.js";
 import { describeWeights } from "./weights.js";
 
@@ -13,9 +13,11 @@ for (const role of ["prefill", "decode"]) byId(`add-${role}`).onclick = () => ad
 export function showWorkers(live) {
   latest = live;
   byId("add").hidden = !live.can_start_workers;
-  const listed = live.workers.map((worker) => [worker.url, cells(worker)]);
-  const stopped = live.stopped.map((worker) => [worker.id, stoppedCells(worker)]);
-  updateRows(byId("workers"), [...listed, ...stopped]);
+  // In the order of their ids, a worker keeps its place when it stops or starts.
+  const all = [...live.workers, ...live.stopped];
+  all.sort((a, b) => a.id.localeCompare(b.id, "en", { numeric: true }));
+  const rows = all.map((one) => (one.url ? [one.url, cells(one)] : [one.id, stoppedCells(one)]));
+  updateRows(byId("workers"), rows);
 }
 
 const button = (text, id, onclick) => element("button", { title: `${text} ${id}`, onclick }, text);
@@ -28,9 +30,9 @@ function cells(worker) {
   return [
     element("b", { title }, id),
     role,
-    span("", health, restarts ? span("faint", `, ${several(restarts, "restart")}`) : null),
+    restarts ? span("", health, ", ", span("faint figure", several(restarts, "restart"))) : health,
     describeWeights(worker, latest.gateway.weights),
-    ...(healthy ? figures(worker) : [remark(6, worker.problem)]),
+    ...(healthy ? figures(worker) : [remark(6, status === "starting" ? "" : worker.problem)]),
     action(worker),
   ];
 }
@@ -47,8 +49,8 @@ function stoppedCells({ id, role }) {
     element("b", {}, id),
     role,
     span("faint", "stopped"),
-    remark(7, "It was drained, and its process has ended."),
-    button("Start", id, () => bringBack(id)),
+    remark(7, "It was drained."),
+    button("Start", id, () => start({ id }, id)),
   ];
 }
 
@@ -111,7 +113,13 @@ const bringBack = (id) => operate("POST", "workers", { id }, describe);
 
 function add(role) {
   const question = `Start one more ${role} worker? It needs memory for the weights and for its KV.`;
-  if (confirm(question)) operate("POST", "workers", { role }, describe);
+  if (confirm(question)) start({ role }, `a ${role} worker`);
+}
+
+// The gateway answers only when the worker has loaded.
+function start(body, what) {
+  notify("faint", `Starting ${what}…`);
+  operate("POST", "workers", body, describe);
 }
 
 const describe = ({ id, status }) => `${id} is ${status}.`;
