@@ -36,16 +36,39 @@ FAULTS = list(product([signal.SIGKILL, signal.SIGSTOP], ["decode-0", "prefill-0"
 MAX_GROWTH = {"MiB": 16, "descriptors": 4}
 
 
+class Usage:
+    """The memory and the descriptors of some processes, over time."""
+
+    def __init__(self, processes: dict[str, psutil.Process]) -> None:
+        self._processes = processes
+        self._samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def sample(self) -> None:
+        for name, process in self._processes.items():
+            self._samples[name, "MiB"].append(process.memory_info().rss / 2**20)
+            self._samples[name, "descriptors"].append(process.num_fds())
+
+    def report(self) -> list[str]:
+        """Prints the figures, and returns a sentence for each one that has grown."""
+        problems = []
+        for (name, unit), samples in self._samples.items():
+            third = max(1, len(samples) // 3)
+            early, late = max(samples[: third + 1]), max(samples[-third:])
+            print(f"{name}: at most {early:.0f} {unit} in the first third, {late:.0f} in the last")
+            if late - early > MAX_GROWTH[unit]:
+                problems.append(f"{name} grew by {late - early:.0f} {unit}")
+        return problems
+
+
 class Soak:
     def __init__(self, gateway: Client, spared: dict[str, psutil.Process]) -> None:
         self.problems: list[str] = []
         self.num_requests = self.num_resumes = self.num_handoffs = 0
         self.times: dict[str, list[float]] = defaultdict(list)
-        self.usage: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._first: dict[str, dict] = {}  # each worker's state before the faults
         self._restarted: dict[int, dict] = {}  # by pid
         self._gateway = gateway
-        self._spared = spared
+        self._usage = Usage(spared)
         self._random = random.Random(0)
 
     async def run(self, minutes: float) -> None:
@@ -83,7 +106,7 @@ class Soak:
         due = time.monotonic() + 1  # The clients start first.
         await asyncio.sleep(1)
         for signum, victim in cycle(FAULTS):
-            self._sample()
+            self._usage.sample()
             if time.monotonic() >= end:
                 return
             worker = await eventually(partial(self._find_if_up, victim), RESTART_S)
@@ -101,11 +124,6 @@ class Soak:
             self._restarted[worker["pid"]] = worker
         return worker
 
-    def _sample(self) -> None:
-        for name, process in self._spared.items():
-            self.usage[name, "MiB"].append(process.memory_info().rss / 2**20)
-            self.usage[name, "descriptors"].append(process.num_fds())
-
     def report(self) -> None:
         print(f"{self.num_requests} requests, {self.num_resumes} resumed")
         print(f"{self.num_handoffs} handoffs to the spared decode worker")
@@ -118,12 +136,7 @@ class Soak:
             print(
                 f"{name}: {len(times)} times, median {median(times):.3f} s, most {max(times):.3f} s"
             )
-        for (name, unit), samples in self.usage.items():
-            third = max(1, len(samples) // 3)
-            early, late = max(samples[: third + 1]), max(samples[-third:])
-            print(f"{name}: at most {early:.0f} {unit} in the first third, {late:.0f} in the last")
-            if late - early > MAX_GROWTH[unit]:
-                self.problems.append(f"{name} grew by {late - early:.0f} {unit}")
+        self.problems += self._usage.report()
         print(*self.problems or ["No error, no changed output, and nothing held."], sep="\n")
 
 

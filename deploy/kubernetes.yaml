@@ -1,4 +1,4 @@
-# A gateway, one prefill worker and two decode workers. docs/deployment.md has the steps.
+# Two gateways, one prefill worker and two decode workers. docs/deployment.md has the steps.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -10,6 +10,7 @@ data:
     host: 0.0.0.0
     shutdown_timeout: 120
     weight_cache_size: 0  # A pod has one worker, so there is nobody to share weights with.
+    weight_cache_dir: /cache  # Copies of checkpoints there outlast a restart of the container.
 ---
 apiVersion: v1
 kind: Service
@@ -26,8 +27,29 @@ metadata:
   name: baton-workers
 spec:
   clusterIP: None
-  publishNotReadyAddresses: true  # The gateway knows better than a probe who takes work.
   selector: {app: baton}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: baton-prefill
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # The gateways know better than a probe who takes work.
+  selector: {app: baton, role: prefill}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: baton-decode
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # The gateways know better than a probe who takes work.
+  selector: {app: baton, role: decode}
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
@@ -50,6 +72,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       volumes:
         - {name: settings, configMap: {name: baton}}
+        - {name: cache, emptyDir: {}}
       containers:
         - name: baton
           image: baton
@@ -59,20 +82,22 @@ spec:
             - secretRef: {name: baton}
           volumeMounts:
             - {name: settings, mountPath: /etc/baton}
+            - {name: cache, mountPath: /cache}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits: {cpu: "4", memory: 6Gi}
           startupProbe:  # The port opens once the model is downloaded and loaded.
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 2
             failureThreshold: 900
           livenessProbe:  # This is for a frozen process; one with a stuck step exits by itself.
             httpGet: {path: /metrics, port: http}
             periodSeconds: 5
+            failureThreshold: 180  # The port is closed while new weights load, for up to load_timeout.
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
 ---
@@ -95,6 +120,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       volumes:
         - {name: settings, configMap: {name: baton}}
+        - {name: cache, emptyDir: {}}
       containers:
         - name: baton
           image: baton
@@ -104,20 +130,22 @@ spec:
             - secretRef: {name: baton}
           volumeMounts:
             - {name: settings, mountPath: /etc/baton}
+            - {name: cache, mountPath: /cache}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits: {cpu: "4", memory: 6Gi}
           startupProbe:  # The port opens once the model is downloaded and loaded.
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 2
             failureThreshold: 900
           livenessProbe:  # This is for a frozen process; one with a stuck step exits by itself.
             httpGet: {path: /metrics, port: http}
             periodSeconds: 5
+            failureThreshold: 180  # The port is closed while new weights load, for up to load_timeout.
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
 ---
@@ -126,7 +154,7 @@ kind: Deployment
 metadata:
   name: baton-gateway
 spec:
-  replicas: 1
+  replicas: 2
   selector:
     matchLabels: {app: baton, role: gateway}
   template:
@@ -145,9 +173,8 @@ spec:
           args:
             - gateway
             - --config=/etc/baton/baton.yaml
-            - --prefill=http://baton-prefill-0.baton-workers:8000
-            - --decode=http://baton-decode-0.baton-workers:8000
-            - --decode=http://baton-decode-1.baton-workers:8000
+            - --prefill=dns+http://baton-prefill:8000
+            - --decode=dns+http://baton-decode:8000
           envFrom:
             - secretRef: {name: baton}
           volumeMounts:
@@ -165,8 +192,8 @@ spec:
             httpGet: {path: /metrics, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
-          readinessProbe:
-            httpGet: {path: /health, port: http}
+          readinessProbe:  # Not /health: that fails during a pause, which nobody could then lift.
+            httpGet: {path: /ready, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
           lifecycle:
@@ -181,6 +208,15 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels: {app: baton, role: decode}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: baton-gateway
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: baton, role: gateway}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -207,7 +207,7 @@ def bench(**flags: Any) -> None:
 @app.command(cls=CommandWithLists)
 @with_parameters(parameters_of(PlanOptions) + parameters_of(BenchOptions, FROM_BENCH))
 def plan(**flags: Any) -> None:
-    """Find the split of so many workers that serves most requests within latency targets."""
+    """Find how many workers a load needs, and their best split, within latency targets."""
     from baton.plan.command import run_plan
 
     load = BenchOptions(**{name: flags.pop(name) for name in FROM_BENCH})

@@ -16,6 +16,7 @@ OBJECTS = list(yaml.safe_load_all(MANIFEST.read_text()))
 SETS = {
     o["metadata"]["name"]: o["spec"] for o in OBJECTS if o["kind"] in ("StatefulSet", "Deployment")
 }
+SERVICES = {o["metadata"]["name"]: o["spec"] for o in OBJECTS if o["kind"] == "Service"}
 PODS = {name.removeprefix("baton-"): spec["template"]["spec"] for name, spec in SETS.items()}
 CONTAINERS = {role: pod["containers"][0] for role, pod in PODS.items()}
 
@@ -41,12 +42,13 @@ def test_the_pods_agree_with_the_settings_file(tmp_path):
             else 0
         )
         assert PODS[role]["terminationGracePeriodSeconds"] > wait_s + settings.shutdown_timeout
-    assert CONTAINERS["gateway"]["args"][2:] == [
-        f"--{role}=http://baton-{role}-{index}.{spec['serviceName']}:{settings.port}"
-        for role in ("prefill", "decode")
-        for spec in [SETS[f"baton-{role}"]]
-        for index in range(spec["replicas"])
-    ]
+    for role in ("prefill", "decode"):
+        service, liveness = SERVICES[f"baton-{role}"], CONTAINERS[role]["livenessProbe"]
+        assert f"--{role}=dns+http://baton-{role}:{settings.port}" in CONTAINERS["gateway"]["args"]
+        assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
+        assert service["selector"] == SETS[f"baton-{role}"]["template"]["metadata"]["labels"]
+        assert liveness["periodSeconds"] * liveness["failureThreshold"] >= settings.load_timeout
+    assert SETS["baton-gateway"]["replicas"] == 2
 
 
 async def test_the_pods_start_answer_their_probes_and_drain(tiny_model, tmp_path, monkeypatch):
@@ -61,7 +63,11 @@ async def test_the_pods_start_answer_their_probes_and_drain(tiny_model, tmp_path
             words = []
             for word in CONTAINERS[role]["args"]:
                 flag, _, value = word.partition("=")
-                own = f"{flag}={urls[flag[2:]]}" if value.startswith("http") else word
+                own = (
+                    f"{flag}=dns+{urls[flag[2:]].replace('127.0.0.1', 'localhost')}"
+                    if value.startswith("dns+")
+                    else word
+                )
                 words.append(own.replace("/etc/baton", str(tmp_path)))
             return stack.enter_context(Command(*words))
 
@@ -72,8 +78,10 @@ async def test_the_pods_start_answer_their_probes_and_drain(tiny_model, tmp_path
         client = Client(urls["gateway"], "api")
         async with client:
             await client.until(lambda states: len(states) == 2)
-            for role, url in urls.items():
-                assert await probe(url, role) == [200, 200, 200]
+            for route in ("/pause", "/resume"):
+                await client.post(route, headers={"Authorization": "Bearer admin"})
+                for role, url in urls.items():
+                    assert await probe(url, role) == [200, 200, 200]
             stream = await client.stream(completion(token_prompt(300), 500)).started()
             for command in workers.values():
                 command.process.send_signal(signal.SIGTERM)

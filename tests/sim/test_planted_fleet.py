@@ -67,4 +67,6 @@ def test_failing_requests_while_the_decode_worker_reloads_is_caught(monkeypatch)
 
 def test_a_roll_that_never_ends_is_caught(plant):
     plant(Rollout, "_amend")(lambda *arguments: None)
-    assert_caught("has not ended|has no answer", where=only_rolls)
+    assert_caught(
+        "still has 1 entries in Rollout._awaited|a roll of weights has not ended", where=only_rolls
+    )
