@@ -84,6 +84,11 @@ def test_json_may_spell_counts_and_ids_with_an_exponent(save, count):
     assert read_trace(save(spelled)) == read_trace(save(MOONCAKE))
 
 
+def test_a_column_of_round_thousands_is_read_as_thousands(save):
+    trace = save(AZURE.replace("1200", '"1,000"').replace(",40,", ',"2,000",'))
+    assert [arrival.prompt.length for arrival in read_trace(trace)] == [1000, 2000]
+
+
 @pytest.mark.parametrize(("other", "lengths"), [("1200.000", [1200, 40]), ("1.200", [1200, 40000])])
 def test_the_column_decides_between_decimals_and_thousands(save, other, lengths):
     trace = save(AZURE.replace("1200", other).replace(",40,", ",40.000,"))

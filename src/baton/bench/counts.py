@@ -23,7 +23,7 @@ def read_counts(rows: list[Row], names: tuple[str, ...]) -> list[int]:
     """Each row's count, from the first of the named fields that it has."""
     values = [row.require(names) for row in rows]
     texts = [str(value).strip() for value in values]
-    if texts and all(_TWO_WAYS.fullmatch(text) and text.endswith("000") for text in texts):
+    if texts and all(_TWO_WAYS.fullmatch(text) and text.endswith(".000") for text in texts):
         readings = f"which could be {texts[0][:-4]} or {texts[0][:-4]}000"
         raise _error(rows[0], names, f"{readings}. Write it in digits alone")
     marks = {_find_decimal_mark(text) for text in texts}
