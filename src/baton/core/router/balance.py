@@ -30,6 +30,7 @@ from statistics import fmean
 
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import (
+    Discovered,
     LinkDown,
     OpenStream,
     Operate,
@@ -125,7 +126,7 @@ class Balancer:
                 self._balance()  # Heartbeats may come in waves, and a look may miss most of one.
             case Operate(command=SetRole(role=role), url=url):
                 self._expect([w for w in self._workers.values() if url in (None, w.url)], role)
-            case LinkDown() | RemoveWorker() | Tick():
+            case LinkDown() | RemoveWorker() | Discovered() | Tick():
                 self._ensure_decoder()
 
     def _note_switch(self, role: Role, age_s: float = 0.0) -> None:
