@@ -126,6 +126,16 @@ def test_a_drain_and_its_undoing_hold_on_every_gateway():
     assert [r.workers["decode-1"].status for r in script.cluster.routers] == ["serving"] * 2
 
 
+def test_all_gateways_list_a_drained_address_again_once_one_uses_its_new_process():
+    script = start(*PAIR, supervised=False)
+    script.gateway.feed(RemoveWorker("decode-1"))
+    script["decode-1"].kill()
+    script.world.run(3)
+    replace_gateway(script, 1)
+    script.world.run(1)
+    assert [r.workers["decode-1"].status for r in script.cluster.routers] == ["serving"] * 2
+
+
 def find_by_dns(script, *names):
     script.gateway.feed(Discovered(dict.fromkeys(names, "decode")))
 

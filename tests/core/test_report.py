@@ -3,6 +3,7 @@
 import pytest
 
 from baton.core.engine.report import report
+from baton.core.protocol.events import StreamEnded
 from baton.core.protocol.messages import Continue, Inspect, Pause
 from baton.core.protocol.state import Phase, Wait
 from baton.core.protocol.step import Adapter
@@ -82,3 +83,13 @@ def test_a_timeline_stays_short_however_often_its_request_is_preempted():
 
 def test_every_wait_has_words():
     assert WAITS.keys() == set(Wait)
+
+
+def test_a_gateway_remembers_a_handoff_whose_prefill_worker_has_died():
+    script = Script(faulty=True)
+    endings, client = script.record("gateway-0", StreamEnded), script.send(prompt(60))
+    script.until(lambda: script.phase("prefill-0", client))
+    script["prefill-0"].kill()
+    script.finish(client)
+    attempts = [(own.worker, own.is_handoff, own.is_lost) for own in endings[0].attempts]
+    assert attempts == [("prefill-0", True, True), ("decode-0", False, False)]

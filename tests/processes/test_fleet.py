@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 from contextlib import ExitStack, asynccontextmanager
 
 import psutil
@@ -140,3 +141,21 @@ async def test_separate_processes_roll_and_a_stream_outlives_its_gateway(checkpo
             new = await ask(heir)
             assert new != old and replies <= {old, new}
             assert worker.process.poll() is None, "it stays the process that its supervisor knows"
+
+
+async def test_sigterm_at_the_end_of_a_drain_for_new_weights_stops_the_worker(checkpoints):
+    first, second, _ = checkpoints
+    with Command("worker", first, "--role", "decode", *SMALL) as worker:
+        url = await worker.url()
+        with Command("gateway", first, "--decode", url) as gateway:
+            async with Client(await gateway.url()) as client:
+                await client.idle()
+                # An upload that never ends keeps the worker's HTTP server closing for a second.
+                _, upload = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
+                upload.write(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n")
+                update = asyncio.create_task(client.post(ROUTE, {"model_path": str(second)}))
+                await gateway.says("drains, and then loads")
+                worker.process.terminate()
+                assert await worker.exit_status() in (0, -signal.SIGTERM)
+                update.cancel()
+                upload.close()

@@ -56,6 +56,7 @@ async def test_a_bad_checkpoint_is_refused_by_its_flaw_and_changes_nothing(
         spoil(folder := shutil.copytree(tiny_model, tmp_path / str(index)))
         status, answer = await gateway.call("POST", ROUTE, {"model_path": str(folder)})
         assert (status, answer["success"]) == (400, False)
+        assert answer["message"].endswith("Nothing has changed.")
         assert words in answer["message"] == answer["error"]["message"]
     after = await gateway.post("/v1/completions", {"prompt": [5], "seed": 1})
     assert [after[key] == before[key] for key in ("choices", "system_fingerprint")] == [True] * 2

@@ -3,6 +3,7 @@
 from baton.core.engine.engine import Engine
 from baton.core.engine.pauses import Pauses
 from baton.core.protocol.messages import Call, Continue
+from baton.core.router import reloads
 from baton.core.router.placement import Binding, Worker
 from baton.core.router.replica import Replica
 from baton.core.router.rollout import Rollout
@@ -54,7 +55,7 @@ def test_reloading_all_workers_at_once_is_caught(plant):
     @plant(Rollout, "_roll")
     def _(roll, rollout, target, outdated):
         for worker in outdated:
-            rollout._reload(worker, target)
+            rollout._reloads.order(worker, target)
         roll(rollout, target, outdated)
 
     assert_caught("reloads while", where=only_rolls)
@@ -70,3 +71,8 @@ def test_a_roll_that_never_ends_is_caught(plant):
     assert_caught(
         "still has 1 entries in Rollout._awaited|a roll of weights has not ended", where=only_rolls
     )
+
+
+def test_reloading_a_worker_that_dies_of_it_for_ever_is_caught(monkeypatch):
+    monkeypatch.setattr(reloads, "MAX_LOAD_TRIES", 10**6)
+    assert_caught("in vain|has not ended|_awaited", where=only_rolls)

@@ -32,6 +32,7 @@ class Fleet:
         """Workers prefer the ports after `port`, unless that is 0."""
         self._placement = placement
         self._by_role = by_role
+        self._load_timeout_s = by_role["decode"].load_timeout
         self._ports = count(port + 1) if port else None
         self._indexes = {role: count() for role in by_role}
         self._specs: dict[str, WorkerSpec] = {}  # by id
@@ -133,11 +134,13 @@ class Fleet:
             feed(_introduce(unit, supervisor))
         restarts.spawn(unit)
         try:
-            await self._await_up([unit], lambda id, fraction: None)
-        except SetupError as error:
+            async with asyncio.timeout(self._load_timeout_s):
+                await self._await_up([unit], lambda id, fraction: None)
+        except (SetupError, TimeoutError) as error:
             for supervisor in unit:
                 feed(RemoveWorker(supervisor.url, has_moved=True))
-            raise SetupError(f"{unit[0].id} has not started. {error}") from error
+            cause = str(error) or f"It is not up after {self._load_timeout_s:g} s (--load-timeout)."
+            raise SetupError(f"{unit[0].id} has not started. {cause}") from error
         if unit not in self._units:
             raise SetupError(f"{unit[0].id} was drained while it started.")
 
@@ -161,7 +164,13 @@ class Fleet:
                 self._shell.note(logging.INFO, _describe(worker, worker.link.hello))
             move, warn = partial(self._move, unit), partial(self._shell.note, logging.WARNING)
             keeping = restarts.keep_alive(
-                unit, [ends[own] for own in unit], workers, move, self._find_target, warn
+                unit,
+                [ends[own] for own in unit],
+                workers,
+                move,
+                self._find_target,
+                warn,
+                self._load_timeout_s,
             )
             self._keeping[unit[0].id] = asyncio.create_task(keeping)
 

@@ -46,8 +46,8 @@ class _WeightsChoice:
         if len(self._problems) == _TRIES_OF_NEW_WEIGHTS:
             self._failed = Update("failed", target.id, target.version, self._problems[-1])
         if self._failed and self._failed.is_for(target):
-            return Start(self._last, self._failed)
-        return Start(target.version)
+            return Start(self._last, failed=self._failed)
+        return Start(target.version, is_exact=True)
 
 
 def spawn(unit: Unit) -> None:
@@ -64,6 +64,7 @@ async def keep_alive(
     move: Callable[[Worker], Worker],
     find_target: Callable[[], Target | None] = lambda: None,
     warn: Callable[[str], None] = log.warning,
+    new_weights_timeout_s: float = 0.0,
 ) -> None:
     """Restart the unit whenever it ends, until it retires.
 
@@ -98,7 +99,8 @@ async def keep_alive(
             problem = str(error)
         else:
             pairs = zip(unit, workers, strict=True)
-            ends = [asyncio.create_task(s.watch(worker, load_timeout_s)) for s, worker in pairs]
+            timeout_s = max(load_timeout_s, new_weights_timeout_s * start.is_exact)
+            ends = [asyncio.create_task(s.watch(worker, timeout_s)) for s, worker in pairs]
             problem = await _await_end(unit, ends, workers)
 
 

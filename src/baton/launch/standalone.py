@@ -60,14 +60,14 @@ async def run_worker(
             await run_until_stopped(drivers, settings)
     except Reloading as stop:
         log.info(str(stop))
-        fallback = Start(stop.former, replace(stop.update, phase="failed"))
-        _start_again(_Restart(port, stop.role, Start(stop.update.version), fallback))
+        fallback = Start(stop.former, failed=replace(stop.update, phase="failed"))
+        _start_again(_Restart(port, stop.role, Start(stop.update.version, is_exact=True), fallback))
     except Exception as error:
         if is_up or not (this.fallback and this.fallback.failed):
             raise
         log.warning(f"{id} cannot load the new weights, and goes back to its last ones. {error}")
         failed = replace(this.fallback.failed, problem=str(error) or repr(error))
-        _start_again(_Restart(port, this.role, Start(this.fallback.version, failed)))
+        _start_again(_Restart(port, this.role, Start(this.fallback.version, failed=failed)))
 
 
 def _start_again(restart: _Restart) -> NoReturn:

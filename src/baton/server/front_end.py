@@ -113,7 +113,7 @@ async def run_until_stopped(
     def drain(timeout_s: float) -> None:
         nonlocal is_draining
         is_draining = True
-        for driver in (own for own in drivers if not own.exited.done()):
+        for driver in drivers:  # An engine that has exited in order to reload now stays down.
             driver.feed(Drain(timeout_s))
 
     gc.freeze()  # A full collection of all that was imported would stall every stream.
@@ -124,5 +124,5 @@ async def run_until_stopped(
     for exited in asyncio.as_completed([driver.exited for driver in drivers]):
         if problem := await exited:
             raise SetupError(problem)
-        if not is_draining:  # The engine has drained with its group, and its router must follow.
-            drain(settings.shutdown_timeout)
+        for driver in (own for own in drivers if not (is_draining or own.exited.done())):
+            driver.feed(Drain(settings.shutdown_timeout))  # The router follows its engine.

@@ -18,6 +18,8 @@ from baton.server.router_shell import RouterShell
 
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 
+_DETAIL = web.RequestKey("detail", str)  # for the log
+
 
 class AbortBody(Body):
     rid: Annotated[str, Field(max_length=4096)] = ""  # SGLang's clients send "" with abort_all.
@@ -56,7 +58,11 @@ class OperatorRoutes:
     async def abort(self, request: web.Request) -> web.Response:
         body = await self._reader.parse(request, AbortBody)
         command = Abort(body.rid or None, "" if body.abort_all else body.prefix)
-        return json_response({"aborted": len((await self._shell.operate(command)).aborted)})
+        count = len((await self._shell.operate(command)).aborted)
+        request[_DETAIL] = (
+            f" for {body.rid or body.prefix or 'all'!r:.200}, which has ended {count:,}"
+        )
+        return json_response({"aborted": count})
 
     async def pause(self, request: web.Request) -> web.Response:
         return await self._pause((await self._reader.parse(request, PauseBody)).mode)
@@ -103,8 +109,7 @@ def log_actions(shell: RouterShell, routes: list[web.RouteDef]) -> Middleware:
         except asyncio.CancelledError:
             shell.note(logging.INFO, f"{action}, and has not waited for the answer.")
             raise
-        answer = response.text if isinstance(response, web.Response) else ""
-        shell.note(logging.INFO, f"{action}: {answer!s:.300}")
+        shell.note(logging.INFO, f"{action}{request.get(_DETAIL, '')}.")
         return response
 
     return note

@@ -9,6 +9,7 @@ from baton.errors import SetupError
 
 class Start(Struct, frozen=True):
     version: Version | None = None  # None loads whatever MODEL names.
+    is_exact: bool = False  # The start fails if the files hold other weights by now.
     failed: Update | None = None  # the update that could not be loaded just before
 
 

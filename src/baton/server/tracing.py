@@ -75,7 +75,8 @@ class Tracing:
             span.set_attributes({k: v for k, v in told.attributes.items() if v is not None})
             for attempt in (own for own in told.attempts if own.is_lost):
                 at_ns = began_ns + int(attempt.end_s * 1e9)
-                span.add_event("worker lost", {"baton.worker": attempt.worker}, at_ns)
+                name = "handoff failed" if attempt.is_handoff else "worker lost"
+                span.add_event(name, {"baton.worker": attempt.worker}, at_ns)
             if told.problem:
                 span.set_status(StatusCode.ERROR, told.problem)
             span.end()

@@ -90,6 +90,8 @@ async def open_worker(
         fingerprint |= model.fingerprint | {"KV transport": settings.kv_transport}
         hello = make_hello(id, settings, fingerprint, runner.limits, runner.decoder.kernels.name)
         version = versions.name_running(fingerprint["weights"], start.version)
+        if start.is_exact and version != start.version:
+            raise SetupError(f"The files in {version.path} have changed since they were checked.")
         hello, membership = replace(hello, version=version, origin=origin), None
         if settings.num_members > 1:
             membership = Membership(id, neighbours, runner)
@@ -128,8 +130,8 @@ async def open_worker(
         accepting = split_port(sock, on_http, engine.driver.accept, transfers.door.admit)
         stack.callback(asyncio.create_task(accepting).cancel)
         yield [engine.driver, front.driver]
-        if (update := engine.engine.updates.state) and update.phase == "reloading":
-            raise Reloading(id, engine.engine.role, update, version)
+    if (update := engine.engine.updates.state) and update.phase == "reloading":
+        raise Reloading(id, engine.engine.role, update, version)
 
 
 def _load(

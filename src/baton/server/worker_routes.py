@@ -112,7 +112,7 @@ class WorkerRoutes:
         path = (await self._reader.parse(request, WeightsBody)).model_path
         ended = await self._shell.update_weights(_make_absolute(path))
         if not ended.version:
-            error = ApiError(400, f"The weights are unchanged. {ended.problem}", param="model_path")
+            error = ApiError(400, str(ended.problem), param="model_path")
             error.fields = {"success": False, "message": str(error)}
             raise error
         name = ended.version.name

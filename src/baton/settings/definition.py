@@ -246,7 +246,7 @@ class Settings(BaseModel):
         "Deadlines", 300, "Seconds that a worker's requests get to finish before new weights load."
     )
     load_timeout: Seconds = _setting(
-        "Deadlines", 900, "Seconds for a worker to check new weights, and again to load them."
+        "Deadlines", 900, "Seconds to check new weights, to load them, or to start an added worker."
     )
 
     target_itl_ms: Annotated[float, Field(gt=0, le=1e9)] | None = _setting(

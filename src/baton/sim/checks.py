@@ -125,7 +125,7 @@ class OwnPauseCheck:
                 self._is_paused = True
             case Received(message=Call(command=Continue())):
                 self._is_paused = False
-        if self._is_paused and not worker.engine.is_paused:
+        if self._is_paused and not (worker.engine.is_paused or worker.engine.updates.is_reloading):
             raise Violation(f"{worker.name} has lost its own pause")
 
 

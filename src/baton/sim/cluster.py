@@ -181,9 +181,13 @@ class Cluster:
             wanted = Update("reloading", target.id, target.version)
         if wanted is None:
             return self._read_origin(spec), None
-        if version := self.disks.load(spec.name, wanted.version):
-            return version, None
-        former = self.disks.load(spec.name, dead.hello.version) or self._read_origin(spec)
+        if not self.disks.kills(spec.name, wanted.version):
+            if version := self.disks.load(spec.name, wanted.version):
+                return version, None
+        elif not self.scenario.supervised:  # Whoever restarts it knows nothing of the update.
+            return self._read_origin(spec), None
+        last = dead.hello.version
+        former = self.disks.read(spec.name, last.path, last.digest) or self._read_origin(spec)
         return former, structs.replace(wanted, phase="failed", problem="It is out of memory.")
 
     def _open_gateway(self, index: int, home: str | None) -> Process:

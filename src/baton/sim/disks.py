@@ -6,6 +6,8 @@ from baton.core.protocol.facts import Version
 
 UNLOADABLE = 9
 """These weights pass every check, but half of the workers fail to load them."""
+DEADLY = 8
+"""These kill the same half while they load them."""
 
 
 class Disks:
@@ -28,5 +30,12 @@ class Disks:
 
     def load(self, worker: str, wanted: Version) -> Version | None:
         found = self.read(worker, wanted.path, wanted.digest)
-        fails = found and found.digest == str(UNLOADABLE) and sum(worker.encode()) % 2
-        return None if fails else found
+        is_right = found and found.digest == wanted.digest
+        return found if is_right and not _trips(worker, wanted, UNLOADABLE) else None
+
+    def kills(self, worker: str, wanted: Version) -> bool:
+        return _trips(worker, wanted, DEADLY)
+
+
+def _trips(worker: str, version: Version, weights: int) -> bool:
+    return version.digest == str(weights) and sum(worker.encode()) % 2 == 1

@@ -6,8 +6,9 @@ from itertools import count
 from baton.core.protocol.events import Effect, Exit, SetAdapter, UpdateEnded, UpdateWeights
 from baton.core.protocol.facts import NamedAdapter
 from baton.core.protocol.step import Adapter
+from baton.core.router.router import Router
 from baton.sim.cluster import Cluster
-from baton.sim.disks import UNLOADABLE
+from baton.sim.disks import DEADLY, UNLOADABLE
 from baton.sim.process import Process, WorkerProcess
 from baton.sim.troubles import Troubles
 from baton.sim.world import Violation
@@ -41,7 +42,7 @@ class FleetTroubles(Troubles):
 
     def roll(self) -> None:
         """The checkpoint may be good, bad, or fail only when it is loaded."""
-        weights = self._random.choice([0, 2, 2, 3, 3, None, UNLOADABLE])
+        weights = self._random.choice([0, 2, 2, 3, 3, None, UNLOADABLE, DEADLY])
         self.update_weights(self._cluster_gateway(), weights)
 
     def update_weights(self, gateway: Process, weights: int | None) -> None:
@@ -101,12 +102,13 @@ class FleetTroubles(Troubles):
         if target.earlier:
             yield "a roll of weights has not ended"
         for worker in cluster.workers.values():
-            version, update = worker.hello.version, worker.engine.updates.state
+            version = worker.hello.version
             is_listed = worker.name in cluster.routers[0].workers
             if not (is_listed and version and worker.hello.origin in target.origins):
                 continue
-            has_tried = bool(update and update.phase == "failed")
-            may_fail = "overwrite" in scenario.faults or target.version.digest == str(UNLOADABLE)
+            has_tried = cluster.routers[0].workers[worker.name].load_problem is not None
+            is_hard = int(target.version.digest) in (UNLOADABLE, DEADLY)
+            may_fail = is_hard or "overwrite" in scenario.faults
             if version.digest != target.version.digest and not (has_tried and may_fail):
                 yield f"{worker.name} has the weights {version.digest}, not the cluster's"
 
@@ -118,6 +120,10 @@ class FleetTroubles(Troubles):
                 is_other = effect.version and effect.version.digest != str(weights)
                 if is_other and "overwrite" not in faults:
                     raise Violation(f"an update to {weights} ended with {effect.version}")
+                assert isinstance(process.machine, Router)
+                for worker in process.machine.workers.values() if effect.version else ():
+                    if worker.takes_work and worker.wanted_version:
+                        raise Violation(f"an update has succeeded without {worker.id}")
             elif isinstance(effect, Exit) and faults == {"roll"}:
                 assert isinstance(process, WorkerProcess)
                 self._check_turn(process)

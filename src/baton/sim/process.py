@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from baton.sim.groups import Groups
 
 _LAYER_S = 0.003  # An abandoned step stops at the end of its present layer.
+_CONNECT_S = 0.5
 _STEP_DECODER = msgpack.Decoder(Step)
 
 Observer = Callable[["Process", Any, list[Effect]], None]
@@ -220,7 +222,9 @@ class WorkerProcess(Process):
                 ):
                     self._end_step_after(_LAYER_S, running)
             case ConnectGroup():
-                self._groups.connect(self, effect.store, lambda: self.feed(GroupConnected()))
+                connected = partial(self.feed, GroupConnected())
+                connect = partial(self._groups.connect, self, effect.store, connected)
+                world.after(world.jitter(_CONNECT_S), lambda: self.run(connect))
             case CheckStep():
                 self.run_soon(lambda: self.feed(StepStalled(self._is_waiting)))
             case OpenReader():

@@ -391,8 +391,7 @@ class Engine:
         changed = self.cluster.merge(entries)
         for link in self.links.by_name.values():
             self._share(link, changed)
-        if self.is_paused != self._pauses.is_paused:
-            self.is_paused = self._pauses.is_paused
+        if self._settle_pause():
             self._announce()
         if (target := self.cluster.target) and not self._draining:
             self.updates.follow(target)
@@ -431,7 +430,7 @@ class Engine:
                 self.role = command.role
             case _:
                 assert_never(command)
-        self.is_paused = self._pauses.is_paused
+        self._settle_pause()
         self._announce()
         if command == Pause("abort"):
             return Reply(call.id, aborted=self._abort(list(self.table)))
@@ -444,6 +443,12 @@ class Engine:
         for request in requests:
             self.scheduler.finish(request, outcomes.ABORTED)
         return tuple(request.labels.response_id for request in requests)
+
+    def _settle_pause(self) -> bool:
+        """True if it has changed. A worker that drains for new weights must finish its requests."""
+        was_paused = self.is_paused
+        self.is_paused = self._pauses.is_paused and not self.updates.is_reloading
+        return self.is_paused != was_paused
 
     def _reload(self) -> None:
         """After the exit, the shell finds the weights to start with in `updates.state`."""
@@ -463,6 +468,7 @@ class Engine:
                 self.scheduler.finish(request, outcomes.SHUTTING_DOWN)
 
         self._draining = True
+        self._settle_pause()
         self._announce()
         self.context.after(timeout_s, ("drain", None), give_up)
 

@@ -245,7 +245,8 @@ class Receiver:
     def _close(self, handoff: Handoff, result: HandoffEnd) -> None:
         request = handoff.request
         del self.handoffs[handoff.id]
-        self._context.send(request.link, Fetching(request.id, is_open=False))
+        has_failed = result is HandoffEnd.FAILED
+        self._context.send(request.link, Fetching(request.id, False, handoff.peer, has_failed))
         self._context.deadlines.clear(("kv", request))
         self._counters.handoffs[result] += 1
         if result is not HandoffEnd.COMPLETED:

@@ -319,7 +319,8 @@ class AttemptSpan(_Record, frozen=True):
     worker: str
     start_s: float
     end_s: float
-    is_lost: bool = False
+    is_lost: bool = False  # The worker was lost, or else the handoff failed.
+    is_handoff: bool = False  # The worker computed the prompt for another.
 
 
 class DeliverPromptLogprobs(_Record, frozen=True):

@@ -83,6 +83,14 @@ class Listing(_Fact, frozen=True):
         return self.state != "added"
 
 
+class Reloader(Struct, frozen=True):
+    """A worker whose turn it is. Gateways may know it by its id, or only by its URL."""
+
+    id: str
+    url: str
+    boot_id: str  # of the process that was told to reload
+
+
 class Target(_Fact, frozen=True, kw_only=True):
     """The weights that the workers should have. See `core/router/rollout.py`."""
 
@@ -90,6 +98,7 @@ class Target(_Fact, frozen=True, kw_only=True):
     version: Version
     origins: frozenset[str]  # A worker that was started with another MODEL keeps that model.
     earlier: tuple[Version, ...] = ()  # During a roll, the versions that still serve.
+    turn: tuple[Reloader, ...] = ()  # the worker or the group that is reloading
     problem: str | None = None  # why the last roll was undone
 
 

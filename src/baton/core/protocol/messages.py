@@ -154,6 +154,8 @@ class Fetching(_Message, frozen=True):
 
     id: int
     is_open: bool
+    peer: str = ""  # the prefill worker's URL
+    has_failed: bool = False
 
 
 class Started(_Message, frozen=True):

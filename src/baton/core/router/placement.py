@@ -58,6 +58,7 @@ class Stream:
     first_token_at: float | None = None
     handoff_s: float = 0.0  # the time spent in handoffs before the stream started
     fetching_since: float | None = None  # set while such a handoff is under way
+    handoff_opened_at: float = 0.0  # of the last one, whether or not the stream had started
     num_cached: int = 0
     num_resumes: int = 0
     binding: Binding = field(default_factory=Binding)
@@ -79,6 +80,11 @@ class Stream:
         start_s, end_s = attempt.placed_at - self.opened_at, now - self.opened_at
         span = AttemptSpan(attempt.worker.id, start_s, end_s, is_lost)
         return (*self.past_attempts, span)[-_MAX_ATTEMPTS_KEPT:]
+
+    def note_handoff(self, now: float, peer: str, *, has_failed: bool) -> None:
+        start_s, end_s = self.handoff_opened_at - self.opened_at, now - self.opened_at
+        span = AttemptSpan(peer, start_s, end_s, has_failed, is_handoff=True)
+        self.past_attempts = (*self.past_attempts, span)[-_MAX_ATTEMPTS_KEPT:]
 
     def timing(self, now: float) -> Timing:
         started_at = now if self.started_at is None else self.started_at
@@ -129,11 +135,12 @@ class Worker:
     last_boot_id: str = ""  # of the last process that was up
     last_role: Role | None = None  # in its last heartbeat
     num_restarts: int = 0
-    # `Rollout` keeps the next four. The versions are names.
+    # `Reloads` keeps the next five. The versions are names.
     wanted_version: str | None = None  # the cluster's, if the worker has yet to load it
     next_version: str | None = None  # set while it drains or restarts in order to load this one
     is_stray: bool = False
-    has_failed_update: bool = False
+    num_lost_loads: int = 0  # the times that it came back without the cluster's version
+    load_problem: str | None = None  # why it cannot get that version
     attempts: dict[int, Attempt] = field(default_factory=dict)
     prefills: dict[int, int] = field(default_factory=dict)  # tokens to prefill, by attempt id
     prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
@@ -170,7 +177,7 @@ class Worker:
     @property
     def is_changing(self) -> bool:
         """Whether the worker is out of service until it has loaded other weights."""
-        is_next = self.is_stray and self.link.is_up and not self.has_failed_update
+        is_next = self.is_stray and self.link.is_up and not self.load_problem
         return self.next_version is not None or (is_next and not self.is_terminating)
 
     @property
@@ -257,7 +264,7 @@ class Worker:
         """Like `find_obstacle`, but for a worker that may be on its way to other weights."""
         version = stream.binding.version
         is_restarting = self.is_changing or not self.link.is_up
-        coming = self.wanted_version if is_restarting and not self.has_failed_update else None
+        coming = self.wanted_version if is_restarting and not self.load_problem else None
         if version and version != self.version and version in (self.next_version, coming):
             return None
         if self.next_version not in (None, version) and not self.takes_bound_work:

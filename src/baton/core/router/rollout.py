@@ -12,9 +12,11 @@ simply the version that they all started with. An update changes it in two stage
    group at a time is then told to reload: it finishes its requests, exits, and starts again.
 
 The roll is no sequence of commands that one gateway must live to finish. Every gateway compares the
-target with the heartbeats, and all choose the same next worker, so any of them carries it on. When
-no worker is left, a gateway empties `earlier`. If a worker cannot load the target after all, a
-gateway makes the former version the target again, and the same mechanism rolls back.
+target with the heartbeats, and all choose the same next worker, so any of them carries it on. The
+choice is noted in the target as its `turn`, since a gateway that starts later cannot hear a worker
+that is loading. When no worker is left, a gateway empties `earlier`. If a worker cannot load the
+target after all, or does not come back, a gateway makes the former version the target again, and
+the same mechanism rolls back. A roll back passes over the workers that fail in it.
 
 A *stray* has a version that is neither the target nor an earlier one, as after a restart on files
 that have changed. It gets no work, and reloads without waiting for its turn. A stray that cannot
@@ -28,12 +30,15 @@ from msgspec.structs import replace
 
 from baton.core.protocol.context import Context
 from baton.core.protocol.events import Log, RouterEffect, UpdateEnded, UpdateWeights
-from baton.core.protocol.facts import Target, Version
+from baton.core.protocol.facts import Listing, Reloader, Target, Version
 from baton.core.protocol.limits import Timeouts
-from baton.core.protocol.messages import Check, Reload
+from baton.core.protocol.messages import Check
 from baton.core.router.calls import Calls, Replies
 from baton.core.router.placement import Worker
+from baton.core.router.reloads import Reloads
 from baton.core.router.replica import Replica
+
+_TURN = ("turn", None)
 
 
 class Rollout:
@@ -44,12 +49,15 @@ class Rollout:
         workers: dict[str, Worker],
         replica: Replica,
         calls: Calls,
+        reloads: Reloads,
     ) -> None:
         self._context = context
         self._timeouts = timeouts
         self._workers = workers
         self._replica = replica
         self._calls = calls
+        self._reloads = reloads
+        self._seen: Target | None = None
         self._awaited: dict[int, Target] = {}  # the rolls that operators wait for, by their events
 
     @property
@@ -80,41 +88,40 @@ class Rollout:
         then, timeout_s = partial(self._commit, event), self._timeouts.load_s
         self._calls.make(Check(event.path), self._serving(), timeout_s, then)
 
-    def announce(self, target: Target) -> None:
-        """Logs a change of the target, whichever gateway has made it."""
-        name = target.version.name
-        if not target.earlier:
+    def follow(self, target: Target) -> None:
+        """The target has changed, through this gateway or another."""
+        old, self._seen, name = self._seen, target, target.version.name
+        is_new = not old or (old.id, old.version.digest) != (target.id, target.version.digest)
+        for worker in self._workers.values() if is_new else ():
+            worker.num_lost_loads = 0
+        if not target.turn:
+            self._context.deadlines.clear(_TURN)
+        elif not old or old.turn != target.turn:
+            self._context.after(self._reloads.timeout_s, _TURN, self._end_overdue_turn)
+        if not target.earlier and (is_new or (old and old.earlier)):
             self._context.emit(Log(f"The cluster's weights are {name}."))
-        elif target.problem:
+        elif is_new and target.problem:
             self._context.warn(f"The workers go back to the weights {name}. {target.problem}")
-        else:
+        elif is_new:
             self._context.emit(Log(f"The workers roll to {name}, from {target.version.path!r}."))
-
-    def hear(self, worker: Worker) -> None:
-        """Takes note of a heartbeat. A worker that reloads is expected back for a limited time."""
-        update, deadline = worker.update, ("reload", worker)
-        if not (update and update.phase == "reloading"):
-            worker.next_version = None
-            self._context.deadlines.clear(deadline)
-        elif worker.next_version is None:
-            worker.next_version = update.version.name
-            self._context.emit(Log(f"{worker.id} drains, and then loads {worker.next_version}."))
-            timeout_s = self._timeouts.update_s + self._timeouts.load_s
-            self._context.after(timeout_s, deadline, lambda: self._stop_expecting(worker))
-        worker.link.is_starting = worker.next_version is not None
 
     def advance(self) -> None:
         """Takes the next step, if any. It depends only on the target and the workers' states."""
-        self._adopt()
+        if not self.target:
+            self._adopt()
         if not (target := self.target):
             return
-        self._compare(target)
-        outdated = [worker for worker in self._serving() if worker.wanted_version]
-        for worker in outdated:
-            if worker.is_stray:
-                self._reload(worker, target)
-        if target.earlier:
-            self._roll(target, outdated)
+        self._reloads.compare(target)
+        serving = self._serving()
+        for worker in (own for own in serving if own.is_stray):
+            self._reloads.order(worker, target)
+        hellos = (w.link.hello for w in serving if w.version == target.version.name)
+        if origins := {hello.origin for hello in hellos if hello} - target.origins:
+            self._amend(replace(target, origins=target.origins | origins))
+        elif target.earlier:
+            self._roll(target, [worker for worker in serving if worker.wanted_version])
+        elif not any(w.wanted_version and not w.load_problem for w in serving):
+            self._adopt()
         self._answer()
 
     def _serving(self) -> list[Worker]:
@@ -156,60 +163,82 @@ class Rollout:
 
     def _refuse(self, event: UpdateWeights, problem: str) -> None:
         self._context.warn(f"The weights in {event.path!r} are refused. {problem}")
-        self._context.emit(UpdateEnded(event.id, None, problem))
+        self._context.emit(UpdateEnded(event.id, None, f"{problem} Nothing has changed."))
 
     def _adopt(self) -> None:
         """If all workers agree on a version, and none is to change it, it becomes the target."""
         workers, target = self._serving(), self.target
-        hellos = [worker.link.hello for worker in workers if worker.link.hello]
-        if len({w.version for w in workers}) != 1 or not (version := hellos[0].version):
+        hello = workers[0].link.hello if len({w.version for w in workers}) == 1 else None
+        if not (hello and (version := hello.version)):
             return
-        if target:
-            self._compare(target)
-            is_lost = not any(w.wanted_version and not w.has_failed_update for w in workers)
-            has_all = all(worker.link.is_up for worker in self._workers.values())
-            if target.earlier or target.version.digest == version.digest:
-                return
-            if not (is_lost and has_all):
-                return
-        elif not self._has_tried_all():
-            return
-        origins = frozenset(hello.origin for hello in hellos)
-        self._replica.amend(Target(id=version.digest, version=version, origins=origins))
-
-    def _compare(self, target: Target) -> None:
-        name, earlier = target.version.name, [version.name for version in target.earlier]
-        for worker in self._workers.values():
-            hello, update = worker.link.hello, worker.update
-            is_behind = bool(hello and hello.origin in target.origins and worker.version != name)
-            has_failed = bool(update and update.phase == "failed" and update.is_for(target))
-            if is_behind and has_failed and not worker.has_failed_update:
-                assert update is not None
-                self._context.warn(f"{worker.id} cannot load {name}. {update.problem}")
-            worker.wanted_version = name if is_behind else None
-            worker.is_stray = is_behind and worker.version not in earlier
-            worker.has_failed_update = is_behind and has_failed
+        has_all = all(worker.link.is_up for worker in self._workers.values())
+        if (
+            (has_all and target.version.digest != version.digest)
+            if target
+            else self._has_tried_all()
+        ):
+            origins = frozenset(w.link.hello.origin for w in workers if w.link.hello)
+            self._amend(Target(id=version.digest, version=version, origins=origins))
 
     def _roll(self, target: Target, outdated: list[Worker]) -> None:
-        failed = [w for w in outdated if w.has_failed_update and not w.is_stray]
+        failed = next((worker for worker in outdated if worker.load_problem), None)
         if failed and not target.problem:
-            assert failed[0].update is not None
-            former, *others = target.earlier
-            problem = f"{failed[0].id} cannot load the new weights. {failed[0].update.problem}"
-            earlier = (target.version, *others)
-            self._amend(replace(target, version=former, earlier=earlier, problem=problem))
+            self._undo(target, f"{failed.id} cannot load the new weights. {failed.load_problem}")
             return
-        if any(w.next_version for w in self._workers.values()) or not self._has_tried_all():
+        unfinished = [own for own in target.turn if not self._follow_turn(own, target)]
+        is_any_loading = any(worker.next_version for worker in self._workers.values())
+        if unfinished or is_any_loading or not self._has_tried_all():
             return
-        waiting = [w for w in outdated if not w.has_failed_update and not w.is_terminating]
-        if waiting:
-            self._reload(min(waiting, key=self._turns().__getitem__), target)
+        if waiting := [w for w in outdated if not (w.load_problem or w.is_terminating)]:
+            # The order follows at the next event, so that the worker passes its turn on first.
+            ready = self._reloads.find_ready(min(waiting, key=self._turns().__getitem__), target)
+            turn = tuple(Reloader(worker.id, worker.url, worker.boot_id) for worker in ready)
+            if turn != target.turn:
+                self._amend(replace(target, turn=turn))
         elif self._serving():
-            self._amend(replace(target, earlier=()))
+            self._amend(replace(target, earlier=(), turn=()))
+
+    def _follow_turn(self, reloader: Reloader, target: Target) -> bool:
+        """Sees to it that the worker reloads. True once its turn is over."""
+        drains = self._replica.state.facts(Listing)
+        if any(own.boot_id == reloader.boot_id for own in drains):
+            return True
+        workers = self._workers.values()
+        found = [
+            worker for worker in workers if reloader.id == worker.id or reloader.url == worker.url
+        ]
+        if any(
+            worker.link.is_up and not worker.next_version and not worker.wanted_version
+            for worker in found
+        ):
+            return True
+        for worker in found:
+            if worker.load_problem:
+                return True
+            if worker.link.is_up:
+                self._reloads.order(worker, target)
+            elif not (worker.link.hello or worker.next_version or worker.num_lost_loads):
+                self._reloads.expect(worker, target.version.name)
+        return False
+
+    def _end_overdue_turn(self) -> None:
+        target = self.target
+        assert target is not None
+        if target.problem:
+            self._amend(replace(target, turn=()))
+        else:
+            ids = " and ".join(reloader.id for reloader in target.turn)
+            limit = f"{self._reloads.timeout_s:g} s (--update-timeout and --load-timeout)"
+            self._undo(target, f"{ids} has not come back with the new weights in {limit}.")
+
+    def _undo(self, target: Target, problem: str) -> None:
+        former, *others = target.earlier
+        earlier = (target.version, *others)
+        self._amend(replace(target, version=former, earlier=earlier, turn=(), problem=problem))
 
     def _amend(self, target: Target) -> None:
         self._replica.amend(target)
-        self._compare(target)
+        self._reloads.compare(target)
 
     def _turns(self) -> dict[Worker, tuple[float, bool]]:
         """The roles take turns, so that each version has both roles for most of the roll."""
@@ -221,26 +250,22 @@ class Rollout:
             seen[worker.role] += 1
         return turns
 
-    def _reload(self, worker: Worker, target: Target) -> None:
-        """The order is repeated until a heartbeat shows that it has arrived."""
-        members = [m for m in worker.find_group(self._serving()) if m.wanted_version]
-        if all(m.update and m.update.phase == "ready" and m.update.is_for(target) for m in members):
-            for member in members:
-                self._context.send(member.url, Reload(target.version.digest))
-
-    def _stop_expecting(self, worker: Worker) -> None:
-        worker.next_version, worker.link.is_starting = None, False
-        self._context.warn(f"{worker.id} has not come back with new weights.")
-
     def _answer(self) -> None:
-        target = self.target
+        target, workers = self.target, self._workers.values()
         assert target is not None
         for id, awaited in list(self._awaited.items()):
             if target.id != awaited.id:
-                problem: str | None = "Another update has taken its place."
-            elif target.earlier:
+                problem: str | None = "Other weights have become the cluster's meanwhile."
+            elif not target.earlier:
+                problem = target.problem and f"{target.problem} {self._describe_undoing(target)}"
+            elif target.turn or any(w.link.is_up or w.may_return for w in workers):
                 continue
             else:
-                problem = target.problem
+                problem = "No worker is left. The roll goes on when one returns."
             del self._awaited[id]
             self._context.emit(UpdateEnded(id, None if problem else target.version, problem))
+
+    def _describe_undoing(self, target: Target) -> str:
+        if stuck := [worker.id for worker in self._serving() if worker.wanted_version]:
+            return f"These workers could not go back to {target.version.name}: {', '.join(stuck)}."
+        return f"The workers have gone back to {target.version.name}."

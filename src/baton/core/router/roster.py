@@ -82,6 +82,8 @@ class Roster:
                 is_meant = bool(listing.boot_id) and worker.boot_id == listing.boot_id
                 if is_meant or (worker is listed and worker.source == "operator"):
                     self._begin_leaving(worker)
+            if listed and listed.link.is_up:
+                self.check_boot(listed)
         elif listed and (listed.source != "stale" or listing.state == "added"):
             listed.source = "operator" if listed.source == "stale" else listed.source
             self._keep(listed)
@@ -96,6 +98,11 @@ class Roster:
             self._begin_leaving(worker)
         elif worker.source == "dns":
             self._keep(worker)
+        elif not worker.is_leaving and any(
+            own.url == worker.url and own.state == "drained" for own in listings
+        ):
+            # This gateway uses a new process there, so the others should list it again too.
+            self._replica.amend(Listing(worker.url, "added"))
 
     def release_idle(self) -> None:
         for worker in [w for w in self._workers.values() if w.is_leaving]:

@@ -60,6 +60,7 @@ from baton.core.router.balance import Balancer
 from baton.core.router.calls import Calls, Replies
 from baton.core.router.placement import Worker
 from baton.core.router.policy import ClusterPolicy, PlacementPolicy
+from baton.core.router.reloads import Reloads
 from baton.core.router.replica import Replica
 from baton.core.router.rollout import Rollout
 from baton.core.router.roster import Roster
@@ -98,7 +99,8 @@ class Router:
         self.roster = Roster(
             context, timeouts, self.workers, self.links, streams, replica, self._forget
         )
-        self.rollout = Rollout(context, timeouts, self.workers, replica, self.calls)
+        self._reloads = Reloads(context, timeouts, self.workers, self._note_reload)
+        self.rollout = Rollout(context, timeouts, self.workers, replica, self.calls, self._reloads)
         self.balancer = (
             Balancer(context, self.workers, streams, self._switch) if auto_balance else None
         )
@@ -128,7 +130,10 @@ class Router:
         statuses = [worker.status for worker in (*self.streams.decoders, *self.streams.stand_ins)]
         if "serving" in statuses:
             return None
-        return "Generation is paused." if "paused" in statuses else "No decode worker is available."
+        if "paused" in statuses:
+            return "Generation is paused."
+        is_changing = any(worker.is_changing for worker in self.streams.decoders)
+        return "New weights are being loaded." if is_changing else "No decode worker is available."
 
     @property
     def is_ready(self) -> bool:
@@ -231,7 +236,7 @@ class Router:
             case Listing():
                 self.roster.follow(fact)
             case Target():
-                self.rollout.announce(fact)
+                self.rollout.follow(fact)
 
     # Workers
 
@@ -241,7 +246,12 @@ class Router:
             self.context.emit(Log(f"{worker.id} is a {worker.role} worker now."))
         worker.last_role = worker.role
         if self._is_gateway:
-            self.rollout.hear(worker)
+            self._reloads.hear(worker, self.rollout.target)
+
+    def _note_reload(self, worker: Worker) -> None:
+        """A worker that reloads runs its requests even in a pause, so only begun ones may stay."""
+        if self.replica.state.is_paused:
+            self.streams.hand_back(worker)
 
     def _link_up(self, link: Link) -> None:
         worker = self.workers[link.name]

@@ -43,6 +43,7 @@ from baton.core.protocol.context import Context
 from baton.core.protocol.events import (
     Deliver,
     DeliverPromptLogprobs,
+    Log,
     OpenStream,
     RouterEffect,
     StreamEnded,
@@ -181,7 +182,7 @@ class Streams:
                 attempt.num_uncached = 0
                 self._deliver(stream, worker, message.tokens)
             case Fetching():
-                stream.time_handoff(self._context.now, is_open=message.is_open)
+                self._note_handoff(stream, message)
             case Started():
                 attempt.has_started = True
                 if stream.started_at is None:
@@ -203,6 +204,8 @@ class Streams:
     def move_off(self, worker: Worker, *, blame: bool) -> None:
         """Resume a worker's streams elsewhere. With `blame`, a stream may have crashed it."""
         group = worker.find_group(self._workers.values())
+        if count := len(worker.attempts):
+            self._context.emit(Log(f"{worker.id} had {count:,} of the open streams, which move."))
         for attempt in list(worker.attempts.values()):
             stream = attempt.stream
             self._context.send(worker.url, Cancel(attempt.id))
@@ -234,6 +237,24 @@ class Streams:
         elif self._context.deadlines.when(_RECONNECTION) is None:
             # No supervisor will bring a worker back, but one may only have lost its connection.
             self._context.after(self._timeouts.peer_s, _RECONNECTION, self._give_up_waiting)
+
+    def hand_back(self, worker: Worker) -> None:
+        """Takes the streams that have not begun off a worker, so that they get newer weights."""
+        for attempt in list(worker.attempts.values()):
+            if not (attempt.stream.binding.is_firm or attempt.stream.binding.is_replay):
+                self._context.send(worker.url, Cancel(attempt.id))
+                self._detach(attempt)
+                self._wait(attempt.stream)
+
+    def _note_handoff(self, stream: Stream, message: Fetching) -> None:
+        now, peer = self._context.now, self._workers.get(message.peer)
+        stream.time_handoff(now, is_open=message.is_open)
+        if message.is_open:
+            stream.handoff_opened_at = now
+        else:
+            stream.note_handoff(
+                now, peer.id if peer else message.peer, has_failed=message.has_failed
+            )
 
     def _give_up_waiting(self) -> None:
         for stream in list(self.unplaced.values()):
@@ -380,8 +401,9 @@ class Streams:
         return tuple(worker.url for worker in best)
 
     def _length_limits(self) -> tuple[int, int] | None:
-        """The smallest context and decode pool in tokens. None until a decoder has been up."""
+        """The smallest context and decode pool in tokens. None until a worker has told."""
         pools = [limits.pool_tokens for worker in self.decoders if (limits := worker.limits)]
+        pools = pools or [limits.pool_tokens for w in self.stand_ins if (limits := w.limits)]
         return (self.max_model_len or 0, min(pools)) if pools else None
 
     def _refuse_oversize(self, stream: Stream) -> Outcome | None:

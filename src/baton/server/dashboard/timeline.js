@@ -51,12 +51,13 @@ async function load() {
 
 // A worker that dies takes its phases along, so its lane is drawn from what the gateway saw.
 function workerLanes({ timelines, attempts }) {
-  const known = new Set(timelines.filter((one) => !one.is_handoff).map((one) => one.worker));
+  const hasTimeline = (attempt) =>
+    timelines.some((one) => one.worker === attempt.worker && one.is_handoff === attempt.is_handoff);
   const seen = attempts
-    .filter((attempt) => attempt.is_lost || !known.has(attempt.worker))
-    .map(({ worker, is_lost: isLost, ...extent }) => ({
+    .filter((attempt) => (attempt.is_lost && !attempt.is_handoff) || !hasTimeline(attempt))
+    .map(({ worker, is_lost: isLost, is_handoff, ...extent }) => ({
       worker: isLost ? `${worker} (lost)` : worker,
-      is_handoff: false,
+      is_handoff,
       spans: [{ phase: isLost ? "lost attempt" : "attempt", ...extent }],
     }));
   const lanes = [...seen, ...timelines];
