@@ -5,7 +5,8 @@ from typing import Any
 from baton.core.engine.blocks import OWNER, Allocation
 from baton.core.engine.engine import Engine
 from baton.core.engine.request import Request
-from baton.core.protocol.events import Effect, LoadAdapter
+from baton.core.protocol.events import Effect, LoadAdapter, Received
+from baton.core.protocol.messages import Call
 from baton.core.protocol.state import Phase
 from baton.sim.process import Process
 from baton.sim.scenario import BROKEN_ADAPTER
@@ -24,7 +25,9 @@ class FairnessCheck:
     def __call__(self, worker: Process, event: Any, effects: list[Effect]) -> None:
         engine = worker.machine
         assert isinstance(engine, Engine)
-        if engine.counters.preemptions > self._num_preemptions and not engine.is_paused:
+        is_command = isinstance(event, Received) and isinstance(event.message, Call)  # a retract
+        is_chosen = not (engine.is_paused or is_command)
+        if engine.counters.preemptions > self._num_preemptions and is_chosen:
             self._check_preemptions(engine)
         self._check_admissions(engine)
         for load in (effect for effect in effects if isinstance(effect, LoadAdapter)):

@@ -60,14 +60,18 @@ class Roster:
             if not event.has_moved:
                 self._replica.write(Listing(member.url, "drained", member.boot_id))
 
-    def discover(self, event: Discovered) -> None:
+    def discover(self, event: Discovered, *, obeys_drains: bool) -> None:
+        """A drain is for gateways. It does not hold for a worker's own front end."""
         for url, role in event.roles.items():
             if not (worker := self._workers.get(url)):
                 self._context.emit(Log(f"DNS names a new worker at {url}."))
                 self._list(AddWorker(url, role), "dns")
             elif worker.source == "stale":
                 worker.source = "dns"
-                self.check_boot(worker)
+                if obeys_drains:
+                    self.check_boot(worker)
+                else:
+                    self._keep(worker)
         for worker in self._workers.values():
             if worker.source == "dns" and worker.url not in event.roles:
                 self._context.emit(Log(f"DNS no longer names {worker.link.title}."))

@@ -165,7 +165,7 @@ class Router:
             case RemoveWorker():
                 self.roster.remove(event)
             case Discovered():
-                self.roster.discover(event)
+                self.roster.discover(event, obeys_drains=self._is_gateway)
             case Drain():
                 self._draining = True
                 self.context.after(event.timeout_s, ("drain", None), self._give_up)
