@@ -1,6 +1,6 @@
 """Compares --auto-balance with every fixed split of 16 workers, in the simulator.
 
-Run: python -m benchmarks.auto_balance azure.csv:40,75 mooncake.jsonl:4,5 shifting
+Run: python -m benchmarks.auto_balance azure.csv:30,65 mooncake.jsonl:3,5 shifting
 
 After the colon come the speeds at which a load is played, as multiples of its own rate.
 """
