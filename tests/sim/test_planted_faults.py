@@ -25,7 +25,7 @@ from baton.core.protocol.context import Context
 from baton.core.protocol.events import AbandonStep, ReadKV
 from baton.core.protocol.messages import Cancel, Finished, Reason
 from baton.core.protocol.state import Phase
-from baton.core.router import streams
+from baton.core.router import candidates, streams
 from baton.core.router.placement import Worker
 from baton.core.router.streams import Streams
 from baton.sim import cluster
@@ -346,7 +346,7 @@ def test_resuming_on_other_weights_shows_as_wrong_tokens(plant):
 
 
 def test_waiting_for_a_worker_that_cannot_come_is_caught(plant):
-    plant(streams, "_find_dead_end")(lambda *arguments: None)
+    plant(streams, "find_dead_end")(lambda *arguments: None)
     script = Script(worker("decode-0"), faulty=True)
     script.cluster.next_specs["decode-0"] = worker("decode-0", weights=1)
     client = script.send(prompt(4), 50)
@@ -362,7 +362,7 @@ def test_resuming_with_more_tokens_than_a_smaller_pool_holds_is_caught(plant):
 
 
 def test_suggesting_a_prefill_worker_with_other_weights_is_caught(plant):
-    plant(streams, "find_mismatch")(lambda *arguments: None)
+    plant(candidates, "find_mismatch")(lambda *arguments: None)
     assert_caught("which has other weights")
 
 

@@ -28,7 +28,7 @@ def test_400_seeds_keep_every_promise_and_reach_every_ending():
         "error",
     ]
     happenings = ["preemptions", "handoffs completed", "handoffs reclaimed", "drafts accepted"]
-    happenings.append("blocks restored")
+    happenings += ["blocks restored", "changes of weights", "replays", "role switches"]
     for name in [*(f"ended with {e}" for e in endings), *happenings]:
         assert counts[name] >= 10, name
 

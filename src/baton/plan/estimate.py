@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from baton.bench.results import Run, Sample
-from baton.bench.summary import LATENCIES, is_good, latencies_ms, summarize
+from baton.bench.summary import LATENCIES, is_good, latencies_ms
 from baton.plan.intervals import (
     NUM_BATCHES,
     Interval,
@@ -19,7 +19,7 @@ from baton.plan.intervals import (
     rate_interval,
     share_interval,
 )
-from baton.plan.trial import Figures, Question, Split, Trial, _falls_behind
+from baton.plan.trial import Figures, Question, Split, Trial, figures_of
 
 LEAST_REQUESTS = 5 * NUM_BATCHES  # With fewer, a plan gives no intervals.
 _NEAR = 0.5  # of a target; if a latency gets that far, a burst could take it all the way
@@ -52,16 +52,10 @@ class Estimate(Figures, kw_only=True):
 
 def estimate(question: Question, split: Split) -> Estimate:
     """The figures that `try_split` gives, and their intervals from the same run."""
-    run, lane = Trial(question, split).play(), question.lane
-    span_s = 0.0 if lane.num_clients else lane.requests[-1].at_s
-    is_behind = question.is_steady and span_s > 0 and _falls_behind(run.requests, span_s)
-    result = Estimate(
-        **asdict(summarize(run)), falls_behind=is_behind, intervals=None, batch_goodputs=[]
-    )
-    if span_s and not is_behind:
-        result.request_goodput = result.share * len(lane.requests) / span_s
-    if not is_behind and len(run.requests) >= LEAST_REQUESTS:
-        _add_intervals(result, run, span_s)
+    run = Trial(question, split).play()
+    result = Estimate(**asdict(figures_of(question, run)), intervals=None, batch_goodputs=[])
+    if not result.falls_behind and len(run.requests) >= LEAST_REQUESTS:
+        _add_intervals(result, run, question.span_s)
     return result
 
 

@@ -60,6 +60,11 @@ class Question:
     kv_bytes_per_s: float
     is_steady: bool = False  # It stands for a load that goes on, as a trace does not.
 
+    @property
+    def span_s(self) -> float:
+        """Of the load's schedule. A closed loop has none."""
+        return 0.0 if self.lane.num_clients else self.lane.requests[-1].at_s
+
 
 class Figures(Summary, kw_only=True):
     falls_behind: bool
@@ -70,12 +75,15 @@ class Figures(Summary, kw_only=True):
 
 
 def try_split(question: Question, split: Split) -> Figures:
+    return figures_of(question, Trial(question, split).play())
+
+
+def figures_of(question: Question, run: Run) -> Figures:
     """A split that keeps up with a schedule has its goodput over that schedule's span.
 
     Over the whole run, the last request's luck would decide between close splits.
     """
-    run, lane = Trial(question, split).play(), question.lane
-    span_s = 0.0 if lane.num_clients else lane.requests[-1].at_s
+    lane, span_s = question.lane, question.span_s
     falls_behind = question.is_steady and span_s > 0 and _falls_behind(run.requests, span_s)
     figures = Figures(**asdict(summarize(run)), falls_behind=falls_behind)
     if span_s and not falls_behind:

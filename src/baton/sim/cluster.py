@@ -143,6 +143,8 @@ class Cluster:
             self.disks,
             failed,
         )
+        if self.scenario.auto_balance:  # A seed lasts only some seconds.
+            worker.engine.gauge.window_s = timeouts.peer_s / 16
         worker.observers += [check_books, check_memory, check_load_slot_waits]
         worker.observers += [check_fetches_need_a_serving_prefill_worker, FairnessCheck()]
         worker.observers += [check_only_stuck_workers_exit, OwnPauseCheck(), *self._common_checks]

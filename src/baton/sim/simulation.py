@@ -149,6 +149,7 @@ class Simulation:
             counts.update({f"handoffs {end}": n for end, n in counters.pop("handoffs").items()})
             counts.update({name.replace("_", " "): n for name, n in counters.items()})
         counts["changes of weights"] = len({spec.weights for spec in self.clients.booted}) - 1
+        counts["role switches"] = self.cluster.routers[0].counts["role switches"]
         counts["replays"] = sum(client.name.endswith("+") for client in self.clients.all.values())
         counts["faults"] = sum(kind in self.scenario.faults for _, kind in self.scenario.troubles)
         return counts

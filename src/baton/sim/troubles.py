@@ -186,9 +186,9 @@ class Troubles:
         return self._random.choice(list(self._cluster.workers.values()))
 
     def _decode_worker(self) -> WorkerProcess:
-        return self._random.choice(
-            [w for w in self._cluster.workers.values() if w.engine.role == "decode"]
-        )
+        """While auto-balance is switching roles, there may be none for a moment."""
+        workers = list(self._cluster.workers.values())
+        return self._random.choice([w for w in workers if w.engine.role == "decode"] or workers)
 
     def _spare_worker(self) -> str | None:
         num_kept = len(self._cluster.scenario.workers[0].group) or 1

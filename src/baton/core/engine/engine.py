@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import assert_never
 
+from baton.core.engine.arrivals import read_fetch, read_submit
 from baton.core.engine.audit import audit
 from baton.core.engine.batching import Batcher
 from baton.core.engine.blocks import BlockPool
@@ -252,60 +253,14 @@ class Engine:
 
     def _submit(self, link: str, submit: Submit) -> None:
         generation, limits = submit.generation, self.limits
-        assert generation.max_tokens is not None, "the router settles max_tokens"
-        tokens = generation.prompt + submit.output
-        # Prompt logprobs need every row computed here, so neither a cache nor a peer can help.
-        owes_logprobs = generation.wants_prompt_logprobs and not submit.output
-        request = Request(
-            link=link,
-            id=submit.id,
-            labels=generation.labels,
-            tokens=tokens,
-            num_prompt_tokens=len(generation.prompt),
-            max_length=len(generation.prompt) + generation.max_tokens,
-            salt=generation.salt,
-            system_length=generation.system_length,
-            order_key=(
-                generation.priority,
-                self.context.now - submit.age_s,
-                self.context.mint_id(),
-            ),
-            may_hand_off=bool(submit.peers)
-            and not owes_logprobs
-            and len(tokens) > limits.min_remote_tokens,
-            sampling=generation.sampling,
-            stop_ids=generation.stop_ids,
-            adapter=generation.adapter,
-            room=generation.room,
-            prompt_logprobs=[] if owes_logprobs else None,
-            peers=submit.peers,
-            is_long=limits.is_long(len(tokens)),
-        )
-        sizes = len(generation.prompt), generation.max_tokens, limits.pool_tokens
+        request = read_submit(link, submit, limits, self.context)
+        sizes = len(generation.prompt), generation.max_tokens or 0, limits.pool_tokens
         refusal = self._refuse(*sizes, submit.queue_s)
         self._enter(request, refusal, submit.queue_s)
 
     def _fetch(self, link: str, fetch: Fetch) -> None:
         limits, length = self.limits, len(fetch.tokens)
-        windows = limits.window_starts(length, fetch.block_size)
-        request = Request(
-            link=link,
-            id=fetch.id,
-            labels=fetch.labels,
-            tokens=fetch.tokens,
-            num_prompt_tokens=length,
-            max_length=length,
-            salt=fetch.salt,
-            system_length=fetch.system_length,
-            order_key=(fetch.priority, self.context.now - fetch.age_s, self.context.mint_id()),
-            may_hand_off=True,
-            adapter=fetch.adapter,
-            room=fetch.room,
-            is_long=fetch.is_long,
-            next_token=fetch.next_token,
-            num_offered=fetch.start,
-            wanted_from=tuple([max(fetch.start, start) for start in windows]),
-        )
+        request = read_fetch(link, fetch, limits, self.context)
         if link not in self._newest_ids:
             self.context.send(link, self._pool_info)
         self._newest_ids[link] = fetch.id

@@ -59,11 +59,16 @@ from baton.core.protocol.messages import (
     Reason,
     Started,
     Submit,
-    find_mismatch,
 )
 from baton.core.protocol.prefixes import cache_key, extend_hashes
 from baton.core.protocol.state import Wait, Waiter
 from baton.core.protocol.step import Token
+from baton.core.router.candidates import (
+    find_candidates,
+    find_dead_end,
+    find_stand_ins,
+    suggest_prefill,
+)
 from baton.core.router.placement import PREFIX_BLOCK, Attempt, Binding, Stream, Worker, sort_by_cost
 from baton.core.router.policy import PlacementPolicy
 
@@ -72,7 +77,6 @@ MAX_STRIKES = 3
 MAX_LOSSES = 8
 """A stream also ends when this many workers in all were lost while they had it."""
 
-_MAX_PEERS = 2
 _NO_WORKER = Outcome(Reason.UNAVAILABLE, "No decode worker is available.")
 _RECONNECTION = ("reconnection", None)
 
@@ -105,9 +109,7 @@ class Streams:
 
     @property
     def stand_ins(self) -> list[Worker]:
-        if not any(worker.is_changing for worker in self.decoders):
-            return []
-        return [w for w in self._workers.values() if w.role == "prefill" and w.takes_work]
+        return find_stand_ins(self.decoders, self._workers.values())
 
     @property
     def max_model_len(self) -> int | None:
@@ -226,7 +228,7 @@ class Streams:
         is_any_up = any(worker.takes_work or worker.is_changing for worker in decoders)
         if is_any_up:
             for stream in [self.unplaced[id] for id in sorted(self.unplaced)]:
-                if not self._place(stream) and (outcome := _find_dead_end(stream, decoders)):
+                if not self._place(stream) and (outcome := find_dead_end(stream, decoders)):
                     version = stream.binding.version
                     self.num_orphans += not any(
                         w.takes_work and w.version == version for w in decoders
@@ -329,7 +331,8 @@ class Streams:
         is_suspect = stream.num_strikes == MAX_STRIKES - 1
         if is_suspect and self._on_last_try:
             return False
-        if not (candidates := self._find_candidates(stream)):
+        candidates = find_candidates(stream, self.decoders, self._workers.values())
+        if not (candidates and self._length_limits()):
             return False
         if outcome := self._settle_length(stream):
             self.end(stream, outcome)
@@ -342,7 +345,7 @@ class Streams:
         num_uncached = worker.count_uncached(stream)
         attempt = Attempt(self._context.mint_id(), stream, worker, num_uncached, self._context.now)
         if not is_suspect:  # A suspect could crash a prefill worker too.
-            attempt.peers = twin.peers if twin else self._suggest_prefill(attempt)
+            attempt.peers = twin.peers if twin else suggest_prefill(attempt, self._workers.values())
         worker.attempts[attempt.id] = stream.attempt = attempt
         stream.binding.attach(worker)
         worker.remember(stream)
@@ -360,45 +363,6 @@ class Streams:
         )
         self._context.send(worker.url, submit)
         return True
-
-    def _find_candidates(self, stream: Stream) -> list[Worker]:
-        def can_take(worker: Worker) -> bool:
-            return worker.url not in stream.full_workers and not worker.find_obstacle(stream)
-
-        usual = [worker for worker in self.decoders if worker.takes_work and can_take(worker)]
-        if usual or not any(worker.is_changing for worker in self._workers.values()):
-            return usual
-        is_bound = stream.binding.version is not None
-        draining = [
-            w
-            for w in self._workers.values()
-            if is_bound and w.takes_bound_work and w.boot_id not in stream.doomed
-        ]
-        others = [w for w in [*self.stand_ins, *draining] if can_take(w) and w.has_room_for(stream)]
-        return others if self._length_limits() else []
-
-    def _suggest_prefill(self, attempt: Attempt) -> tuple[str, ...]:
-        """The URLs of the prefill workers that the decode worker may fetch from, the best first."""
-        stream, decoder = attempt.stream, attempt.worker
-        assert decoder.limits is not None
-        threshold = decoder.limits.min_remote_tokens
-        if decoder.role != "decode" or stream.length <= threshold:
-            return ()
-        if chosen := stream.generation.peer:  # An external router has had it compute the prompt.
-            return (chosen,)
-        usable = [
-            worker
-            for worker in self._workers.values()
-            if worker.role == "prefill"
-            and worker.takes_work
-            and not find_mismatch(decoder.fingerprint, worker.fingerprint)
-        ]
-        best = sort_by_cost(usable, stream)[:_MAX_PEERS]
-        if best and attempt.num_uncached > threshold:
-            attempt.prefill = best[0]
-            attempt.prefill.prefills[attempt.id] = attempt.prefill.count_uncached(stream)
-            attempt.prefill.remember(stream)
-        return tuple(worker.url for worker in best)
 
     def _length_limits(self) -> tuple[int, int] | None:
         """The smallest context and decode pool in tokens. None until a worker has told."""
@@ -451,20 +415,3 @@ class Streams:
     def _end_last_try(self, stream: Stream) -> None:
         if self._on_last_try is stream:
             self._on_last_try = None
-
-
-def _find_dead_end(stream: Stream, decoders: list[Worker]) -> Outcome | None:
-    """How a stream ends if no worker that is up or on its way back can continue it."""
-    binding = stream.binding
-    if not (binding.is_firm or binding.is_replay):
-        return None
-    available = [worker for worker in decoders if worker.takes_work or worker.may_return]
-    obstacles = [worker.find_lasting_obstacle(stream) for worker in available]
-    if None in obstacles:
-        return None
-    alike = (w for w in available if w.fingerprint == binding.fingerprint and not w.is_changing)
-    if stream.output and stream.generation.max_tokens is None and any(alike):
-        return Outcome(Reason.LENGTH)  # With no max_tokens, a full context is a normal end.
-    causes = "; ".join(filter(None, obstacles))
-    problem = f"The worker that began this reply is gone, and none can continue it: {causes}."
-    return Outcome(Reason.UNAVAILABLE, problem, would_recur=binding.is_replay)
