@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, islice
 
 from msgspec import structs
 
@@ -18,7 +18,7 @@ from baton.core.protocol.messages import Abort, Generation, Outcome, Reason
 from baton.core.router.policy import ClusterPolicy
 from baton.core.router.router import Router
 from baton.core.router.streams import MAX_LOSSES, MAX_STRIKES
-from baton.sim.model import Model, expected_output, expected_prompt_logprobs
+from baton.sim.model import Model, expected_output, expected_prompt_logprobs, generate
 from baton.sim.process import Process
 from baton.sim.scenario import BROKEN_ADAPTER, POISON, Scenario, WorkerTraits
 from baton.sim.world import Violation, World
@@ -40,6 +40,8 @@ class Client:
     ended_at: float = 0.0
     has_left: bool = False
     is_scored: bool = False
+    expected: list[int] = field(default_factory=list)  # as many tokens as `output`
+    oracle: Iterator[int] | None = None  # for the tokens after those
     first: "Client | None" = None  # of its request, if that is another
     version: str | None = None  # the weights that its request's replies have named so far
 
@@ -135,7 +137,7 @@ class Clients:
             yield f"heard more after it had ended with {client.outcome.reason}"
         self.progressed_at = self._world.now
         client.output += [token.id for token in effect.tokens]
-        client.num_cached = effect.num_cached
+        is_new_count, client.num_cached = effect.num_cached != client.num_cached, effect.num_cached
         if effect.tokens:
             client.fed_at = self._world.now
             yield from self._check_tokens(client, effect.version)
@@ -144,7 +146,7 @@ class Clients:
             effect.tokens or is_done
         ) and client.is_scored != client.generation.wants_prompt_logprobs:
             yield "got no scores for its prompt, or scores that it did not ask for"
-        if effect.num_cached > (num_shared := self._count_shared(client)):
+        if is_new_count and effect.num_cached > (num_shared := self._count_shared(client)):
             yield f"is said to have {effect.num_cached} tokens cached, but shares {num_shared}"
         if isinstance(effect, StreamEnded):
             client.outcome, client.ended_at = effect.outcome, self._world.now
@@ -159,11 +161,12 @@ class Clients:
             return
         first = client.first or client
         first.version = first.version or version
-        model = replace(self._scenario.model, weights=int(first.version.removeprefix("fp_")))
-        if client.output != (
-            expected := expected_output(client.generation, len(client.output), model)
-        ):
-            yield f"got the wrong tokens: {client.output}, not {expected}"
+        if client.oracle is None:
+            model = replace(self._scenario.model, weights=int(first.version.removeprefix("fp_")))
+            client.oracle = generate(client.generation, model)
+        client.expected += islice(client.oracle, len(client.output) - len(client.expected))
+        if client.output != client.expected:
+            yield f"got the wrong tokens: {client.output}, not {client.expected}"
         if version != first.version:
             yield f"got the wrong tokens: they are from {version}, and began from {first.version}"
 

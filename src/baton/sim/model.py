@@ -6,8 +6,9 @@ A token is drawn from the state and all KV in the windows. Python's hashes of in
 in every run.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from baton.core.protocol.messages import Generation
 from baton.core.protocol.step import Adapter, Sampling, Token
@@ -56,17 +57,22 @@ class Sequence:
 
 
 def expected_output(generation: Generation, max_tokens: int, model: Model = PLAIN) -> list[int]:
+    return list(islice(generate(generation, model), max_tokens))
+
+
+def generate(generation: Generation, model: Model) -> Iterator[int]:
     """What the request gives with a machine to itself."""
-    output: list[int] = []
-    while len(output) < max_tokens and not (output and output[-1] in generation.stop_ids):
-        tokens = generation.prompt + output
-        if not output or len(tokens) - 1 == model.short_context:
+    tokens = list(generation.prompt)
+    while True:
+        if len(tokens) == len(generation.prompt) or len(tokens) - 1 == model.short_context:
             sequence = _start(model, generation.adapter, len(tokens))
             for token in tokens[:-1]:
                 sequence.advance(token)
         sequence.advance(tokens[-1])
-        output.append(sequence.draw(generation.sampling))
-    return output
+        tokens.append(sequence.draw(generation.sampling))
+        yield tokens[-1]
+        if tokens[-1] in generation.stop_ids:
+            return
 
 
 def expected_prompt_logprobs(generation: Generation, model: Model) -> tuple[Token, ...]:

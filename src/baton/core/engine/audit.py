@@ -1,7 +1,8 @@
 """Recomputes a worker's bookkeeping from its requests, and lists every disagreement."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from baton.core.engine.blocks import OWNER, Allocation
@@ -18,13 +19,11 @@ if TYPE_CHECKING:
 
 def audit(engine: "Engine") -> list[str]:
     requests = [r for owned in engine.table.by_link.values() for r in owned.values()]
-    checks = (_views, _caps, _holds, _adapters, _preparations, _waits)
-    return [
-        *(fault for check in checks for fault in check(engine, requests)),
-        *_blocks(engine),
-        *_rows(engine),
-        *(f"{_name(r)} {fault}" for r in requests for fault in _progress(engine, r)),
-    ]
+    faults: list[str] = []
+    for check in (_views, _caps, _holds, _adapters, _preparations, _waits):
+        faults += check(engine, requests)
+    faults += [*_blocks(engine), *_rows(engine)]
+    return faults + [f"{_name(r)} {fault}" for r in requests for fault in _progress(engine, r)]
 
 
 def check_seats(limits: Limits, buffers: dict[str, int]) -> str | None:
@@ -40,14 +39,21 @@ def check_seats(limits: Limits, buffers: dict[str, int]) -> str | None:
     return None
 
 
+def _tally(items: Iterable[Hashable]) -> dict[Hashable, int]:
+    """The simulator audits after every event, for which `Counter` is too slow."""
+    counts: dict[Hashable, int] = {}
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+    return counts
+
+
 def _name(request: Request) -> str:
     return f"{request.phase} request {request.labels.response_id}"
 
 
 def _views(engine: "Engine", requests: list[Request]) -> Iterator[str]:
     table = engine.table
-    views = {phase.value: view for phase, view in table.in_phase.items()}
-    views |= {"holders": table.holders, "loads": table.loads}
+    views = [*table.in_phase.items(), ("holders", table.holders), ("loads", table.loads)]
     expected = defaultdict(list)
     for request in sorted(requests, key=by_order):
         if request.phase is Phase.FINISHED:
@@ -55,8 +61,8 @@ def _views(engine: "Engine", requests: list[Request]) -> Iterator[str]:
             continue
         for view in table.views_of(request):
             expected[id(view)].append(request)
-    for name, view in views.items():
-        if view != expected[id(view)]:
+    for name, view in views:
+        if view != expected.get(id(view), []):
             yield f"the {name} view lists {len(view)} requests; {len(expected[id(view)])} belong"
     if table.work != (work := sum(request.work for request in requests)):
         yield f"the table counts {table.work} tokens of work; its requests have {work}"
@@ -64,12 +70,12 @@ def _views(engine: "Engine", requests: list[Request]) -> Iterator[str]:
 
 def _caps(engine: "Engine", requests: list[Request]) -> Iterator[str]:
     limits = engine.limits
-    phases = Counter(request.phase for request in requests)
-    num_loads = phases[Phase.RECEIVING] + phases[Phase.READY]
+    phases = [request.phase for request in requests]
+    num_loads = phases.count(Phase.RECEIVING) + phases.count(Phase.READY)
     num_loads += sum(r.is_fetch and r.phase in (Phase.RUNNING, Phase.SENDING) for r in requests)
     step_sizes = [sum(s.max_rows for s in step.slices) for step, _ in engine.in_flight.steps]
     for name, count, cap in (
-        ("running requests", phases[Phase.RUNNING], limits.max_num_seqs),
+        ("running requests", phases.count(Phase.RUNNING), limits.max_num_seqs),
         ("loads in flight", num_loads, limits.max_inflight_loads),
         ("steps in flight", len(step_sizes), limits.steps_in_flight),
         ("tokens in a step", max(step_sizes, default=0), limits.max_num_batched_tokens),
@@ -107,7 +113,7 @@ def _blocks(engine: "Engine") -> Iterator[str]:
     tables: list[Sequence[int]] = [a.held for a in pool.allocations.values()]
     tables += [copy.blocks for copy in engine.in_flight.copies.values()]
     tables += [read.blocks for read in engine.reads.stranded]
-    if Counter(block for table in tables for block in table) != Counter(pool.held):
+    if _tally(chain(*tables)) != dict(pool.held):
         yield "the counts of held blocks differ from the allocations"
     if sorted([*pool.free, *pool.cached, *pool.held]) != list(range(pool.num_touched)):
         yield "a block is lost, or is more than one of free, cached and held"
@@ -121,11 +127,9 @@ def _blocks(engine: "Engine") -> Iterator[str]:
 
 def _adapters(engine: "Engine", requests: list[Request]) -> Iterator[str]:
     slots = engine.cache.pool.adapters
-    users = Counter(
-        allocation.adapter_slot for allocation in engine.cache.pool.allocations.values()
-    )
-    users.update(engine.preparation.loading)
-    if slots.num_users != [users[slot] for slot in range(engine.limits.max_loras)]:
+    users = [allocation.adapter_slot for allocation in engine.cache.pool.allocations.values()]
+    users += engine.preparation.loading
+    if slots.num_users != [users.count(slot) for slot in range(engine.limits.max_loras)]:
         yield f"the adapter slots count {slots.num_users} users, which the allocations do not"
     for request in requests:
         slot = request.allocation.adapter_slot if request.allocation else None
@@ -135,9 +139,8 @@ def _adapters(engine: "Engine", requests: list[Request]) -> Iterator[str]:
 
 
 def _preparations(engine: "Engine", requests: list[Request]) -> Iterator[str]:
-    if engine.preparation.num_users != Counter(
-        r.grammar for r in requests if r.grammar is not None
-    ):
+    grammars = [request.grammar for request in requests if request.grammar is not None]
+    if dict(engine.preparation.num_users) != _tally(grammars):
         yield "the counts of the grammars' users differ from the requests"
     loading = {engine.cache.pool.adapters.digests[slot] for slot in engine.preparation.loading}
     for request in requests:
@@ -186,7 +189,7 @@ def _waits(engine: "Engine", requests: list[Request]) -> Iterator[str]:
 
 def _rows(engine: "Engine") -> Iterator[str]:
     """What is scheduled and not computed is in a step, so rejected drafts are taken back."""
-    in_flight: Counter[Request] = Counter()
+    in_flight: dict[Request, int] = defaultdict(int)
     for step, parts in engine.in_flight.steps:
         for s, work in zip(step.slices, parts, strict=True):
             in_flight[work.request] += s.max_rows * work.is_current
