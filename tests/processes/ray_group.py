@@ -15,7 +15,7 @@ NODE = {"num_cpus": 2, "object_store_memory": 80 << 20, "include_dashboard": Fal
 FLAGS = ("--distributed-executor-backend", "ray", "--num-prefill", 0, "-dp", 2, "-ep")
 
 
-async def main(model):
+async def main(model, other_weights):
     async with serve(model, *FLAGS, "--kv-cache-memory", "16MiB") as (command, client):
         body = completion(token_prompt(100), 400)
         expected = (await client.post("/v1/completions", body))["choices"][0]["token_ids"]
@@ -26,6 +26,12 @@ async def main(model):
         assert (await stream.finished()).token_ids == expected
         after = await client.idle()
         assert all(after[id]["pid"] != before[id]["pid"] for id in ("decode-0", "decode-1"))
+        rolled = await client.post("/update_weights_from_disk", {"model_path": other_weights})
+        await client.call("DELETE", "/workers/decode-0")
+        assert await client.workers() == {}
+        await client.post("/workers", {"id": "decode-1"})
+        versions = [worker["version"] for worker in (await client.idle()).values()]
+        assert versions == [rolled["system_fingerprint"]] * 2 != [after["decode-0"]["version"]] * 2
         print(command.output)
 
 
@@ -33,5 +39,5 @@ if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray must see loopback alone"
     cluster = Cluster(initialize_head=True, head_node_args=NODE)
     os.environ["RAY_ADDRESS"] = cluster.address
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(*sys.argv[1:]))
     cluster.shutdown()

@@ -133,7 +133,7 @@ async def test_separate_commands_make_a_cluster_that_outlives_its_workers(tiny_m
 
 
 def assert_one_line(result, pattern):
-    lines = [line for line in result.stderr.splitlines() if not re.match(r"\d\d:\d\d", line)]
+    lines = [line for line in result.stderr.splitlines() if not re.match(r"\d{4}-\d\d-", line)]
     assert len(lines) == 1, result.stderr
     assert re.search(pattern, lines[0]), result.stderr
     assert result.returncode != 0

@@ -50,9 +50,9 @@ def test_streams_outlive_a_node_and_a_frozen_worker(tiny_model):
 
 
 @pytest.mark.timeout(300)
-def test_a_group_restarts_as_a_unit(tmp_path):
-    model = write_checkpoint(tmp_path, "mixtral")
-    result = run_isolated(sys.executable, "-m", "tests.processes.ray_group", model)
+def test_a_group_restarts_takes_new_weights_and_returns_from_a_drain_as_a_unit(tmp_path):
+    models = [write_checkpoint(tmp_path / str(seed), "mixtral", seed=seed) for seed in range(2)]
+    result = run_isolated(sys.executable, "-m", "tests.processes.ray_group", *models)
     assert result.returncode == 0, result.stdout
     assert "Restarting decode-0, decode-1" in result.stdout
 
