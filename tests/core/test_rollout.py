@@ -277,3 +277,11 @@ def test_workers_whose_model_now_names_the_new_weights_keep_them_too():
     script["decode-0"].kill()
     script.world.run(10)
     assert set(versions(script).values()) == {2}
+
+
+def test_a_stream_that_outgrows_its_stand_in_does_not_count_its_own_work_as_cached():
+    script = Script(worker("decode-0"), worker("prefill-0", num_blocks=8), faulty="roll")
+    update(script, 2)
+    script.until(lambda: script.gateway.machine.workers["decode-0"].next_version)
+    client = script.send(prompt(20), 40)
+    assert (script.finish(client), len(client.output), client.num_cached) == (["length"], 40, 0)

@@ -157,8 +157,8 @@ def test_cores_change_hands_in_mid_job_without_losing_an_item(board):
 
 
 def test_a_bad_place_or_weight_is_refused(board):
-    with pytest.raises(ValueError, match="no worker 2 among 2"):
-        join(board, 2)
+    with pytest.raises(ValueError, match="no worker 10 among 10"):
+        join(board, 10)  # Two workers have eight spare places.
     with pytest.raises(ValueError, match="weight must be"):
         join(board, 0)[0].claim_cores(0)
     with pytest.raises(OSError, match="Bad file descriptor"):

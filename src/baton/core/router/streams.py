@@ -246,7 +246,7 @@ class Streams:
             if not (attempt.stream.binding.is_firm or attempt.stream.binding.is_replay):
                 self._context.send(worker.url, Cancel(attempt.id))
                 self._detach(attempt)
-                self._wait(attempt.stream)
+                self._resume(attempt.stream)
 
     def _note_handoff(self, stream: Stream, message: Fetching) -> None:
         now, peer = self._context.now, self._workers.get(message.peer)
@@ -294,7 +294,7 @@ class Streams:
             case Reason.LENGTH if len(stream.output) + len(message.tokens) < stream.max_tokens:
                 # The worker's KV pool was too small for the reply. A larger worker may finish it.
                 self._deliver(stream, worker, message.tokens)
-                self._wait(stream)
+                self._resume(stream)
                 return
             case Reason.OVERLOADED:
                 stream.full_workers.add(worker.url)
