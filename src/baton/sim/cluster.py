@@ -93,14 +93,14 @@ class Cluster:
         """DNS changes, and each gateway notices in its own time."""
         self.unlisted = unlisted
         for gateway in self.gateways:
-            feed = partial(gateway.run, partial(self._look_up, gateway))
+            feed = partial(gateway.run, partial(self.look_up, gateway))
             self.world.after(self.world.jitter(0.2), feed)
 
     def replace_gateway(self, index: int) -> None:
         self.gateways[index].is_silent = False
         self.gateways[index] = self._open_gateway(index, self.scenario.homes[index])
 
-    def _look_up(self, gateway: Process) -> None:
+    def look_up(self, gateway: Process) -> None:
         listed = (own for own in self.scenario.workers if own.name not in self.unlisted)
         gateway.feed(Discovered({own.name: own.role for own in listed}))
 
@@ -211,7 +211,7 @@ class Cluster:
         for name in ([home] if home else []) if self.scenario.uses_dns else self.workers:
             self.introduce(gateway, name)
         if self.scenario.uses_dns:
-            self._look_up(gateway)
+            self.look_up(gateway)
         return gateway
 
     def _supervise(self, gateway: Process, event: object, effects: list[Effect]) -> None:

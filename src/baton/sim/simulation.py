@@ -77,6 +77,8 @@ class Simulation:
             listed = [r.workers.get(name) for r in routers if isinstance(r.policy, ClusterPolicy)]
             if not all(own and not own.is_leaving for own in listed):
                 self.troubles.bring_back(gateway, name)
+                for other in cluster.gateways if self.scenario.uses_dns else ():
+                    cluster.look_up(other)  # A real gateway does that every two seconds.
                 is_undone = False
             if worker.engine.is_paused or worker.engine.cluster.is_paused:
                 self.troubles.operate(Continue(), gateway)
