@@ -114,3 +114,14 @@ def test_an_interruption_after_every_single_event(scenario, interrupt):
     expected = {leave: "cancelled", abort_on_the_workers: "abort"}.get(interrupt, "length")
     assert endings[expected] > 10
     assert set(endings) <= {expected, "length"}
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(19995, id="tokens before the last window are no cache hits"),
+        pytest.param(29427, id="a member with new weights does not wait for mates without them"),
+    ],
+)
+def test_a_seed_that_once_failed(seed):
+    assert simulate(seed).violation is None

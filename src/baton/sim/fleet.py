@@ -78,6 +78,18 @@ class FleetTroubles(Troubles):
         adapter = self._random.choice([None, Adapter(name, "", str(next(self._serials)))])
         gateway.run(lambda: gateway.feed(SetAdapter(NamedAdapter(name, adapter))))
 
+    def restart_split_groups(self) -> None:
+        """Members whose files are gone may be left with different weights. An operator mends it."""
+        cluster, router = self._cluster, self._cluster.routers[0]
+        if "overwrite" not in cluster.scenario.faults or router.rollout.is_rolling:
+            return
+        for name, listed in router.workers.items():
+            members = [cluster.workers[own] for own in cluster.workers[name].spec.group]
+            is_split = len({member.spec.weights for member in members}) > 1
+            if is_split and listed.load_problem and all(member.is_alive for member in members):
+                for member in members:
+                    member.kill()
+
     # Checks
 
     def is_state_agreed(self) -> bool:

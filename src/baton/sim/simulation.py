@@ -54,7 +54,7 @@ class Simulation:
         self._wait("all workers to be listed and none paused", self._undo_operations)
         self.drain()
         # The drain may have lasted until a half-open link was noticed.
-        self._wait("the cluster to settle", self.cluster.is_settled)
+        self._wait("the cluster to settle", self._is_settled)
         self._probe()
         self.drain()
 
@@ -65,9 +65,13 @@ class Simulation:
             self.world.run(_PATIENCE_S, until=lambda: not self.clients.num_open)
             if self.clients.num_open and self.clients.progressed_at <= began_at:
                 raise Violation(f"{self.clients.unfinished[0].name} hangs")
-        self._wait("the cluster to settle", self.cluster.is_settled)
+        self._wait("the cluster to settle", self._is_settled)
         if not self._poll(lambda: not self._leftovers()):
             raise Violation(f"idle, {self._leftovers()[0]}")
+
+    def _is_settled(self) -> bool:
+        self.troubles.restart_split_groups()
+        return self.cluster.is_settled()
 
     def _undo_operations(self) -> bool:
         """An operator repeats what was lost on the way, through one gateway. True once all hold."""

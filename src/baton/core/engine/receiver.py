@@ -251,7 +251,8 @@ class Receiver:
         self._counters.handoffs[result] += 1
         if result is not HandoffEnd.COMPLETED:
             request.num_scheduled = max(handoff.start, request.num_computed)
-            request.cap_cached(request.num_scheduled)
+            # With only windows, a handoff may start beyond the cached tokens, at the last window.
+            request.cap_cached(0 if self._limits.windows[0] else request.num_scheduled)
             self._context.send(handoff.peer, Cancel(handoff.id))
 
 

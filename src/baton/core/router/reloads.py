@@ -39,7 +39,9 @@ class Reloads:
                 self._on_reloading(worker)
         elif awaited:
             is_wanted = target is not None and awaited == target.version.name
-            if is_wanted and awaited == worker.version and beat.status == "starting":
+            group = worker.find_group(self._workers.values())
+            can_form = all(own.version == awaited or own.next_version == awaited for own in group)
+            if is_wanted and awaited == worker.version and beat.status == "starting" and can_form:
                 return
             self._stop_expecting(worker)
             worker.num_lost_loads += is_wanted and awaited != worker.version
