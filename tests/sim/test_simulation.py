@@ -121,6 +121,7 @@ def test_an_interruption_after_every_single_event(scenario, interrupt):
     [
         pytest.param(19995, id="tokens before the last window are no cache hits"),
         pytest.param(29427, id="a member with new weights does not wait for mates without them"),
+        pytest.param(64564, id="a reply does not outgrow a stand-in that has the old weights"),
     ],
 )
 def test_a_seed_that_once_failed(seed):

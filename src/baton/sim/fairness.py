@@ -7,7 +7,7 @@ from baton.core.engine.engine import Engine
 from baton.core.engine.request import Request
 from baton.core.protocol.events import Effect, LoadAdapter, Received
 from baton.core.protocol.messages import Call
-from baton.core.protocol.state import Phase
+from baton.core.protocol.state import HandoffEnd, Phase
 from baton.sim.process import Process
 from baton.sim.scenario import BROKEN_ADAPTER
 from baton.sim.world import Violation
@@ -20,13 +20,17 @@ class FairnessCheck:
         self._holders: dict[Request, tuple[Allocation | None, bool]] = {}  # with `is_long`
         self._waiting: dict[Request, tuple[Phase, float]] = {}  # with when they began to wait
         self._adapters: dict[int, str] = {}  # digests, by slot
-        self._num_preemptions = 0
+        self._num_preemptions = self._num_reclaimed = 0
 
     def __call__(self, worker: Process, event: Any, effects: list[Effect]) -> None:
         engine = worker.machine
         assert isinstance(engine, Engine)
         is_command = isinstance(event, Received) and isinstance(event.message, Call)  # a retract
-        is_chosen = not (engine.is_paused or is_command)
+        # A handoff that is taken back may be queued again too, which is no preemption.
+        num_reclaimed = engine.counters.handoffs[HandoffEnd.RECLAIMED]
+        has_reclaimed, self._num_reclaimed = num_reclaimed > self._num_reclaimed, num_reclaimed
+        is_unclear = has_reclaimed and not engine.limits.can_resume_anywhere
+        is_chosen = not (engine.is_paused or is_command or is_unclear)
         if engine.counters.preemptions > self._num_preemptions and is_chosen:
             self._check_preemptions(engine)
         self._check_admissions(engine)

@@ -19,7 +19,12 @@ def find_candidates(
     usual = [worker for worker in decoders if worker.takes_work and can_take(worker)]
     if usual or not any(worker.is_changing for worker in workers):
         return usual
-    others = find_stand_ins(decoders, workers)
+    # A reply that outgrew a stand-in with the old weights might find no worker to go on with.
+    others = [
+        worker
+        for worker in find_stand_ins(decoders, workers)
+        if not worker.wanted_version or stream.output or worker.has_room_for(stream, whole=True)
+    ]
     if stream.binding.version:
         others += [w for w in workers if w.takes_bound_work and w.boot_id not in stream.doomed]
     return [worker for worker in others if can_take(worker) and worker.has_room_for(stream)]

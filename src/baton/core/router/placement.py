@@ -271,9 +271,12 @@ class Worker:
             return f"{self.id} is changing to the weights {self.next_version}"
         return self.find_obstacle(stream)
 
-    def has_room_for(self, stream: Stream) -> bool:
+    def has_room_for(self, stream: Stream, *, whole: bool = False) -> bool:
+        """For the stream's next token, or for the whole of its reply."""
         assert self.limits is not None
-        return stream.length < min(self.limits.max_model_len, self.limits.pool_tokens)
+        capacity = min(self.limits.max_model_len, self.limits.pool_tokens)
+        num_more = stream.generation.max_tokens if whole else 1
+        return num_more is not None and stream.length + num_more <= capacity
 
     def count_uncached(self, stream: Stream) -> int:
         count = stream.length
