@@ -8,6 +8,8 @@ import signal
 import sys
 from collections.abc import Iterator
 
+MIN_FREE_BYTES = 1 << 30  # Baton's caches leave this much of their disk to others.
+
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 

@@ -47,9 +47,11 @@ def make_sampling(
     logprobs: int | None,
     grammar: str | None,
 ) -> Sampling:
+    filled = fill_defaults(defaults)
+
     def given(name: str) -> float:
         value = getattr(params, name)
-        return fill_defaults(defaults)[name] if value is None else float(value)
+        return filled[name] if value is None else float(value)
 
     bias = {int(id): value for id, value in params.logit_bias.items()}
     check_ids(bias, "logit_bias", vocab_size)

@@ -17,9 +17,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
-from baton.system import describe_size
-
-MIN_FREE_BYTES = 1 << 30
+from baton.system import MIN_FREE_BYTES, describe_size
 
 _SMALL_FILES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
 _PARTIAL = "partial"

@@ -19,10 +19,9 @@ from typing import BinaryIO
 
 import xxhash
 
-from baton.system import describe_size
+from baton.system import MIN_FREE_BYTES, describe_size
 
 VERSION = 1
-MIN_FREE_BYTES = 1 << 30  # The cache leaves this much of its disk to others.
 PATIENCE_S = 30.0  # A writer whose file has not grown for this long counts as frozen.
 
 _SUFFIX, _PARTIAL_SUFFIX = ".packed", ".partial"
