@@ -3,6 +3,8 @@
 import asyncio
 import sys
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -14,15 +16,30 @@ _REDRAW_S = 1.0  # Rarely, since the server may need this core.
 _LINE_S = 10.0
 
 
-async def show_progress(workload: Workload, load: Load) -> None:
+@asynccontextmanager
+async def showing_progress(workload: Workload, load: Load) -> AsyncIterator[None]:
+    task = asyncio.create_task(_show(workload, load))
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def _show(workload: Workload, load: Load) -> None:
     """Runs until it is cancelled."""
     console, total = Console(stderr=True), len(workload.requests)
     began_at = time.monotonic()
 
     def status() -> str:
-        num_ended, num_failed = len(load.samples), sum(bool(s.error) for s in load.samples)
+        num_ended, num_failed = (
+            len(load.samples),
+            sum(bool(s.error) for s in load.samples),
+        )
         failed = f", {num_failed} failed" if num_failed else ""
-        return f"{num_ended}/{total} ended, {load.num_sent - num_ended} in flight{failed}"
+        return (
+            f"{num_ended}/{total} ended, {load.num_sent - num_ended} in flight{failed}"
+        )
 
     while not console.is_terminal:
         await asyncio.sleep(_LINE_S)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from baton.plan.rounds import Round, play
 from baton.plan.stretch import cut_stretch
-from baton.plan.trial import Question, Split
+from baton.plan.trial import Question, Split, all_splits
 
 _EFFORT_OF_SCREENING = 25_000  # for all splits together
 _EFFORT_OF_CLIMB = 6_500  # for each split
@@ -13,20 +13,35 @@ _MOST_CLIMBED = 10
 
 
 def search(
-    question: Question, num_workers: int, num_processes: int | None, *, is_exhaustive: bool
+    question: Question,
+    num_workers: int,
+    num_processes: int | None,
+    *,
+    is_exhaustive: bool,
 ) -> Iterator[Round]:
     """One round, or up to three for a long load. The last is on all of it, and decides."""
-    splits = [Split(count, num_workers - count) for count in range(num_workers)]
+    splits = all_splits(num_workers)
     is_few = is_exhaustive or len(splits) <= _FEW_SPLITS
-    short = None if is_few else cut_stretch(question, _EFFORT_OF_SCREENING / len(splits))
+    short = (
+        None if is_few else cut_stretch(question, _EFFORT_OF_SCREENING / len(splits))
+    )
     if short is None:
         yield Round(question, play(question, splits, num_processes))
         return
-    yield (screened := Round(short, play(short, splits, num_processes), is_screening=True))
-    longer = cut_stretch(question, max(_EFFORT_OF_CLIMB, 3 * _EFFORT_OF_SCREENING / len(splits)))
-    yield (climbed := _climb(longer or question, screened.best_with_prefill, num_processes))
+    yield (
+        screened := Round(short, play(short, splits, num_processes), is_screening=True)
+    )
+    longer = cut_stretch(
+        question, max(_EFFORT_OF_CLIMB, 3 * _EFFORT_OF_SCREENING / len(splits))
+    )
+    yield (
+        climbed := _climb(longer or question, screened.best_with_prefill, num_processes)
+    )
     if longer:
-        yield Round(question, play(question, [splits[0], climbed.best_with_prefill], num_processes))
+        yield Round(
+            question,
+            play(question, [splits[0], climbed.best_with_prefill], num_processes),
+        )
 
 
 def _climb(question: Question, start: Split, num_processes: int | None) -> Round:
