@@ -19,7 +19,9 @@ class WorkerSpec(NamedTuple):
     role: Role
     settings: Settings
     preferred_port: int
-    member: int = 0  # its rank in a group that shares experts. The members are listed in order.
+    member: int = (
+        0  # its rank in a group that shares experts. The members are listed in order.
+    )
 
 
 class Supervisor(ABC):
@@ -38,7 +40,9 @@ class Supervisor(ABC):
     def spawn(self, member_urls: tuple[str, ...] = ()) -> None: ...
 
     @abstractmethod
-    async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:
+    async def wait(
+        self, on_progress: Callable[[float], None] = lambda fraction: None
+    ) -> str:
         """Wait until the process ends, and return a sentence that says why it did."""
 
     @abstractmethod
@@ -69,9 +73,8 @@ class Supervisor(ABC):
         finally:
             overdue.cancel()
         if not self.has_been_up(worker):
-            self.kill(
-                self.pid
-            )  # The router reports only workers that have been up as unresponsive.
+            # The router reports a worker as unresponsive only after it has been up.
+            self.kill(self.pid)
         return await ended
 
     def has_been_up(self, worker: Worker) -> bool:
@@ -81,5 +84,7 @@ class Supervisor(ABC):
 
 
 class Placement(Protocol):
-    async def place(self, specs: list[WorkerSpec], running: list[str]) -> Sequence[Supervisor]:
+    async def place(
+        self, specs: list[WorkerSpec], running: list[str]
+    ) -> Sequence[Supervisor]:
         """Gives workers their devices and memory, beside those with the `running` ids."""

@@ -1,5 +1,6 @@
 """The routes that describe the model, or count and convert its tokens."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -54,18 +55,21 @@ class ModelRoutes:
         return json_response(self._card(name))
 
     async def count_tokens(self, request: web.Request) -> web.Response:
-        async with self._reader.request_timeout():
-            count = partial(Messages.count_tokens, model=self._model)
-            return json_response(await self._reader.read(request, count))
+        count = partial(Messages.count_tokens, model=self._model)
+        return json_response(await self._read(request, count))
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        async with self._reader.request_timeout():
-            answer = await self._reader.read(request, self._tokenize)
+        answer = await self._read(request, self._tokenize)
         return json_response(answer | {"max_model_len": self._streams.max_model_len})
 
     async def detokenize(self, request: web.Request) -> web.Response:
+        return json_response(await self._read(request, self._detokenize))
+
+    async def _read(
+        self, request: web.Request, work: Callable[[bytes], dict[str, Any]]
+    ) -> dict[str, Any]:
         async with self._reader.request_timeout():
-            return json_response(await self._reader.read(request, self._detokenize))
+            return await self._reader.read(request, work)
 
     def _card(self, name: str) -> dict[str, Any]:
         return {
@@ -83,10 +87,13 @@ class ModelRoutes:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "Give either prompt or messages.", param="prompt")
         if body.prompt is not None:
-            tokens = model.encode(body.prompt, "prompt", body.add_special_tokens is not False)
+            tokens = model.encode(
+                body.prompt, "prompt", body.add_special_tokens is not False
+            )
         else:
-            text = model.template.render(parse_body(raw, Conversation))
-            tokens = model.encode(text, "messages", bool(body.add_special_tokens))
+            tokens = model.encode_chat(
+                parse_body(raw, Conversation), body.add_special_tokens
+            )
         strings = model.tokenizer.pretrained.convert_ids_to_tokens
         return {
             "count": len(tokens),

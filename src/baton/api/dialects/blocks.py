@@ -78,7 +78,7 @@ class BlockDialect(Dialect[_BodyT]):
             yield from self._encode(self._follow(event))
 
     @property
-    def _abortion(self) -> ApiError | None:
+    def _abort_error(self) -> ApiError | None:
         """These APIs have no finish reason for an abort, so it is an error."""
         is_aborted = self.finish and self.finish.reason == FinishReason.ABORT
         return ApiError.from_outcome(outcomes.ABORTED) if is_aborted else None
