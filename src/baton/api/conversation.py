@@ -24,19 +24,8 @@ MAX_TOOLS = 128
 BAD_TOOL_CHOICE = 'should be "none", "auto", "required", a function or allowed_tools'
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
-_TEXT_PARTS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-}
-_REASONING_PARTS = (
-    "thinking",
-    "redacted_thinking",
-    "reasoning",
-    "reasoning_text",
-    "summary_text",
-)
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "summary_text")
 _PART_HINTS = {"annotations", "cache_control"}
 _MEDIA_PARTS = (
     "image",
@@ -56,15 +45,10 @@ def _read_role(role: Any) -> Any:
 def _read_content(content: Any, info: ValidationInfo) -> str:
     if isinstance(content, str):
         return content
-    texts = [
-        _read_part(part)
-        for part in (content if isinstance(content, list) else [content])
-    ]
+    texts = [_read_part(part) for part in (content if isinstance(content, list) else [content])]
     if None not in texts:
         return "\n".join(text or "" for text in texts)
-    if _has_media(content) or (
-        isinstance(content, list) and info.data.get("role") != "tool"
-    ):
+    if _has_media(content) or (isinstance(content, list) and info.data.get("role") != "tool"):
         raise ValueError(
             "this server takes no images, audio, video or files, even for a multimodal model; "
             'only parts like {"type": "text", "text": "..."} are supported'
@@ -82,20 +66,13 @@ def _read_part(part: Any) -> str | None:
     text = part.get(_TEXT_PARTS[kind])
     if part.get("type") and isinstance(text, str):
         return text
-    others = {name for name, value in part.items() if value is not None} - {
-        "type",
-        "text",
-    }
-    return (
-        None if others - _PART_HINTS or not isinstance(text, str | None) else text or ""
-    )
+    others = {name for name, value in part.items() if value is not None} - {"type", "text"}
+    return None if others - _PART_HINTS or not isinstance(text, str | None) else text or ""
 
 
 def _has_media(content: Any) -> bool:
     parts = content if isinstance(content, list) else [content]
-    return any(
-        isinstance(part, dict) and part.get("type") in _MEDIA_PARTS for part in parts
-    )
+    return any(isinstance(part, dict) and part.get("type") in _MEDIA_PARTS for part in parts)
 
 
 def _is_reasoning(part: Any) -> bool:
@@ -130,27 +107,19 @@ class PastCall(Body):
 
 class ChatMessage(Body):
     # Other roles are refused, because chat templates would silently drop their messages.
-    role: Annotated[
-        Literal["system", "user", "assistant", "tool"], BeforeValidator(_read_role)
-    ]
+    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_read_role)]
     content: Content = ""
     name: str | None = None
     reasoning_content: Annotated[str | None, BeforeValidator(_read_reasoning)] = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: Annotated[
-        list[PastCall] | None, AfterValidator(lambda calls: calls or None)
-    ] = None
+    tool_calls: Annotated[list[PastCall] | None, AfterValidator(lambda calls: calls or None)] = None
     tool_call_id: CallId | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _read_older_fields(cls, data: Any) -> Any:
-        if (
-            isinstance(data, dict)
-            and data.get("function_call")
-            and not data.get("tool_calls")
-        ):
+        if isinstance(data, dict) and data.get("function_call") and not data.get("tool_calls"):
             data = data | {"tool_calls": [{"function": data["function_call"]}]}
         if isinstance(data, dict) and data.get("refusal") and not data.get("content"):
             data = data | {"content": data["refusal"]}
@@ -160,9 +129,7 @@ class ChatMessage(Body):
     @classmethod
     def _set_reasoning_apart(cls, data: Any) -> Any:
         match data:
-            case {"role": "assistant", "content": list(parts)} if any(
-                map(_is_reasoning, parts)
-            ):
+            case {"role": "assistant", "content": list(parts)} if any(map(_is_reasoning, parts)):
                 thoughts = list(filter(_is_reasoning, parts))
                 others = [part for part in parts if not _is_reasoning(part)]
                 return data | {"content": others, "reasoning_content": thoughts}
@@ -179,12 +146,9 @@ def join_turns(messages: list[ChatMessage], *other_roles: str) -> list[ChatMessa
         parts = list(group)
         turn = {
             "content": "\n".join(part.content for part in parts if part.content),
-            "reasoning_content": "\n".join(
-                filter(None, (p.reasoning_content for p in parts))
-            )
+            "reasoning_content": "\n".join(filter(None, (p.reasoning_content for p in parts)))
             or None,
-            "tool_calls": [call for part in parts for call in part.tool_calls or []]
-            or None,
+            "tool_calls": [call for part in parts for call in part.tool_calls or []] or None,
         }
         joined.append(parts[0].model_copy(update=turn))
     return joined
@@ -215,14 +179,8 @@ def _read_choice(choice: Any) -> Any:
         match choice:
             case "none" | "auto" | "required":
                 return {"mode": choice}
-            case {
-                "type": "allowed_tools",
-                "allowed_tools": {"mode": mode, "tools": list(tools)},
-            }:
-                return {
-                    "mode": mode,
-                    "names": [tool["function"]["name"] for tool in tools],
-                }
+            case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}:
+                return {"mode": mode, "names": [tool["function"]["name"] for tool in tools]}
             case {"function": {"name": name}}:
                 return {"mode": "required", "names": [name], "is_single": True}
     except (KeyError, TypeError):
@@ -233,9 +191,7 @@ def _read_choice(choice: Any) -> Any:
 class Conversation(Body):
     messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_read_choice)] = ToolChoice(
-        mode="auto"
-    )
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_read_choice)] = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -247,9 +203,7 @@ class Conversation(Body):
         mode, names = self.tool_choice.mode, self.tool_choice.names
         if mode == "none":
             return []
-        return [
-            tool for tool in self.tools if names is None or tool.function.name in names
-        ]
+        return [tool for tool in self.tools if names is None or tool.function.name in names]
 
     @property
     def starts_a_turn(self) -> bool:

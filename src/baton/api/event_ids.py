@@ -68,9 +68,7 @@ class Bookmark:
         return cls(nonce, int(created, 16), check, name, lanes, int(digest, 16))
 
     def derive_key(self, *parts: bytes) -> bytes:
-        return blake2b(
-            msgspec.msgpack.encode([self.nonce, *parts]), digest_size=32
-        ).digest()
+        return blake2b(msgspec.msgpack.encode([self.nonce, *parts]), digest_size=32).digest()
 
 
 class Cursor:
@@ -90,13 +88,9 @@ class Cursor:
         self._check = _check_request(key, prepared) if needs_check else ""
         self._has_lanes = num_choices <= MAX_REPLAYED_CHOICES
         self._counts = [0] * (num_choices + 2)
-        self._made = [0] * len(
-            self._counts
-        )  # For each lane, the digest of its output so far,
+        self._made = [0] * len(self._counts)  # For each lane, the digest of its output so far,
         self._sent = [0] * len(self._counts)  # and of the output behind its last event.
-        self._held: list[
-            tuple[int, int, bytes]
-        ] = []  # of lanes that have passed `last`
+        self._held: list[tuple[int, int, bytes]] = []  # of lanes that have passed `last`
         self._prefix = ""
         if not self.is_replay:
             return
@@ -108,9 +102,7 @@ class Cursor:
                 "to a server with the same chat template, sampling defaults and adapters"
             )
         if not self._has_lanes or len(last.counts) != len(self._counts):
-            raise _refuse(
-                f"a reply with more than {MAX_REPLAYED_CHOICES} choices cannot go on"
-            )
+            raise _refuse(f"a reply with more than {MAX_REPLAYED_CHOICES} choices cannot go on")
 
     def open(self, pieces: Iterable[bytes], version: str | None) -> Iterator[bytes]:
         last, digits = self._last, (version or "").removeprefix("fp_")
@@ -120,15 +112,8 @@ class Cursor:
     def advance(self, delta: Delta, pieces: Iterable[bytes]) -> Iterator[bytes]:
         lane = 1 + delta.index
         if self._sends_ids or self.is_catching_up:
-            output = (
-                lane,
-                self._made[lane],
-                [token.id for token in delta.tokens],
-                delta.events,
-            )
-            digest = blake2b(
-                repr(output).encode(), digest_size=8, key=self._key
-            ).digest()
+            output = (lane, self._made[lane], [token.id for token in delta.tokens], delta.events)
+            digest = blake2b(repr(output).encode(), digest_size=8, key=self._key).digest()
             self._made[lane] = int.from_bytes(digest)
         return self._pass(lane, pieces)
 
@@ -142,11 +127,7 @@ class Cursor:
         if self.is_catching_up:
             yield from self._catch_up(lane, rest)
         for piece in rest:
-            yield (
-                self._end_event(lane, self._made[lane])
-                if piece == END_OF_EVENT
-                else piece
-            )
+            yield self._end_event(lane, self._made[lane]) if piece == END_OF_EVENT else piece
 
     def _catch_up(self, lane: int, pieces: Iterator[bytes]) -> Iterator[bytes]:
         """An empty piece lets the event loop run, since no socket paces what is left out."""
@@ -186,19 +167,13 @@ class Cursor:
             return f"\nid: {self._prefix}.{self._counts[0]}.{digest:016x}\n\n".encode()
         self._count(lane, digest)
         counts = "-".join(map(str, self._counts))
-        return (
-            f"\nid: {self._prefix}.{counts}.{reduce(xor, self._sent):016x}\n\n".encode()
-        )
+        return f"\nid: {self._prefix}.{counts}.{reduce(xor, self._sent):016x}\n\n".encode()
 
 
 def _check_request(key: bytes, prepared: PreparedRequest) -> str:
     """The key covers the body. This also covers what the gateway has made of it."""
     first, prompts = prepared.generations[0], prepared.generations[:: prepared.n]
-    made = [
-        [own.prompt for own in prompts],
-        first.sampling,
-        first.adapter and first.adapter.digest,
-    ]
+    made = [[own.prompt for own in prompts], first.sampling, first.adapter and first.adapter.digest]
     return blake2b(msgspec.msgpack.encode(made), digest_size=4, key=key).hexdigest()
 
 

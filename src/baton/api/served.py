@@ -17,13 +17,7 @@ from baton.api.conversation import ChatMessage, Conversation
 from baton.api.echo import make_echo
 from baton.api.errors import CONTEXT_OVERFLOW, ApiError
 from baton.api.grammar_trials import GrammarTrials
-from baton.api.grammars import (
-    Constraint,
-    arguments_of,
-    check_grammar,
-    constrain_reply,
-    find_answer,
-)
+from baton.api.grammars import Constraint, arguments_of, check_grammar, constrain_reply, find_answer
 from baton.api.markup.config import ParserConfig
 from baton.api.markup.formats import FORCED
 from baton.api.params import MAX_GENERATIONS, MAX_TOTAL_TOKENS, GenerationParams, Prompt
@@ -57,10 +51,7 @@ _NO_LOGPROBS = Logprobs()
 
 class ServedModel:
     def __init__(
-        self,
-        settings: Settings,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer | None = None,
+        self, settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer | None = None
     ) -> None:
         config = read_config(checkpoint)
         self.names = settings.served_names
@@ -92,24 +83,15 @@ class ServedModel:
     ) -> PreparedRequest:
         adapter, template = self.adapters.find(params.model), self.template
         _check_tool_choice(conversation)
-        must_call, tools = (
-            conversation.tool_choice.mode == "required",
-            conversation.offered_tools,
-        )
+        must_call, tools = conversation.tool_choice.mode == "required", conversation.offered_tools
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         if must_call:  # A stop could cut the call short.
             params = params.model_copy(update={"stop": [], "stop_token_ids": []})
-        elif (
-            tools
-            and (stop_token := template.tool_format.stop_token)
-            and not params.ignore_eos
-        ):
+        elif tools and (stop_token := template.tool_format.stop_token) and not params.ignore_eos:
             stop_ids = [*params.stop_token_ids, *self.tokenizer.ids_of((stop_token,))]
             params = params.model_copy(update={"stop_token_ids": stop_ids})
         text = template.render(conversation)
-        prompts = self._encode_all(
-            [text], "messages", params, logprobs.of_prompt, is_chat=True
-        )
+        prompts = self._encode_all([text], "messages", params, logprobs.of_prompt, is_chat=True)
         answer = find_answer(params, conversation)
         may_think = self._parses_reasoning and separates_reasoning
         is_thinking = may_think and template.opens_thought(text)
@@ -126,15 +108,9 @@ class ServedModel:
             may_think=may_open_thought if answer else may_think,
             is_thinking=is_thinking,
             shows_thought=includes_reasoning,
-            tool_format=FORCED
-            if must_call
-            else template.tool_format
-            if tools
-            else None,
+            tool_format=FORCED if must_call else template.tool_format if tools else None,
             tools={
-                tool.function.name: arguments_of(tool)
-                if is_enforced
-                else tool.function.parameters
+                tool.function.name: arguments_of(tool) if is_enforced else tool.function.parameters
                 for tool in tools
             },
             is_enforced=is_enforced,
@@ -142,18 +118,13 @@ class ServedModel:
             id_length=template.tool_format.id_length,
         )
         constraint = constrain_reply(
-            answer,
-            config,
-            self.tokenizer.control_tokens,
-            may_open_thought=may_open_thought,
+            answer, config, self.tokenizer.control_tokens, may_open_thought=may_open_thought
         )
         prepared = self._prepare(prompts, params, labels, adapter, constraint, logprobs)
         length = self._measure_system_prompt(conversation, prompts[0], params)
         return dataclasses.replace(
             prepared,
-            generations=[
-                replace(own, system_length=length) for own in prepared.generations
-            ],
+            generations=[replace(own, system_length=length) for own in prepared.generations],
             parser_config=config,
             # The first space matters if the reply continues a message or must match a grammar.
             strips_first_space=not (conversation.continue_final_message or answer),
@@ -170,23 +141,17 @@ class ServedModel:
     ) -> PreparedRequest:
         adapter = self.adapters.find(params.model)
         if len(sent) * params.n > MAX_GENERATIONS:
-            problem = (
-                f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
-            )
+            problem = f"n: a request may have {MAX_GENERATIONS:,} choices, over all prompts."
             raise ApiError(400, problem, param="n")
         num_scores = (logprobs.of_prompt or 0) + (logprobs.of_output or 0) * echo
         prompts = self._encode_all(sent, "prompt", params, num_scores, is_chat=False)
         constraint = find_answer(params, None)
-        prepared = self._prepare(
-            prompts, params, labels, adapter, constraint, logprobs, echo=echo
-        )
+        prepared = self._prepare(prompts, params, labels, adapter, constraint, logprobs, echo=echo)
         if not echo:
             return prepared
         shown = prompts if params.truncate_prompt_tokens else sent
         echoes = tuple(
-            make_echo(
-                prompt, ids, self.tokenizer, skip_special=params.skip_special_tokens
-            )
+            make_echo(prompt, ids, self.tokenizer, skip_special=params.skip_special_tokens)
             for prompt, ids in zip(shown, prompts, strict=True)
         )
         return dataclasses.replace(prepared, echoes=echoes)
@@ -206,18 +171,12 @@ class ServedModel:
                     param=param,
                     code=CONTEXT_OVERFLOW,
                 )
-            prompt = self.tokenizer.encode(
-                prompt, add_special_tokens=add_special_tokens
-            )
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
         self.check_ids(prompt, param)
         return prompt
 
-    def encode_chat(
-        self, conversation: Conversation, add_special_tokens: bool | None
-    ) -> list[int]:
-        return self.encode(
-            self.template.render(conversation), "messages", bool(add_special_tokens)
-        )
+    def encode_chat(self, conversation: Conversation, add_special_tokens: bool | None) -> list[int]:
+        return self.encode(self.template.render(conversation), "messages", bool(add_special_tokens))
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         check_ids(ids, param, self.tokenizer.vocab_size)
@@ -229,9 +188,7 @@ class ServedModel:
 
         Only a model with recurrent state needs to know, so as to keep a snapshot there.
         """
-        system = list(
-            takewhile(lambda own: own.role == "system", conversation.messages)
-        )
+        system = list(takewhile(lambda own: own.role == "system", conversation.messages))
         if not (self._has_state and (system or conversation.tools)):
             return 0
         question = ChatMessage.model_construct(role="user", content="?")
@@ -244,14 +201,10 @@ class ServedModel:
             return 0
         return sum(takewhile(bool, map(operator.eq, prompt, other)))
 
-    def _encode_end(
-        self, prompt: Prompt, param: str, add_special: bool, count: int
-    ) -> list[int]:
+    def _encode_end(self, prompt: Prompt, param: str, add_special: bool, count: int) -> list[int]:
         """The prompt's last tokens. Of a huge text, only the end is tokenized."""
         if isinstance(prompt, str):
-            end = prompt[
-                -_MAX_TOKEN_LENGTH * min(count + 1024, 2 * self._max_positions) :
-            ]
+            end = prompt[-_MAX_TOKEN_LENGTH * min(count + 1024, 2 * self._max_positions) :]
             prompt = self.tokenizer.encode(end, add_special_tokens=add_special)
         return self.encode(prompt[-count:], param, add_special)
 
@@ -265,9 +218,7 @@ class ServedModel:
         is_chat: bool,
     ) -> list[list[int]]:
         add_special = (
-            not is_chat
-            if params.add_special_tokens is None
-            else params.add_special_tokens
+            not is_chat if params.add_special_tokens is None else params.add_special_tokens
         )
         prompts, total, num_copies = [], 0, params.n * (1 + (num_scores or 0))
         for prompt in sent:
@@ -297,27 +248,16 @@ class ServedModel:
         *,
         echo: bool = False,
     ) -> PreparedRequest:
-        grammar, vocab_size = (
-            constraint.grammar if constraint else None,
-            self.tokenizer.vocab_size,
-        )
-        sampling = make_sampling(
-            params, self._defaults, vocab_size, logprobs.most, grammar
-        )
+        grammar, vocab_size = constraint.grammar if constraint else None, self.tokenizer.vocab_size
+        sampling = make_sampling(params, self._defaults, vocab_size, logprobs.most, grammar)
         if len(sampling.allowed_ids) * len(prompts) * params.n > MAX_TOTAL_TOKENS:
             problem = f"allowed_token_ids: times the choices, they exceed {MAX_TOTAL_TOKENS:,}."
             raise ApiError(400, problem, param="allowed_token_ids")
-        is_scored = logprobs.of_prompt is not None or (
-            echo and logprobs.of_output is not None
-        )
+        is_scored = logprobs.of_prompt is not None or (echo and logprobs.of_output is not None)
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         stop_ids = frozenset(params.stop_token_ids)
-        if (
-            sampling.grammar
-        ):  # A completed grammar allows only EOS, so ignore_eos cannot apply.
-            stop_ids |= self.tokenizer.eos_ids or {
-                *self.tokenizer.grammar_vocabulary().eos_tokens
-            }
+        if sampling.grammar:  # A completed grammar allows only EOS, so ignore_eos cannot apply.
+            stop_ids |= self.tokenizer.eos_ids or {*self.tokenizer.grammar_vocabulary().eos_tokens}
         elif not params.ignore_eos:
             stop_ids |= self.tokenizer.eos_ids
         generations = [
@@ -354,16 +294,9 @@ class ServedModel:
 
 
 def _check_tool_choice(conversation: Conversation) -> None:
-    choice, known = (
-        conversation.tool_choice,
-        {tool.function.name for tool in conversation.tools},
-    )
+    choice, known = conversation.tool_choice, {tool.function.name for tool in conversation.tools}
     for name in choice.names or []:
         if name not in known:
-            raise ApiError(
-                400, f"tool_choice: {name!r:.200} is not in tools.", param="tool_choice"
-            )
+            raise ApiError(400, f"tool_choice: {name!r:.200} is not in tools.", param="tool_choice")
     if choice.mode == "required" and not conversation.offered_tools:
-        raise ApiError(
-            400, "tool_choice: there is no tool to require.", param="tool_choice"
-        )
+        raise ApiError(400, "tool_choice: there is no tool to require.", param="tool_choice")

@@ -64,17 +64,9 @@ def parse_base_url(text: str) -> str:
         url = URL(text.strip() if "//" in text else f"http://{text.strip()}")
         if url.user or url.password:
             raise SetupError("The URL may not hold a password. Pass --api-key.")
-        has_host = (
-            url.host and not url.host.isdigit()
-        )  # A port alone would pass for an address.
-        if (
-            url.scheme in ("http", "https")
-            and has_host
-            and not (url.query or url.fragment)
-        ):
-            base = (
-                str(url).rstrip("/").removesuffix("/completions").removesuffix("/chat")
-            )
+        has_host = url.host and not url.host.isdigit()  # A port alone would pass for an address.
+        if url.scheme in ("http", "https") and has_host and not (url.query or url.fragment):
+            base = str(url).rstrip("/").removesuffix("/completions").removesuffix("/chat")
             return f"{base.removesuffix('/v1')}/v1"
     raise SetupError(f"{text!r} is not an address like http://HOST:PORT.")
 
@@ -90,9 +82,7 @@ class Client:
         async with self._get(route) as reply:
             if reply.status in (401, 403):
                 raise SetupError(f"{route}: {await _refusal(reply)} Check --api-key.")
-            problem = (
-                "it lists no model." if reply.status == 200 else await _refusal(reply)
-            )
+            problem = "it lists no model." if reply.status == 200 else await _refusal(reply)
             with contextlib.suppress(msgspec.DecodeError, ValueError):
                 cards = msgspec.json.decode(await reply.read(), type=_Models).data
         if name:
@@ -133,18 +123,14 @@ class Client:
     async def _get(self, route: str) -> AsyncIterator[aiohttp.ClientResponse]:
         timeout = aiohttp.ClientTimeout(_GET_TIMEOUT_S)
         try:
-            async with self._session.get(
-                route, timeout=timeout, allow_redirects=False
-            ) as reply:
+            async with self._session.get(route, timeout=timeout, allow_redirects=False) as reply:
                 yield reply
         except (aiohttp.ClientError, OSError) as error:
             raise SetupError(f"Cannot reach {self.url}: {_describe(error)}") from error
 
 
 @contextlib.asynccontextmanager
-async def connect(
-    url: str, api_key: str | None, timeout_s: float | None
-) -> AsyncIterator[Client]:
+async def connect(url: str, api_key: str | None, timeout_s: float | None) -> AsyncIterator[Client]:
     headers = {"Content-Type": "application/json"}
     if api_key := (api_key or "").strip():
         if not api_key.isprintable():
@@ -153,9 +139,7 @@ async def connect(
     # No keep-alive: a request would fail if the server closed its connection just as it was reused.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     timeout = aiohttp.ClientTimeout(timeout_s)
-    async with aiohttp.ClientSession(
-        headers=headers, connector=connector, timeout=timeout
-    ) as http:
+    async with aiohttp.ClientSession(headers=headers, connector=connector, timeout=timeout) as http:
         yield Client(url, http)
 
 
@@ -218,13 +202,9 @@ class _Stream:
 
     def _read_choice(self, choice: _Choice) -> None:
         if choice.finish_reason in ("abort", "error"):
-            raise _RequestError(
-                f"The server ended the stream with {choice.finish_reason!r}."
-            )
+            raise _RequestError(f"The server ended the stream with {choice.finish_reason!r}.")
         delta = choice.delta or {}
-        has_text = choice.text or any(
-            value for name, value in delta.items() if name != "role"
-        )
+        has_text = choice.text or any(value for name, value in delta.items() if name != "role")
         if choice.finish_reason:
             self._has_ended = True
         # A token can lack text, as half a character does. A chat's opening chunk is no token.
@@ -238,9 +218,7 @@ async def _refusal(reply: aiohttp.ClientResponse) -> str:
     body = b""
     while len(body) < _MAX_ERROR_BODY and (piece := await reply.content.readany()):
         body += piece
-    return (
-        f"HTTP {reply.status}: {_message(body) if body.strip() else f'{reply.reason}.'}"
-    )
+    return f"HTTP {reply.status}: {_message(body) if body.strip() else f'{reply.reason}.'}"
 
 
 def _message(body: bytes) -> str:
@@ -262,9 +240,5 @@ def _describe(error: Exception) -> str:
         return "The connection broke during the reply."
     if isinstance(error, aiohttp.ClientConnectorError):
         is_refused = isinstance(error.os_error, ConnectionRefusedError)
-        return (
-            "The connection was refused."
-            if is_refused
-            else _message(str(error).encode())
-        )
+        return "The connection was refused." if is_refused else _message(str(error).encode())
     return _message((str(error) or type(error).__name__).encode())

@@ -22,27 +22,13 @@ from baton.bench.report import print_comparison, print_run
 from baton.bench.results import Run, read_runs, write_runs
 from baton.bench.summary import parse_targets, summarize
 from baton.bench.traces import Shape
-from baton.bench.workloads import (
-    LOAD_FLAGS,
-    Workload,
-    build_workloads,
-    given_flags,
-    warm_up,
-)
+from baton.bench.workloads import LOAD_FLAGS, Workload, build_workloads, given_flags, warm_up
 from baton.errors import SetupError
 from baton.system import raise_file_limit
 
 _RECORDED = LOAD_FLAGS - {"workload"} | {"seed", "temperature", "ignore_eos"}
 _NOT_FOR_COMPARE = _RECORDED | {
-    *(
-        "workload",
-        "num_warmups",
-        "model",
-        "extra_body",
-        "label",
-        "result_filename",
-        "result_dir",
-    )
+    *("workload", "num_warmups", "model", "extra_body", "label", "result_filename", "result_dir")
 }
 # Fields that the figures depend on: the values that change nothing, and why others are refused.
 _FIXED_FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
@@ -94,25 +80,15 @@ class _Bench:
         gc.freeze()  # A full collection would show as a gap in every stream.
         # Fresh tokens by default, or a second run would find the first one's prompts cached.
         salt = secrets.token_hex(8) if options.seed is None else str(options.seed)
-        async with connect(
-            self._url, options.api_key, options.request_timeout
-        ) as client:
+        async with connect(self._url, options.api_key, options.request_timeout) as client:
             card = await client.find_model(options.model)
-            fields = {
-                "model": card.id,
-                "temperature": options.temperature,
-            } | self._extra_body
+            fields = {"model": card.id, "temperature": options.temperature} | self._extra_body
             if options.num_warmups:
                 load = Load(client, fields, options.vocab_size, f"{salt} warm-up")
                 await _warm_up(load, warm_up(self._workloads[0], options.num_warmups))
             for index, workload in enumerate(self._workloads):
                 _announce(workload, card)
-                load = Load(
-                    client,
-                    fields,
-                    options.vocab_size,
-                    f"{salt} {index} {workload.name}",
-                )
+                load = Load(client, fields, options.vocab_size, f"{salt} {index} {workload.name}")
                 runs.append(await self._measure(workload, load, card.id))
                 print_run(runs[-1])
                 if self._path:
@@ -157,9 +133,7 @@ async def _warm_up(load: Load, workload: Workload) -> None:
     await load.play(workload)
     if all(sample.error for sample in load.samples):
         error = load.samples[0].error or ""
-        hint = " Pass the model's --vocab-size." * bool(
-            re.search(r"(?i)token id|vocab", error)
-        )
+        hint = " Pass the model's --vocab-size." * bool(re.search(r"(?i)token id|vocab", error))
         raise SetupError(f"The warm-up failed. {error}{hint}")
 
 
@@ -167,15 +141,9 @@ def _announce(workload: Workload, card: ModelCard) -> None:
     requests = workload.requests
     last_s = workload.lanes[0].requests[-1].at_s
     over = f" over {last_s:,.1f} s" if last_s else ""
-    print(
-        f"{workload.name}: sending {len(requests):,} requests{over}.", file=sys.stderr
-    )
-    lengths = [
-        r.prompt.length + r.output_len for r in requests if isinstance(r.prompt, Shape)
-    ]
-    if (limit := card.max_model_len) and (
-        count := sum(length > limit for length in lengths)
-    ):
+    print(f"{workload.name}: sending {len(requests):,} requests{over}.", file=sys.stderr)
+    lengths = [r.prompt.length + r.output_len for r in requests if isinstance(r.prompt, Shape)]
+    if (limit := card.max_model_len) and (count := sum(length > limit for length in lengths)):
         print(
             f"{count:,} of them will not fit the server's context of {limit:,} tokens; the longest "
             f"has {max(lengths):,}. For a trace, lower --length-scale.",
@@ -185,14 +153,8 @@ def _announce(workload: Workload, card: ModelCard) -> None:
 
 def _read_saved(options: BenchOptions, targets_ms: dict[str, float]) -> list[Run]:
     if flags := ["A URL"] * bool(options.url) + given_flags(options, _NOT_FOR_COMPARE):
-        raise SetupError(
-            f"{flags[0]} does not go with --compare, which only shows saved results."
-        )
-    files = {
-        file.resolve(): file
-        for path in options.compare or []
-        for file in _files_in(path)
-    }
+        raise SetupError(f"{flags[0]} does not go with --compare, which only shows saved results.")
+    files = {file.resolve(): file for path in options.compare or [] for file in _files_in(path)}
     runs = [run for file in files.values() for run in read_runs(file)]
     for run in runs:
         run.targets_ms = targets_ms or run.targets_ms
@@ -219,12 +181,8 @@ def _parse_extra_body(text: str | None) -> Json:
 
 def _recorded_flags(options: BenchOptions, extra_body: Json) -> Json:
     values = {name: getattr(options, name) for name in sorted(_RECORDED)}
-    if (
-        extra_body
-    ):  # It may hold a key or a prompt, and a digest is enough to tell runs apart.
-        digest = hashlib.sha256(
-            msgspec.json.encode(extra_body, order="sorted")
-        ).hexdigest()
+    if extra_body:  # It may hold a key or a prompt, and a digest is enough to tell runs apart.
+        digest = hashlib.sha256(msgspec.json.encode(extra_body, order="sorted")).hexdigest()
         values["extra_body"] = f"#{digest[:6]}"
     return {
         name: value.name if isinstance(value, Path) else value
@@ -238,10 +196,7 @@ def _result_path(options: BenchOptions) -> Path | None:
         return None
     label = re.sub(r"[^\w.-]+", "-", options.label or "bench")
     # The time comes first, so that a folder lists its runs in the order in which they were made.
-    name = (
-        options.result_filename
-        or f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label[:60]}.json"
-    )
+    name = options.result_filename or f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label[:60]}.json"
     path = Path(options.result_dir or "", name)
     check_writable(path, unless=options.dataset_path)
     return path

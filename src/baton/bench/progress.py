@@ -32,14 +32,9 @@ async def _show(workload: Workload, load: Load) -> None:
     began_at = time.monotonic()
 
     def status() -> str:
-        num_ended, num_failed = (
-            len(load.samples),
-            sum(bool(s.error) for s in load.samples),
-        )
+        num_ended, num_failed = len(load.samples), sum(bool(s.error) for s in load.samples)
         failed = f", {num_failed} failed" if num_failed else ""
-        return (
-            f"{num_ended}/{total} ended, {load.num_sent - num_ended} in flight{failed}"
-        )
+        return f"{num_ended}/{total} ended, {load.num_sent - num_ended} in flight{failed}"
 
     while not console.is_terminal:
         await asyncio.sleep(_LINE_S)

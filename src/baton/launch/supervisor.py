@@ -19,9 +19,7 @@ class WorkerSpec(NamedTuple):
     role: Role
     settings: Settings
     preferred_port: int
-    member: int = (
-        0  # its rank in a group that shares experts. The members are listed in order.
-    )
+    member: int = 0  # its rank in a group that shares experts. The members are listed in order.
 
 
 class Supervisor(ABC):
@@ -40,9 +38,7 @@ class Supervisor(ABC):
     def spawn(self, member_urls: tuple[str, ...] = ()) -> None: ...
 
     @abstractmethod
-    async def wait(
-        self, on_progress: Callable[[float], None] = lambda fraction: None
-    ) -> str:
+    async def wait(self, on_progress: Callable[[float], None] = lambda fraction: None) -> str:
         """Wait until the process ends, and return a sentence that says why it did."""
 
     @abstractmethod
@@ -84,7 +80,5 @@ class Supervisor(ABC):
 
 
 class Placement(Protocol):
-    async def place(
-        self, specs: list[WorkerSpec], running: list[str]
-    ) -> Sequence[Supervisor]:
+    async def place(self, specs: list[WorkerSpec], running: list[str]) -> Sequence[Supervisor]:
         """Gives workers their devices and memory, beside those with the `running` ids."""

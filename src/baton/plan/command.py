@@ -20,13 +20,7 @@ from baton.plan.doubts import print_doubts
 from baton.plan.fewest import WorkerSearch
 from baton.plan.measure import measure
 from baton.plan.options import DEFAULT_MAX_WORKERS, PlanOptions
-from baton.plan.profile import (
-    Profile,
-    override,
-    parse_overrides,
-    read_profile,
-    write_profile,
-)
+from baton.plan.profile import Profile, override, parse_overrides, read_profile, write_profile
 from baton.plan.report import (
     describe_outcome,
     print_advice,
@@ -47,23 +41,16 @@ _REQUESTS_OF_A_CLIENT = 8
 
 def run_plan(options: PlanOptions, load: BenchOptions) -> None:
     """Whatever can be refused without a profile is refused before the server is measured."""
-    load = replace(
-        load, dataset_path=options.dataset_path, num_prompts=options.num_prompts
-    )
+    load = replace(load, dataset_path=options.dataset_path, num_prompts=options.num_prompts)
     _check_flags(options)
     if options.save_profile and not _asks_for_a_plan(options, load):
         print_profile(_find_profile(options, load))
         return
 
     if not (targets_ms := parse_targets(load.goodput or [])):
-        raise SetupError(
-            "Give latency targets in milliseconds, like --goodput ttft:2000 tpot:50."
-        )
+        raise SetupError("Give latency targets in milliseconds, like --goodput ttft:2000 tpot:50.")
     share, cost_error = _parse_shares(options)
-    changes, bandwidth = (
-        parse_overrides(options.overrides or []),
-        _parse_bandwidth(options),
-    )
+    changes, bandwidth = parse_overrides(options.overrides or []), _parse_bandwidth(options)
     workload = _build_workload(load)
     profile = override(_find_profile(options, load), changes)
     print_profile(profile)
@@ -79,9 +66,7 @@ def run_plan(options: PlanOptions, load: BenchOptions) -> None:
         answer.rivals = find_rivals(answer.rounds)
         if cost_error:
             effort = effort_spent(list(answer.counts.values()) or answer.rounds)
-            answer.scenarios = try_cost_errors(
-                answer.rounds[-1], cost_error, effort, options.jobs
-            )
+            answer.scenarios = try_cost_errors(answer.rounds[-1], cost_error, effort, options.jobs)
         print_doubts(answer)
         print_advice(answer, changes)
     _save(answer, options)
@@ -98,9 +83,7 @@ def _split_workers(answer: Answer, num_workers: int, options: PlanOptions) -> No
     if count:
         print(too_long)
     print_bandwidth(question)
-    for round in search(
-        question, num_workers, options.jobs, is_exhaustive=options.exhaustive
-    ):
+    for round in search(question, num_workers, options.jobs, is_exhaustive=options.exhaustive):
         answer.rounds.append(round)
         print_round(round, total)
 
@@ -117,12 +100,7 @@ def _count_workers(answer: Answer, options: PlanOptions) -> None:
         print(too_long)
     print(f"\nLooking for the fewest workers that serve {goal}:\n")
     finder = WorkerSearch(
-        question,
-        answer.share,
-        most,
-        options.jobs,
-        print_attempt,
-        is_exhaustive=options.exhaustive,
+        question, answer.share, most, options.jobs, print_attempt, is_exhaustive=options.exhaustive
     )
     found, answer.counts = finder.find_fewest(), finder.rounds
     if found is None:
@@ -156,20 +134,13 @@ def _save(answer: Answer, options: PlanOptions) -> None:
 def _check_flags(options: PlanOptions) -> None:
     if options.profile and (options.url or options.save_profile):
         other = "A URL" if options.url else "--save-profile"
-        raise SetupError(
-            f"{other} does not go with --profile, which takes the place of a server."
-        )
+        raise SetupError(f"{other} does not go with --profile, which takes the place of a server.")
     if options.num_workers and options.max_workers:
-        raise SetupError(
-            "--max-workers does not go with --num-workers, which fixes the count."
-        )
+        raise SetupError("--max-workers does not go with --num-workers, which fixes the count.")
     if options.save_profile:
         check_writable(options.save_profile, unless=options.dataset_path)
     if options.result_filename:
-        for other_file in (
-            options.dataset_path,
-            options.profile or options.save_profile,
-        ):
+        for other_file in (options.dataset_path, options.profile or options.save_profile):
             check_writable(options.result_filename, unless=other_file)
     if options.plot:
         check_plot(options.plot)
@@ -179,21 +150,14 @@ def _asks_for_a_plan(options: PlanOptions, load: BenchOptions) -> bool:
     """Whether any flag asks for more than a profile."""
     names = ["num_workers", "attainment", "max_workers", "overrides"]
     names += ["cost_error", "result_filename", "plot"]
-    is_any_given = any(
-        getattr(options, name) != getattr(PlanOptions, name) for name in names
-    )
+    is_any_given = any(getattr(options, name) != getattr(PlanOptions, name) for name in names)
     return is_any_given or bool(given_flags(load, LOAD_FLAGS | {"goodput"}))
 
 
 def _parse_shares(options: PlanOptions) -> tuple[float, float]:
-    share, cost_error = (
-        _parse_share(options.attainment),
-        _parse_share(options.cost_error),
-    )
+    share, cost_error = _parse_share(options.attainment), _parse_share(options.cost_error)
     if not 0 < share <= 1:
-        raise SetupError(
-            f"--attainment {options.attainment} should look like 99% or 0.99."
-        )
+        raise SetupError(f"--attainment {options.attainment} should look like 99% or 0.99.")
     if not 0 <= cost_error < 1:
         raise SetupError(
             f"--cost-error {options.cost_error} should be below 100%, like 10% or 0.1."
@@ -223,15 +187,11 @@ def _parse_bandwidth(options: PlanOptions) -> float:
     """A network's speed is often given in bits, as in 10Gbit."""
     text = options.kv_bandwidth.removesuffix("/s")
     try:
-        if not text.endswith("b") and (
-            num_bytes := TypeAdapter(ByteSize).validate_python(text)
-        ):
+        if not text.endswith("b") and (num_bytes := TypeAdapter(ByteSize).validate_python(text)):
             return float(num_bytes)
     except (ValidationError, OverflowError):
         pass
-    raise SetupError(
-        f"--kv-bandwidth {options.kv_bandwidth} should look like 1GB or 25Gbit."
-    )
+    raise SetupError(f"--kv-bandwidth {options.kv_bandwidth} should look like 1GB or 25Gbit.")
 
 
 def _build_workload(load: BenchOptions) -> Workload:
@@ -243,12 +203,8 @@ def _build_workload(load: BenchOptions) -> Workload:
     if not (load.dataset_path or load.num_prompts):
         in_turns = _REQUESTS_OF_A_CLIENT * (load.max_concurrency or 0)
         wanted = _DEFAULT_SPAN_S * load.request_rate if has_rate else in_turns
-        load = replace(
-            load, num_prompts=min(max(_LEAST_REQUESTS, int(wanted)), MAX_COUNT)
-        )
+        load = replace(load, num_prompts=min(max(_LEAST_REQUESTS, int(wanted)), MAX_COUNT))
     (workload,) = build_workloads(load)
     if not isinstance(workload.requests[0].prompt, Shape):
-        raise SetupError(
-            f"{load.dataset_path} holds prompts; a plan needs a trace of lengths."
-        )
+        raise SetupError(f"{load.dataset_path} holds prompts; a plan needs a trace of lengths.")
     return workload

@@ -43,30 +43,22 @@ def guess_workers(question: Question) -> tuple[float, float]:
     seen: set[tuple[int, int]] = set()
     for request in lane.requests:
         shape = shape_of(request)
-        new = shape.length - sum(
-            length for _, length in seen.intersection(shape.blocks)
-        )
+        new = shape.length - sum(length for _, length in seen.intersection(shape.blocks))
         seen.update(shape.blocks)
         middle = shape.length - new / 2
-        prompts_s += (
-            new / chunk * profile.costs.predict(Terms(chunk, chunk * middle, middle))
-        )
+        prompts_s += new / chunk * profile.costs.predict(Terms(chunk, chunk * middle, middle))
         context = batch * (shape.length + request.output_len / 2)
         step_s = profile.costs.predict(Terms(batch, context, context, batch))
         output_s += request.output_len * step_s / batch
     span_s = lane.requests[-1].at_s
     if not span_s:  # The requests are a closed loop's, or come all at once.
-        span_s = (
-            (prompts_s + output_s) * batch / (lane.num_clients or len(lane.requests))
-        )
+        span_s = (prompts_s + output_s) * batch / (lane.num_clients or len(lane.requests))
     # The costs of workers that share cores are for a step on the cores of them all.
     scale = profile.workers_sharing_cores / span_s
     return prompts_s * scale, output_s * scale
 
 
-def explain_impossible(
-    question: Question, share: float, num_processes: int | None
-) -> str | None:
+def explain_impossible(question: Question, share: float, num_processes: int | None) -> str | None:
     """Why no number of workers can serve this share of the load, if that is so."""
     total = len(question.lane.requests)
     count, too_long = count_too_long(question.lane, question.profile)
@@ -77,24 +69,17 @@ def explain_impossible(
         tried.append(play(_unloaded(question), [split], num_processes)[split])
         if tried[-1].serves(share):
             return None
-    return _describe_unloaded(
-        max(tried, key=lambda figures: figures.share), question.targets_ms
-    )
+    return _describe_unloaded(max(tried, key=lambda figures: figures.share), question.targets_ms)
 
 
 def _unloaded(question: Question) -> Question:
     """The requests one at a time, on all the measured cores, with a cache that forgets nothing."""
-    profile, shapes = (
-        question.profile,
-        [shape_of(request) for request in question.lane.requests],
-    )
+    profile, shapes = question.profile, [shape_of(request) for request in question.lane.requests]
     has_shared = any(length for shape in shapes for _, length in shape.blocks)
     num_tokens = sum(map(total_tokens, question.lane.requests))
 
     def enlarge(capacity: Capacity) -> Capacity:
-        num_blocks = (
-            capacity.num_kv_blocks + has_shared * num_tokens // capacity.block_size
-        )
+        num_blocks = capacity.num_kv_blocks + has_shared * num_tokens // capacity.block_size
         _, room = room_for_a_request(profile)
         return structs.replace(capacity, num_kv_blocks=num_blocks, max_model_len=room)
 
@@ -104,10 +89,7 @@ def _unloaded(question: Question) -> Question:
         decode=enlarge(profile.decode),
         workers_sharing_cores=1,
     )
-    lane = Lane(
-        [replace(request, at_s=0.0) for request in question.lane.requests],
-        num_clients=1,
-    )
+    lane = Lane([replace(request, at_s=0.0) for request in question.lane.requests], num_clients=1)
     return replace(question, profile=roomy, lane=lane)
 
 
@@ -117,9 +99,7 @@ def _describe_unloaded(figures: Estimate, targets_ms: dict[str, float]) -> str:
         for name, target_ms in targets_ms.items()
         if (spread := figures.latency_ms[name]) and spread.max > target_ms
     ]
-    missed += [
-        f"{figures.failed:,} fail ({error.rstrip('.')})" for error in figures.failures
-    ][:1]
+    missed += [f"{figures.failed:,} fail ({error.rstrip('.')})" for error in figures.failures][:1]
     return (
         f"Even alone on idle workers, only {percent(figures.share)} of the requests meet "
         f"{describe_targets(targets_ms)}: {'; '.join(missed)}. Raise the targets, lower "

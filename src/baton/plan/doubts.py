@@ -8,19 +8,12 @@ from baton.plan.demand import percent
 from baton.plan.estimate import LEAST_REQUESTS, goodput_lead
 from baton.plan.fewest import Reserve
 from baton.plan.intervals import Interval
-from baton.plan.report import (
-    describe_load,
-    describe_outcome,
-    describe_split,
-    list_columns,
-)
+from baton.plan.report import describe_load, describe_outcome, describe_split, list_columns
 from baton.plan.rivals import Rival
 from baton.plan.sensitivity import Scenario
 from baton.plan.trial import Split
 
-_LEAST_TURNOVERS = (
-    5  # A steady load should last this many times as long as one request.
-)
+_LEAST_TURNOVERS = 5  # A steady load should last this many times as long as one request.
 
 
 def print_doubts(answer: Answer) -> None:
@@ -29,17 +22,10 @@ def print_doubts(answer: Answer) -> None:
         _print_scenarios(answer)
     print(f"\nHow sure is {last.best}?")
     if len(answer.question.lane.requests) < LEAST_REQUESTS:
-        print(
-            f"- With fewer than {LEAST_REQUESTS} requests, the sampling error is unknown."
-        )
+        print(f"- With fewer than {LEAST_REQUESTS} requests, the sampling error is unknown.")
     elif last.best_figures.falls_behind:
         print("- It falls behind, so its figures depend on how long the load lasts.")
-    for describe in (
-        _describe_share,
-        _describe_rivals,
-        _describe_costs,
-        _describe_count,
-    ):
+    for describe in (_describe_share, _describe_rivals, _describe_costs, _describe_count):
         for line in describe(answer):
             print(f"- {line}")
 
@@ -70,11 +56,7 @@ def _describe_share(answer: Answer) -> list[str]:
         lines.append(f"In the long run, {shares} of the requests meet the targets.")
     lane, e2el = answer.question.lane, figures.latency_ms["e2el"]
     span_s = 0.0 if lane.num_clients or figures.falls_behind else lane.requests[-1].at_s
-    if (
-        answer.question.is_steady
-        and e2el
-        and 0 < 1000 * span_s < _LEAST_TURNOVERS * e2el.p50
-    ):
+    if answer.question.is_steady and e2el and 0 < 1000 * span_s < _LEAST_TURNOVERS * e2el.p50:
         lines.append(
             f"The load lasts {figure(span_s)} s and a request takes {figure(e2el.p50 / 1000)} s, "
             "so the workers may never fill up. Raise --num-prompts."
@@ -86,18 +68,12 @@ def _describe_rivals(answer: Answer) -> list[str]:
     if answer.rounds[-1].best_figures.intervals is None:
         return []
     whole = len(answer.question.lane.requests)
-    lines = [
-        _describe_rival(rival, whole) for rival in answer.rivals if rival.is_neighbour
-    ]
+    lines = [_describe_rival(rival, whole) for rival in answer.rivals if rival.is_neighbour]
     others = [
-        r
-        for r in answer.rivals
-        if not r.is_neighbour and r.verdict in ("too close", "better")
+        r for r in answer.rivals if not r.is_neighbour and r.verdict in ("too close", "better")
     ]
     if others:
-        lines.append(
-            f"Nor is it clearly better than {', '.join(str(r.split) for r in others)}."
-        )
+        lines.append(f"Nor is it clearly better than {', '.join(str(r.split) for r in others)}.")
     return lines
 
 
@@ -112,17 +88,13 @@ def _describe_rival(rival: Rival, whole: int) -> str:
         "too close": "It cannot be told apart from",
     }[rival.verdict]
     lead = f"{rival.lead:+,.3f} ± {rival.lead - rival.interval.low:,.3f} req/s"
-    where = f" on the busiest {rival.num_requests:,} requests" * (
-        rival.num_requests < whole
-    )
+    where = f" on the busiest {rival.num_requests:,} requests" * (rival.num_requests < whole)
     return f"{verdict} {rival.split}: its goodput differs by {lead}{where}."
 
 
 def _describe_costs(answer: Answer) -> list[str]:
     best = answer.rounds[-1].best
-    tilted = [
-        scenario for scenario in answer.scenarios if len(scenario.round.results) > 1
-    ]
+    tilted = [scenario for scenario in answer.scenarios if len(scenario.round.results) > 1]
     return [_describe_tilt(scenario, best, answer.cost_error) for scenario in tilted]
 
 
@@ -149,21 +121,15 @@ def _describe_count(answer: Answer) -> list[str]:
         figures = fewer.best_figures
         if figures.intervals:
             shares = figures.intervals.attainment
-            verdict = (
-                "may be enough" if (shares.high or 1) >= answer.share else "is too few"
-            )
+            verdict = "may be enough" if (shares.high or 1) >= answer.share else "is too few"
             outcome = f"serves {percent(figures.share)} ({_spell(shares, percent)})"
         else:
             verdict = "is too few"
             outcome = describe_outcome(figures)
-        lines.append(
-            f"One worker fewer {verdict}: its best split, {fewer.best}, {outcome}."
-        )
+        lines.append(f"One worker fewer {verdict}: its best split, {fewer.best}, {outcome}.")
     if reserve := answer.sampling_reserve:
         hint = " A longer load narrows that error." * (reserve.split is None)
-        lines.append(
-            f"To allow for sampling error, {_describe_reserve(reserve, best)}.{hint}"
-        )
+        lines.append(f"To allow for sampling error, {_describe_reserve(reserve, best)}.{hint}")
     if reserve := answer.cost_reserve:
         slower = f"If all steps are {100 * answer.cost_error:.3g}% slower"
         lines.append(f"{slower}, {_describe_reserve(reserve, best)}.")

@@ -80,9 +80,7 @@ class WorkerSearch:
         def is_enough(split: Split) -> bool:
             return play(slower, [split], self._num_processes)[split].serves(self._share)
 
-        return self._find_reserve(
-            found, (1, 1 + error, (1 + error) ** 2, 2 + 2 * error), is_enough
-        )
+        return self._find_reserve(found, (1, 1 + error, (1 + error) ** 2, 2 + 2 * error), is_enough)
 
     def _guess(self) -> tuple[int, float]:
         """A count and a share of prefill. For a long load, its busiest stretch is searched first.
@@ -92,9 +90,7 @@ class WorkerSearch:
         effort = max(_LEAST_PILOT_EFFORT, effort_of(self._question) / _RUNS_OF_A_PILOT)
         stretch = cut_stretch(self._question, effort)
         if stretch and 4 * effort_of(stretch) < effort_of(self._question):
-            pilot = WorkerSearch(
-                stretch, self._share, self._max_workers, self._num_processes
-            )
+            pilot = WorkerSearch(stretch, self._share, self._max_workers, self._num_processes)
             if not explain_impossible(stretch, self._share, self._num_processes) and (
                 found := pilot.find_fewest()
             ):
@@ -106,9 +102,7 @@ class WorkerSearch:
     def _find_reserve(
         self, found: Split, factors: Iterable[float], is_enough: Callable[[Split], bool]
     ) -> Reserve:
-        counts = sorted(
-            {min(math.ceil(sum(found) * f), self._max_workers) for f in factors}
-        )
+        counts = sorted({min(math.ceil(sum(found) * f), self._max_workers) for f in factors})
         splits = (_split_of(count, _shape_of(found)) for count in counts)
         return Reserve(next(filter(is_enough, splits), None), counts[-1])
 
@@ -131,9 +125,7 @@ class WorkerSearch:
         if self._is_exhaustive:
             first = all_splits(count)
         round = self._try(first)
-        while count > 1 and not (
-            until_served and round.best_figures.serves(self._share)
-        ):
+        while count > 1 and not (until_served and round.best_figures.serves(self._share)):
             if not (splits := round.next_splits(max(1, count // 16))):
                 break
             round = self._try(splits)

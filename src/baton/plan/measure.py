@@ -74,12 +74,7 @@ async def measure(url: str, api_key: str | None) -> Profile:
         _check(before)
         prefill, decode = (_capacity_of(before, role) for role in ("prefill", "decode"))
         print(f"Measuring {card.id} at {url.removesuffix('/v1')}.", file=sys.stderr)
-        load = Load(
-            client,
-            {"model": card.id, "temperature": 0},
-            _VOCAB_SIZE,
-            secrets.token_hex(8),
-        )
+        load = Load(client, {"model": card.id, "temperature": 0}, _VOCAB_SIZE, secrets.token_hex(8))
         await _play(load, _rounds(before, prefill, decode))
         after = await _read_workers(client)
     counts = {worker.id: worker.steps for worker in before}
@@ -108,17 +103,13 @@ async def measure(url: str, api_key: str | None) -> Profile:
         costs=costs,
         prefill=prefill,
         decode=decode,
-        workers_sharing_cores=max(
-            w.limits.workers_sharing_cores for w in before if w.limits
-        ),
+        workers_sharing_cores=max(w.limits.workers_sharing_cores for w in before if w.limits),
     )
 
 
 async def _read_workers(client: Client) -> list[_Worker]:
     try:
-        return msgspec.json.decode(
-            await client.get("/state?recent_steps=1"), type=_State
-        ).workers
+        return msgspec.json.decode(await client.get("/state?recent_steps=1"), type=_State).workers
     except (msgspec.DecodeError, ValueError) as error:
         raise SetupError(f"{client.url} is not a Baton server: {error}.") from error
 
@@ -128,9 +119,7 @@ def _check(workers: list[_Worker]) -> None:
         raise SetupError("The server has no worker to measure.")
     for worker in workers:
         if worker.status != "serving" or not worker.limits:
-            raise SetupError(
-                f"{worker.id} is {worker.status}. Measure when all are serving."
-            )
+            raise SetupError(f"{worker.id} is {worker.status}. Measure when all are serving.")
         if worker.limits.workers_sharing_experts > 1:
             raise SetupError(
                 f"{worker.id} has expert parallelism (--enable-expert-parallel), which a plan does "
@@ -145,14 +134,10 @@ def _check(workers: list[_Worker]) -> None:
 
 def _capacity_of(workers: list[_Worker], role: str) -> Capacity:
     worker = next((worker for worker in workers if worker.role == role), workers[0])
-    return Capacity(
-        **{name: getattr(worker.limits, name) for name in Capacity.__struct_fields__}
-    )
+    return Capacity(**{name: getattr(worker.limits, name) for name in Capacity.__struct_fields__})
 
 
-def _rounds(
-    workers: list[_Worker], prefill: Capacity, decode: Capacity
-) -> list[list[Lane]]:
+def _rounds(workers: list[_Worker], prefill: Capacity, decode: Capacity) -> list[list[Lane]]:
     """A round's lanes run at once."""
     room = min(prefill.max_model_len, decode.max_model_len)
     room = min(room, *(worker.cache.longest_sequence for worker in workers))
@@ -160,33 +145,21 @@ def _rounds(
 
     def request(length: int, num_out: int, num_shared: int = 0) -> Request:
         length = max(1, min(length, room - num_out))
-        return Request(
-            Shape(length, ((0, min(num_shared, length)),)), min(num_out, room - length)
-        )
+        return Request(Shape(length, ((0, min(num_shared, length)),)), min(num_out, room - length))
 
     def streams(size: int, *lengths: int) -> list[Lane]:
-        return [
-            Lane([request(*lengths)] * min(size, decode.max_num_seqs) * num_decoders)
-        ]
+        return [Lane([request(*lengths)] * min(size, decode.max_num_seqs) * num_decoders)]
 
     chunk = prefill.max_num_batched_tokens
     longest = 4 * chunk
-    sizes = [
-        size
-        for size in (1, 2, 4, 8, 16, 32, 64, 128, 256)
-        if size < decode.max_num_seqs
-    ]
-    prompts = [
-        request(max(1, chunk >> shift), 1) for shift in (4, 3, 2, 1, 0, 1, 2, 3, 4)
-    ]
+    sizes = [size for size in (1, 2, 4, 8, 16, 32, 64, 128, 256) if size < decode.max_num_seqs]
+    prompts = [request(max(1, chunk >> shift), 1) for shift in (4, 3, 2, 1, 0, 1, 2, 3, 4)]
     return [
         [Lane([request(1, 1)] * _NUM_PINGS, num_clients=1)],
         *(streams(size, _SHORT_PROMPT, max(12, 64 // size)) for size in sizes),
         streams(decode.max_num_seqs, _SHORT_PROMPT, 12),
         [Lane([*prompts, request(longest, 1, longest)], num_clients=1)],
-        *(
-            streams(size, longest, 32, longest) for size in (1, 4, 8)
-        ),  # The prompt is cached.
+        *(streams(size, longest, 32, longest) for size in (1, 4, 8)),  # The prompt is cached.
         *(streams(size, _SHORT_PROMPT, 48) for size in (4, 2, 1)),
     ]
 
@@ -197,6 +170,4 @@ async def _play(load: Load, rounds: list[list[Lane]]) -> None:
         for lanes in rounds:
             await load.play(Workload("", lanes))
             if errors := [sample.error for sample in load.samples if sample.error]:
-                raise SetupError(
-                    f"A request failed while the server was measured. {errors[0]}"
-                )
+                raise SetupError(f"A request failed while the server was measured. {errors[0]}")

@@ -46,9 +46,7 @@ def print_profile(profile: Profile) -> None:
         f"{figure(token_ms)} ms for one token, {figure(chunk_ms)} ms for {chunk:,}."
     )
     if (count := profile.workers_sharing_cores) > 1:
-        print(
-            f"That is on the cores of {count} workers, which lend each other the idle ones."
-        )
+        print(f"That is on the cores of {count} workers, which lend each other the idle ones.")
 
 
 def print_bandwidth(question: Question) -> None:
@@ -57,13 +55,9 @@ def print_bandwidth(question: Question) -> None:
     num_bytes = num_slots * profile.kv_bytes_per_token + profile.cache.state_bytes
     send_ms = 1000 * num_bytes / question.kv_bytes_per_s
     rate = f"{question.kv_bytes_per_s / 1e9:.3g} GB/s"
-    print(
-        f"At an assumed {rate}, sending the KV of as many takes {figure(send_ms)} ms."
-    )
+    print(f"At an assumed {rate}, sending the KV of as many takes {figure(send_ms)} ms.")
     if send_ms > _time_chunk_ms(profile):
-        print(
-            "That is longer than computing it, so it decides the plan. Check --kv-bandwidth."
-        )
+        print("That is longer than computing it, so it decides the plan. Check --kv-bandwidth.")
 
 
 def _time_chunk_ms(profile: Profile) -> float:
@@ -74,9 +68,7 @@ def _time_chunk_ms(profile: Profile) -> float:
 def describe_load(round: Round, whole: int) -> str:
     requests = round.question.lane.requests
     span_s = max(request.at_s for request in requests)
-    count = f"{len(requests):,} requests" + (
-        f" in {span_s:,.0f} s" if span_s >= 1 else ""
-    )
+    count = f"{len(requests):,} requests" + (f" in {span_s:,.0f} s" if span_s >= 1 else "")
     return f"all {count}" if len(requests) == whole else f"the busiest {count}"
 
 
@@ -86,9 +78,7 @@ def describe_split(split: Split) -> str:
 
 
 def describe_outcome(figures: Estimate) -> str:
-    return (
-        "falls behind" if figures.falls_behind else f"serves {percent(figures.share)}"
-    )
+    return "falls behind" if figures.falls_behind else f"serves {percent(figures.share)}"
 
 
 def list_columns(question: Question) -> list[Column]:
@@ -102,18 +92,11 @@ def list_columns(question: Question) -> list[Column]:
     names = dict.fromkeys(["ttft", "itl", *question.targets_ms])
     return [
         Column(
-            "goodput\nreq/s",
-            lambda f: f.goodput,
-            lambda i: i.request_goodput,
-            "{:,.3f}".format,
+            "goodput\nreq/s", lambda f: f.goodput, lambda i: i.request_goodput, "{:,.3f}".format
         ),
         Column("within\ntargets", lambda f: f.share, lambda i: i.attainment, percent),
         Column("failed", lambda f: f.failed, lambda i: i.failed, "{:,.0f}".format),
-        Column(
-            "output\ntok/s",
-            lambda f: f.output_throughput,
-            lambda i: i.output_throughput,
-        ),
+        Column("output\ntok/s", lambda f: f.output_throughput, lambda i: i.output_throughput),
         *(latency(name, p) for name in names for p in ("p50", "p99")),
     ]
 
@@ -131,25 +114,17 @@ def print_round(round: Round, num_requests: int) -> None:
         if figures.intervals and not round.is_screening:
             margins += (cells := [column.spell_margin(figures) for column in columns])
             table.add_row("", *cells, style="dim")
-    print(
-        f"\nOn {describe_load(round, num_requests)}, with latencies in milliseconds:\n"
-    )
+    print(f"\nOn {describe_load(round, num_requests)}, with latencies in milliseconds:\n")
     print_table(table)
     if margins:
         unknown = "; ±? needs a longer load" * ("±?" in margins)
-        print(
-            f"± is the load's sampling error, at {CONFIDENCE:.0%} confidence{unknown}."
-        )
+        print(f"± is the load's sampling error, at {CONFIDENCE:.0%} confidence{unknown}.")
     if any(figures.falls_behind for figures in round.results.values()):
         print("! falls behind: its latencies grow for as long as the load lasts.")
 
 
 def print_attempt(split: Split, figures: Estimate) -> None:
-    outcome = (
-        "falls behind"
-        if figures.falls_behind
-        else f"{percent(figures.share)} within targets"
-    )
+    outcome = "falls behind" if figures.falls_behind else f"{percent(figures.share)} within targets"
     print(f"{sum(split):>5} as {split}: {outcome}", flush=True)
 
 
@@ -164,13 +139,9 @@ def print_advice(answer: Answer, changes: dict[str, dict[str, object]]) -> None:
         print(line)
     if summary.falls_behind:
         rate = figure(summary.request_throughput)
-        print(
-            f"But even that falls behind: it completes {rate} requests a second. Add workers."
-        )
+        print(f"But even that falls behind: it completes {rate} requests a second. Add workers.")
     elif not summary.serves(answer.share):
-        print(
-            "That is the best of these, but too few. Add workers, or ask less of them."
-        )
+        print("That is the best of these, but too few. Add workers, or ask less of them.")
     if not summary.serves(answer.share):
         print("Without --num-workers, a plan finds how many are needed.")
     flags = [f"--num-prefill {split.num_prefill}", f"--num-decode {split.num_decode}"]
@@ -178,8 +149,6 @@ def print_advice(answer: Answer, changes: dict[str, dict[str, object]]) -> None:
         for name, value in own.items():
             is_common = all(other.get(name) == value for other in changes.values())
             flags.append(
-                f"{flag_of(name)} {value}"
-                if is_common
-                else f"--set {role}.{name}={value}"
+                f"{flag_of(name)} {value}" if is_common else f"--set {role}.{name}={value}"
             )
     print(f"Add to the measured server's flags: {' '.join(dict.fromkeys(flags))}")

@@ -13,35 +13,20 @@ _MOST_CLIMBED = 10
 
 
 def search(
-    question: Question,
-    num_workers: int,
-    num_processes: int | None,
-    *,
-    is_exhaustive: bool,
+    question: Question, num_workers: int, num_processes: int | None, *, is_exhaustive: bool
 ) -> Iterator[Round]:
     """One round, or up to three for a long load. The last is on all of it, and decides."""
     splits = all_splits(num_workers)
     is_few = is_exhaustive or len(splits) <= _FEW_SPLITS
-    short = (
-        None if is_few else cut_stretch(question, _EFFORT_OF_SCREENING / len(splits))
-    )
+    short = None if is_few else cut_stretch(question, _EFFORT_OF_SCREENING / len(splits))
     if short is None:
         yield Round(question, play(question, splits, num_processes))
         return
-    yield (
-        screened := Round(short, play(short, splits, num_processes), is_screening=True)
-    )
-    longer = cut_stretch(
-        question, max(_EFFORT_OF_CLIMB, 3 * _EFFORT_OF_SCREENING / len(splits))
-    )
-    yield (
-        climbed := _climb(longer or question, screened.best_with_prefill, num_processes)
-    )
+    yield (screened := Round(short, play(short, splits, num_processes), is_screening=True))
+    longer = cut_stretch(question, max(_EFFORT_OF_CLIMB, 3 * _EFFORT_OF_SCREENING / len(splits)))
+    yield (climbed := _climb(longer or question, screened.best_with_prefill, num_processes))
     if longer:
-        yield Round(
-            question,
-            play(question, [splits[0], climbed.best_with_prefill], num_processes),
-        )
+        yield Round(question, play(question, [splits[0], climbed.best_with_prefill], num_processes))
 
 
 def _climb(question: Question, start: Split, num_processes: int | None) -> Round:

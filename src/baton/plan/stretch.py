@@ -11,12 +11,7 @@ from itertools import accumulate
 from baton.bench.workloads import Request
 from baton.plan.trial import Question, shape_of, total_tokens
 
-_EFFORT_OF_REQUEST, _EFFORT_OF_CHUNK, _EFFORT_OF_TOKEN, _EFFORT_OF_OUTPUT = (
-    1.4,
-    0.15,
-    2e-4,
-    3e-3,
-)
+_EFFORT_OF_REQUEST, _EFFORT_OF_CHUNK, _EFFORT_OF_TOKEN, _EFFORT_OF_OUTPUT = 1.4, 0.15, 2e-4, 3e-3
 _LEAST_REQUESTS = 100
 
 
@@ -28,10 +23,7 @@ def effort_of(question: Question) -> float:
 
 def cut_stretch(question: Question, effort: float) -> Question | None:
     """The busiest requests in a row that take about this effort. None if that is most of them."""
-    requests, chunk = (
-        question.lane.requests,
-        question.profile.prefill.max_num_batched_tokens,
-    )
+    requests, chunk = question.lane.requests, question.profile.prefill.max_num_batched_tokens
     efforts = [0.0, *accumulate(_effort(request, chunk) for request in requests)]
     count = max(_LEAST_REQUESTS, int(len(requests) * effort / efforts[-1]))
     if count > 0.75 * len(requests):

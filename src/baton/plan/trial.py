@@ -14,14 +14,7 @@ from baton.bench.summary import Summary, summarize
 from baton.bench.traces import Shape
 from baton.bench.workloads import Lane, Request
 from baton.core.engine.gauge import window_for
-from baton.core.protocol.events import (
-    AddWorker,
-    Deliver,
-    Effect,
-    OpenStream,
-    Send,
-    StreamEnded,
-)
+from baton.core.protocol.events import AddWorker, Deliver, Effect, OpenStream, Send, StreamEnded
 from baton.core.protocol.limits import Limits, Timeouts
 from baton.core.protocol.messages import Call, Hello, Reason, Role, SetRole
 from baton.core.router.policy import ClusterPolicy
@@ -96,22 +89,16 @@ def figures_of(question: Question, run: Run) -> Figures:
     Over the whole run, the last request's luck would decide between close splits.
     """
     lane, span_s = question.lane, question.span_s
-    falls_behind = (
-        question.is_steady and span_s > 0 and _falls_behind(run.requests, span_s)
-    )
+    falls_behind = question.is_steady and span_s > 0 and _falls_behind(run.requests, span_s)
     figures = Figures(**asdict(summarize(run)), falls_behind=falls_behind)
     if span_s and not falls_behind:
-        figures.request_goodput = (
-            (figures.attainment or 0) * len(lane.requests) / span_s
-        )
+        figures.request_goodput = (figures.attainment or 0) * len(lane.requests) / span_s
     return figures
 
 
 def _falls_behind(samples: list[Sample], span_s: float) -> bool:
     """Whether the last quarter waits far longer than the second. The first finds idle workers."""
-    served = sorted(
-        (s for s in samples if not s.error), key=lambda sample: sample.sent_s
-    )
+    served = sorted((s for s in samples if not s.error), key=lambda sample: sample.sent_s)
     if (count := len(served) // 4) < _LEAST_IN_A_QUARTER:
         return False
     for token in (0, -1):
@@ -119,10 +106,7 @@ def _falls_behind(samples: list[Sample], span_s: float) -> bool:
             fmean(sample.chunks_ms[token] for sample in quarter)
             for quarter in (served[count : 2 * count], served[-count:])
         )
-        if (
-            late_ms > _GROWTH * early_ms
-            and late_ms - early_ms > 1000 * _LEAST_LAG * span_s
-        ):
+        if late_ms > _GROWTH * early_ms and late_ms - early_ms > 1000 * _LEAST_LAG * span_s:
             return True
     return False
 
@@ -147,9 +131,7 @@ class Trial:
         self._block_ids: dict[int, int] = {}  # A trace's own may not fit into a token.
         self._samples: list[Sample] = []
         self._open: dict[int, Sample] = {}  # by stream
-        self._due: deque[Request] = (
-            deque()
-        )  # They wait for one of a closed loop's clients.
+        self._due: deque[Request] = deque()  # They wait for one of a closed loop's clients.
 
         router = Router(
             _timeouts(profile.decode),
@@ -164,9 +146,7 @@ class Trial:
             self._gateway.observers.append(self._record_switches)
         self._mean_length = fmean(shape_of(r).length for r in question.lane.requests)
         num_measured = profile.workers_sharing_cores
-        self._cores = (
-            SimulatedCores(sum(split), num_measured) if num_measured > 1 else None
-        )
+        self._cores = SimulatedCores(sum(split), num_measured) if num_measured > 1 else None
         self._num_sharing = sum(split) if self._cores else 1
         self.workers = [
             *(self._add(f"prefill-{i}", "prefill") for i in range(split.num_prefill)),
@@ -226,31 +206,21 @@ class Trial:
         )
         self._open[stream] = sample
         prompt = self._tokens(shape_of(request), stream)
-        event = OpenStream(
-            stream, make_generation(str(stream), prompt, request.output_len)
-        )
-        self._world.after(
-            self._question.profile.request_s, lambda: self._gateway.feed(event)
-        )
+        event = OpenStream(stream, make_generation(str(stream), prompt, request.output_len))
+        self._world.after(self._question.profile.request_s, lambda: self._gateway.feed(event))
 
     def _tokens(self, shape: Shape, stream: int) -> list[int]:
         """Prompts agree in their shared blocks, and nowhere else."""
         tokens: list[int] = []
         for id, length in shape.blocks:
-            tokens += [
-                self._block_ids.setdefault(id, len(self._block_ids) + 1)
-            ] * length
+            tokens += [self._block_ids.setdefault(id, len(self._block_ids) + 1)] * length
         return tokens + [-stream] * (shape.length - len(tokens))
 
-    def _record_switches(
-        self, gateway: Process, event: Any, effects: list[Effect]
-    ) -> None:
+    def _record_switches(self, gateway: Process, event: Any, effects: list[Effect]) -> None:
         for effect in effects:
             match effect:
                 case Send(link=worker, message=Call(command=SetRole(role=role))):
-                    self.switches.append(
-                        Switch(self._world.now - self._start_s, worker, role)
-                    )
+                    self.switches.append(Switch(self._world.now - self._start_s, worker, role))
 
     def _receive(self, gateway: Process, event: Any, effects: list[Effect]) -> None:
         for effect in effects:
@@ -281,12 +251,7 @@ def total_tokens(request: Request) -> int:
 
 def _hello(name: str, limits: Limits | None = None) -> Hello:
     return Hello(
-        id=name,
-        boot_id=name,
-        pid=0,
-        fingerprint={},
-        peer_timeout_s=_NEVER_S,
-        limits=limits,
+        id=name, boot_id=name, pid=0, fingerprint={}, peer_timeout_s=_NEVER_S, limits=limits
     )
 
 
@@ -307,9 +272,5 @@ def _limits(profile: Profile, capacity: Capacity, mean_length: float) -> Limits:
     # A window or a state must still span several blocks, or rounding would add to its memory.
     spans = [exact.blocks_for(window) for window in exact.windows if window]
     spans += [exact.state_blocks] if exact.state_blocks else []
-    most = min(
-        wanted,
-        capacity.num_kv_blocks // _LEAST_BLOCKS,
-        *(n // _LEAST_SPAN for n in spans),
-    )
+    most = min(wanted, capacity.num_kv_blocks // _LEAST_BLOCKS, *(n // _LEAST_SPAN for n in spans))
     return profile.limits(capacity, 1 << (max(1, most).bit_length() - 1))

@@ -87,13 +87,9 @@ class ModelRoutes:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "Give either prompt or messages.", param="prompt")
         if body.prompt is not None:
-            tokens = model.encode(
-                body.prompt, "prompt", body.add_special_tokens is not False
-            )
+            tokens = model.encode(body.prompt, "prompt", body.add_special_tokens is not False)
         else:
-            tokens = model.encode_chat(
-                parse_body(raw, Conversation), body.add_special_tokens
-            )
+            tokens = model.encode_chat(parse_body(raw, Conversation), body.add_special_tokens)
         strings = model.tokenizer.pretrained.convert_ids_to_tokens
         return {
             "count": len(tokens),

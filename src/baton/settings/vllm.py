@@ -12,12 +12,7 @@ SHORT_FLAGS |= {"-q": "--quantization", "-sc": "--speculative-config"}
 SHORT_FLAGS |= {"-dp": "--data-parallel-size", "-ep": "--enable-expert-parallel"}
 
 _ALWAYS_ON = (
-    *(
-        "enable_prefix_caching",
-        "enable_chunked_prefill",
-        "enable_auto_tool_choice",
-        "enable_lora",
-    ),
+    *("enable_prefix_caching", "enable_chunked_prefill", "enable_auto_tool_choice", "enable_lora"),
     *("async_scheduling", "enable_reasoning", "enable_prompt_tokens_details"),
     *("enable_request_id_headers", "language_model_only", "disable_uvicorn_access_log"),
     *("disable_log_requests", "disable_log_stats"),
@@ -28,10 +23,7 @@ SWITCHES = (*_ALWAYS_ON, *(f"no_{name}" for name in _ALWAYS_ON), "trust_remote_c
 _FIXED = {
     "tokenizer_mode": ("auto", "hf"),
     "load_format": ("auto", "safetensors", "gguf"),
-    "scheduling_policy": (
-        "priority",
-        "fcfs",
-    ),  # Among equal priorities, the older goes first.
+    "scheduling_policy": ("priority", "fcfs"),  # Among equal priorities, the older goes first.
 }
 _RENAMED = {"kv_cache_memory_bytes": "kv_cache_memory"}
 WITH_VALUE = (*_FIXED, *_RENAMED, "speculative_config", "max_lora_rank")
@@ -49,25 +41,14 @@ _ALIASES = {
         "nemotron_json": "nemotron",
     },
     "reasoning_parser": dict.fromkeys(
-        (
-            "deepseek_r1",
-            "deepseek_v3",
-            "deepseek_v4",
-            "glm45",
-            "glm47",
-            "kimi_k2",
-            "minimax_m2",
-        ),
+        ("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "minimax_m2"),
         "qwen3",
     )
     | {"nemotron_v3": "qwen3", "gpt_oss": "openai_gptoss"},
 }
 _COUNTS = ("max_model_len", "max_num_batched_tokens")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
-_SPECULATIVE = {
-    "model": "speculative_model",
-    "num_speculative_tokens": "speculative_tokens",
-}
+_SPECULATIVE = {"model": "speculative_model", "num_speculative_tokens": "speculative_tokens"}
 _LOOKUP_LENGTHS = ("prompt_lookup_max", "prompt_lookup_min")
 
 
@@ -91,11 +72,7 @@ def translate(name: str, value: str) -> dict[str, str | None]:
     elif name == "max_model_len" and word in ("auto", "-1"):
         return {name: None}
     elif name != "max_lora_rank":
-        return {
-            _RENAMED.get(name, name): _ALIASES.get(name, {}).get(
-                word.replace("-", "_"), value
-            )
-        }
+        return {_RENAMED.get(name, name): _ALIASES.get(name, {}).get(word.replace("-", "_"), value)}
     return {}
 
 
@@ -107,16 +84,12 @@ def _check_switch(name: str, word: str) -> None:
         if is_set == name.startswith("no_"):
             raise ValueError("Baton always does this, and cannot turn it off")
     elif is_set:
-        log.warning(
-            "--trust-remote-code has no effect: Baton never runs a checkpoint's code."
-        )
+        log.warning("--trust-remote-code has no effect: Baton never runs a checkpoint's code.")
 
 
 def _read_speculative(text: str) -> dict[str, str | None]:
     try:
-        config = {
-            key.replace("-", "_"): value for key, value in json.loads(text).items()
-        }
+        config = {key.replace("-", "_"): value for key, value in json.loads(text).items()}
     except (ValueError, AttributeError) as error:
         raise ValueError(
             'should be like {"method": "ngram", "num_speculative_tokens": 4}'
@@ -125,24 +98,14 @@ def _read_speculative(text: str) -> dict[str, str | None]:
         config |= {"method": "ngram", "model": None}
     method = re.sub(r".*_mtp$", "mtp", str(config.pop("method", None) or "auto"))
     if method not in ("auto", "ngram", "draft_model", "eagle3", "mtp"):
-        raise ValueError(
-            f"the method should be eagle3, mtp, ngram or draft_model, not {method}"
-        )
-    if method != "auto" and (method in ("draft_model", "eagle3")) != bool(
-        config.get("model")
-    ):
-        raise ValueError(
-            "a model goes with the methods draft_model and eagle3, and no others"
-        )
+        raise ValueError(f"the method should be eagle3, mtp, ngram or draft_model, not {method}")
+    if method != "auto" and (method in ("draft_model", "eagle3")) != bool(config.get("model")):
+        raise ValueError("a model goes with the methods draft_model and eagle3, and no others")
     if unknown := sorted(config.keys() - {*_SPECULATIVE, *_LOOKUP_LENGTHS}):
         raise ValueError(f"Baton has no {', '.join(unknown)}")
     if config.keys() & _LOOKUP_LENGTHS:
-        log.warning(
-            "prompt_lookup_min and prompt_lookup_max have no effect: Baton sets its own."
-        )
+        log.warning("prompt_lookup_min and prompt_lookup_max have no effect: Baton sets its own.")
     given = {
-        own: str(config[key])
-        for key, own in _SPECULATIVE.items()
-        if config.get(key) is not None
+        own: str(config[key]) for key, own in _SPECULATIVE.items() if config.get(key) is not None
     }
     return {"speculative_method": method, "speculative_model": None, **given}

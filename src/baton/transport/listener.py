@@ -24,9 +24,7 @@ Handler = Callable[[socket.socket], Awaitable[object]]
 def bind(host: str, port: int) -> socket.socket:
     """A socket that owns the port, and refuses connections until it is told to listen."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         sock = socket.socket(family)
     except (OSError, UnicodeError) as error:
         raise SetupError(f"Cannot listen on --host {host}: {error}.") from error
@@ -49,18 +47,14 @@ def bind_or_any(host: str, preferred_port: int) -> socket.socket:
 def listen(sock: socket.socket) -> None:
     try:
         sock.listen(BACKLOG)
-    except (
-        OSError
-    ) as error:  # Two processes can bind one port, until the first of them listens.
+    except OSError as error:  # Two processes can bind one port, until the first of them listens.
         raise _explain(error, *sock.getsockname()[:2]) from error
     sock.setblocking(False)
 
 
 def _explain(error: OSError, host: str, port: int) -> SetupError:
     if error.errno == errno.EADDRINUSE:
-        return SetupError(
-            f"Port {port} on {host} is already in use. Choose another with --port."
-        )
+        return SetupError(f"Port {port} on {host} is already in use. Choose another with --port.")
     return SetupError(f"Cannot listen on {host}, port {port}: {error.strerror}.")
 
 
@@ -126,9 +120,7 @@ async def split_port(
                 connection.close()
         except OSError:  # It was reset, or said nothing in time.
             connection.close()
-        except (
-            Exception
-        ):  # Otherwise the task group would end, and the port would accept no more.
+        except Exception:  # Otherwise the task group would end, and the port would accept no more.
             log.exception("Internal error while accepting a connection")
             connection.close()
 
@@ -136,15 +128,11 @@ async def split_port(
         while True:
             try:
                 connection, _ = await loop.sock_accept(sock)
-            except (
-                OSError
-            ):  # Out of descriptors. Callers wait in the backlog meanwhile.
+            except OSError:  # Out of descriptors. Callers wait in the backlog meanwhile.
                 await asyncio.sleep(0.1)
             else:
                 tasks.create_task(sort(connection))
-                await asyncio.sleep(
-                    0
-                )  # Each connection is counted before the next is accepted.
+                await asyncio.sleep(0)  # Each connection is counted before the next is accepted.
 
 
 async def _peek(connection: socket.socket, guard: StallGuard) -> bytes:

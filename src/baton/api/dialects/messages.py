@@ -30,9 +30,7 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = (
-    "unsigned"  # Clients drop reasoning that has no signature. Baton checks none.
-)
+_SIGNATURE = "unsigned"  # Clients drop reasoning that has no signature. Baton checks none.
 
 
 @dataclass
@@ -54,11 +52,7 @@ class Messages(BlockDialect[MessagesBody]):
     def count_tokens(raw: bytes, model: ServedModel) -> Json:
         body = parse_request(raw, MessagesBody)
         model.adapters.find(body.model)
-        return {
-            "input_tokens": len(
-                model.encode_chat(body.conversation, body.add_special_tokens)
-            )
-        }
+        return {"input_tokens": len(model.encode_chat(body.conversation, body.add_special_tokens))}
 
     @staticmethod
     def encode_error(error: ApiError) -> Json:
@@ -72,11 +66,7 @@ class Messages(BlockDialect[MessagesBody]):
     def encode_end(self, error: ApiError | None) -> Iterator[bytes]:
         if error := error or self._abort_error:
             return self._encode([self.encode_error(error)])
-        last = {
-            "type": "message_delta",
-            "delta": self._ending(),
-            "usage": self._usage(),
-        }
+        last = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         return self._encode([last, {"type": "message_stop"}])
 
     def _whole(self) -> Json:
@@ -95,13 +85,8 @@ class Messages(BlockDialect[MessagesBody]):
         if self.finish is None:
             return {"stop_reason": None, "stop_sequence": None}
         stop = self.finish.stop_string
-        reason = _STOP_REASONS.get(
-            self.finish.reason, "stop_sequence" if stop else "end_turn"
-        )
-        return {
-            "stop_reason": reason,
-            "stop_sequence": stop if reason == "stop_sequence" else None,
-        }
+        reason = _STOP_REASONS.get(self.finish.reason, "stop_sequence" if stop else "end_turn")
+        return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 
     def _usage(self) -> Json:
         """In this API, `input_tokens` leaves the cached tokens out."""
@@ -114,14 +99,8 @@ class Messages(BlockDialect[MessagesBody]):
         }
 
     def _open(self, block: Block) -> Iterator[Json]:
-        content = _content(block) | (
-            {"signature": ""} if block.kind == "reasoning" else {}
-        )
-        yield {
-            "type": "content_block_start",
-            "index": block.index,
-            "content_block": content,
-        }
+        content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def _extend(self, block: Block, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
@@ -144,12 +123,5 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     arguments: Json = {}
     if call := block.call:  # `input` must be an object, even if the call was cut.
-        arguments = (
-            {"_raw": call.arguments} if call.is_cut else json.loads(call.arguments)
-        )
-    return {
-        "type": "tool_use",
-        "id": block.start.id,
-        "name": block.start.name,
-        "input": arguments,
-    }
+        arguments = {"_raw": call.arguments} if call.is_cut else json.loads(call.arguments)
+    return {"type": "tool_use", "id": block.start.id, "name": block.start.name, "input": arguments}

@@ -31,9 +31,7 @@ class Responses(BlockDialect[ResponsesBody]):
         body, labels = parse_request(raw, ResponsesBody), caller.label("resp_")
         body.echoed_tools  # noqa: B018  (This is slow for many tools, and is kept.)
         try:
-            return body, model.prepare_chat(
-                body.conversation, caller.fit(body.params), labels
-            )
+            return body, model.prepare_chat(body.conversation, caller.fit(body.params), labels)
         except ApiError as error:
             raise _as_stream(error, body, model.name) from None
 
@@ -52,14 +50,10 @@ class Responses(BlockDialect[ResponsesBody]):
     def encode_end(self, error: ApiError | None) -> Iterator[bytes]:
         error = error or self._abort_error
         response = self._whole() | (_failure(error) if error else {})
-        return self._encode(
-            [{"type": f"response.{response['status']}", "response": response}]
-        )
+        return self._encode([{"type": f"response.{response['status']}", "response": response}])
 
     def _encode(self, events: Iterable[Json]) -> Iterator[bytes]:
-        return named_events(
-            event | {"sequence_number": next(self._numbers)} for event in events
-        )
+        return named_events(event | {"sequence_number": next(self._numbers)} for event in events)
 
     def _describe(self) -> Json:
         prepared = self.prepared
@@ -80,9 +74,7 @@ class Responses(BlockDialect[ResponsesBody]):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": usage.num_output_tokens,
-                "output_tokens_details": {
-                    "reasoning_tokens": usage.num_reasoning_tokens
-                },
+                "output_tokens_details": {"reasoning_tokens": usage.num_reasoning_tokens},
                 "total_tokens": usage.num_prompt_tokens + usage.num_output_tokens,
             },
         }
@@ -90,23 +82,15 @@ class Responses(BlockDialect[ResponsesBody]):
     def _open(self, block: Block) -> Iterator[Json]:
         item = self._item(block) | {"status": "in_progress"}
         item |= {} if block.start else {"content": []}
-        yield {
-            "type": "response.output_item.added",
-            "output_index": block.index,
-            "item": item,
-        }
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.start:
             yield self._event("response.content_part.added", block, part=_part(block))
 
     def _extend(self, block: Block, text: str) -> Iterator[Json]:
         if not block.start:
-            yield self._event(
-                f"{_TEXT_EVENTS[block.kind]}.delta", block, delta=text, logprobs=[]
-            )
+            yield self._event(f"{_TEXT_EVENTS[block.kind]}.delta", block, delta=text, logprobs=[])
         elif self._tool_of(block).type != "custom":
-            yield self._event(
-                "response.function_call_arguments.delta", block, delta=text
-            )
+            yield self._event("response.function_call_arguments.delta", block, delta=text)
 
     def _close(self, block: Block) -> Iterator[Json]:
         item = self._item(block)
@@ -116,54 +100,28 @@ class Responses(BlockDialect[ResponsesBody]):
             )
             yield self._event("response.content_part.done", block, part=_part(block))
         elif item["type"] == "custom_tool_call":
-            yield self._event(
-                "response.custom_tool_call_input.delta", block, delta=item["input"]
-            )
-            yield self._event(
-                "response.custom_tool_call_input.done", block, input=item["input"]
-            )
+            yield self._event("response.custom_tool_call_input.delta", block, delta=item["input"])
+            yield self._event("response.custom_tool_call_input.done", block, input=item["input"])
         else:
             fields = {"name": item["name"], "arguments": item["arguments"]}
             yield self._event("response.function_call_arguments.done", block, **fields)
-        yield {
-            "type": "response.output_item.done",
-            "output_index": block.index,
-            "item": item,
-        }
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def _event(self, kind: str, block: Block, **fields: object) -> Json:
         place = {"item_id": self._id_of(block), "output_index": block.index}
-        return {
-            "type": kind,
-            **place,
-            **({} if block.start else {"content_index": 0}),
-            **fields,
-        }
+        return {"type": kind, **place, **({} if block.start else {"content_index": 0}), **fields}
 
     def _item(self, block: Block) -> Json:
         is_whole = block.is_closed and not block.is_cut
-        item: Json = {
-            "id": self._id_of(block),
-            "status": "completed" if is_whole else "incomplete",
-        }
+        item: Json = {"id": self._id_of(block), "status": "completed" if is_whole else "incomplete"}
         if block.kind == "reasoning":
-            return item | {
-                "type": "reasoning",
-                "summary": [],
-                "content": [_part(block)],
-            }
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if not block.start:
-            return item | {
-                "type": "message",
-                "role": "assistant",
-                "content": [_part(block)],
-            }
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
         tool = self._tool_of(block)
         item |= {"call_id": block.start.id, "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
-        arguments = (
-            block.call.arguments if block.call and not self.body.stream else block.text
-        )
+        arguments = block.call.arguments if block.call and not self.body.stream else block.text
         if tool.type != "custom":
             return item | {"type": "function_call", "arguments": arguments}
         given = json.loads(arguments) if block.call and not block.is_cut else {}
@@ -185,12 +143,7 @@ class Responses(BlockDialect[ResponsesBody]):
 def _part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
-    return {
-        "type": "output_text",
-        "text": block.text,
-        "annotations": [],
-        "logprobs": [],
-    }
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
 def _describe(body: ResponsesBody, id: str, model: str, created: int) -> Json:
@@ -224,9 +177,7 @@ def _describe(body: ResponsesBody, id: str, model: str, created: int) -> Json:
 
 
 def _failure(error: ApiError) -> Json:
-    code = {429: "rate_limit_exceeded", 400: "invalid_prompt"}.get(
-        error.status, "server_error"
-    )
+    code = {429: "rate_limit_exceeded", 400: "invalid_prompt"}.get(error.status, "server_error")
     code = CONTEXT_OVERFLOW if error.code == CONTEXT_OVERFLOW else code
     return {"status": "failed", "error": {"code": code, "message": str(error)}}
 

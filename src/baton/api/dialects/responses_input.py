@@ -49,14 +49,9 @@ def _read_item(item: Any) -> Any:
             return {"role": "assistant", "content": parts}
         case "function_call" | "custom_tool_call" as kind:
             is_custom = kind == "custom_tool_call"
-            arguments = (
-                {"input": item.get("input")} if is_custom else item.get("arguments")
-            )
+            arguments = {"input": item.get("input")} if is_custom else item.get("arguments")
             name = flat_name(item.get("namespace"), item.get("name"))
-            call = {
-                "id": item.get("call_id"),
-                "function": {"name": name, "arguments": arguments},
-            }
+            call = {"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}}
             return {"role": "assistant", "tool_calls": [call]}
         case "function_call_output" | "custom_tool_call_output":
             return {
@@ -82,9 +77,7 @@ class ResponsesTool(Body):
     strict: bool = False
     format: dict[str, Any] = {}
     tools: Annotated[list["ResponsesTool"], Field(max_length=MAX_TOOLS)] = []
-    namespace: str | None = Field(
-        None, exclude=True
-    )  # `ResponsesBody.functions` sets it.
+    namespace: str | None = Field(None, exclude=True)  # `ResponsesBody.functions` sets it.
 
     @model_validator(mode="after")
     def _needs_a_name(self) -> "ResponsesTool":
@@ -119,12 +112,7 @@ def _read_choice(choice: Any) -> Any:
                 return {"mode": mode, "names": names, "given": choice}
             case {"type": "function" | "custom", "name": _}:
                 names = [name_of(choice)]
-                return {
-                    "mode": "required",
-                    "names": names,
-                    "is_single": True,
-                    "given": choice,
-                }
+                return {"mode": "required", "names": names, "is_single": True, "given": choice}
     except (AttributeError, TypeError):
         pass
     raise ValueError(BAD_TOOL_CHOICE)
@@ -151,8 +139,8 @@ class ResponsesBody(BlockBody):
     instructions: str | None = None
     max_output_tokens: NumTokens | None = None
     tools: Annotated[list[ResponsesTool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Annotated[ResponsesChoice, BeforeValidator(_read_choice)] = (
-        ResponsesChoice(mode="auto")
+    tool_choice: Annotated[ResponsesChoice, BeforeValidator(_read_choice)] = ResponsesChoice(
+        mode="auto"
     )
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -160,9 +148,7 @@ class ResponsesBody(BlockBody):
     metadata: dict[str, str] = {}
     chat_template_kwargs: dict[str, Any] = {}
     top_logprobs: Literal[0] = 0
-    store: bool = (
-        False  # Clients send true by default, and rarely ask for the response again.
-    )
+    store: bool = False  # Clients send true by default, and rarely ask for the response again.
 
     @model_validator(mode="before")
     @classmethod
@@ -175,9 +161,7 @@ class ResponsesBody(BlockBody):
     @cached_property
     def echoed_tools(self) -> list[dict[str, Any]]:
         known = (tool for tool in self.tools if tool.type in _KNOWN_TOOL_TYPES)
-        return [
-            tool.model_dump(exclude_unset=True) | {"type": tool.type} for tool in known
-        ]
+        return [tool.model_dump(exclude_unset=True) | {"type": tool.type} for tool in known]
 
     @cached_property
     def functions(self) -> dict[str, ResponsesTool]:
@@ -195,18 +179,12 @@ class ResponsesBody(BlockBody):
 
     @property
     def conversation(self) -> Conversation:
-        first = (
-            [ChatMessage(role="system", content=self.instructions)]
-            if self.instructions
-            else []
-        )
+        first = [ChatMessage(role="system", content=self.instructions)] if self.instructions else []
         if not (messages := first + join_turns(self.input)):
             raise ApiError(400, "input: there is nothing to respond to.", param="input")
         if len(functions := self.functions) > MAX_TOOLS:
             raise ApiError(
-                400,
-                f"tools: there may be {MAX_TOOLS} in all namespaces.",
-                param="tools",
+                400, f"tools: there may be {MAX_TOOLS} in all namespaces.", param="tools"
             )
         return Conversation.model_construct(
             messages=messages,
