@@ -53,7 +53,7 @@ def check_memory(worker: Process, event: Any, effects: list[Effect]) -> None:
 
 
 def _blocks_of(work: Launch | Copy | ReadKV, limits: Limits) -> Iterator[int]:
-    """A step does not use what its slices list from before their windows or their start."""
+    """The blocks in use. A step skips those before its windows, and snapshots before its start."""
     if not isinstance(work, Launch):
         yield from work.blocks.all if isinstance(work, ReadKV) else work.blocks
         return

@@ -1,4 +1,4 @@
-"""Sends requests, and holds every answer to the promises."""
+"""Sends requests, and checks every answer against Baton's promises."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -42,7 +42,7 @@ class Client:
     is_scored: bool = False
     expected: list[int] = field(default_factory=list)  # as many tokens as `output`
     oracle: Iterator[int] | None = None  # for the tokens after those
-    first: "Client | None" = None  # of its request, if that is another
+    first: "Client | None" = None  # its request's first choice, unless it is that itself
     version: str | None = None  # the weights that its request's replies have named so far
 
     @property
@@ -98,7 +98,7 @@ class Clients:
             raise Violation(f"{client.name} goes on after its client left")
 
     def cut_off(self, gateway: Process) -> list[Client]:
-        """Their gateway has died."""
+        """Ends and returns the open clients of a gateway that has died."""
         orphans = [client for client in self.unfinished if client.gateway is gateway]
         for client in orphans:
             client.outcome, client.ended_at = Outcome(Reason.CANCELLED), self._world.now
@@ -106,7 +106,7 @@ class Clients:
         return orphans
 
     def replay(self, gateway: Process, orphans: list[Client]) -> None:
-        """Each asks for its reply again, from the weights that began it."""
+        """Each client asks for its reply again, from the weights that began it."""
         for client in (orphan for orphan in orphans if orphan.name != "poison"):
             labels = structs.replace(client.generation.labels, response_id=f"{client.name}+")
             generation = structs.replace(client.generation, labels=labels)

@@ -143,7 +143,7 @@ class Cluster:
             self.disks,
             failed,
         )
-        if self.scenario.auto_balance:  # A seed lasts only some seconds.
+        if self.scenario.auto_balance:  # The window is shortened, since a seed lasts only seconds.
             worker.engine.gauge.window_s = timeouts.peer_s / 16
         worker.observers += [check_books, check_memory, check_load_slot_waits]
         worker.observers += [check_fetches_need_a_serving_prefill_worker, FairnessCheck()]

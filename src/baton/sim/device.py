@@ -155,7 +155,10 @@ class Device:
     def _draft(
         self, new: NewSeat, num_drafts: int, sequence: Sequence, states: dict[int, list[int]]
     ) -> list[int]:
-        """Guesses, right as often as `acceptance_rate` says. Right or wrong, they advance."""
+        """Draws drafts that are right at `acceptance_rate`.
+
+        Each advances `sequence`, even if wrong.
+        """
         drafts: list[int] = []
         while new.sampling and len(drafts) < num_drafts:
             misses = hash((sequence.kv[0][-1], len(drafts))) % 100 >= 100 * self.acceptance_rate

@@ -7,7 +7,7 @@ from baton.core.protocol.facts import Version
 UNLOADABLE = 9
 """These weights pass every check, but half of the workers fail to load them."""
 DEADLY = 8
-"""These kill the same half while they load them."""
+"""These weights kill the same half of the workers while they load."""
 
 
 class Disks:

@@ -16,7 +16,7 @@ _CLEAR_FAULTS = {"crash", "stick", "poison"}  # After these, it is certain who i
 
 @dataclass
 class _Collective:
-    """As in a real one, calls are paired by their order alone, and nothing ends a wait."""
+    """As in a real collective, calls are paired by their order alone, and nothing ends a wait."""
 
     members: list[WorkerProcess] = field(default_factory=list)
     waiting: list[tuple[WorkerProcess, Action]] = field(default_factory=list)

@@ -61,7 +61,7 @@ def expected_output(generation: Generation, max_tokens: int, model: Model = PLAI
 
 
 def generate(generation: Generation, model: Model) -> Iterator[int]:
-    """What the request gives with a machine to itself."""
+    """The reference output: the tokens that the request would get if it ran alone."""
     tokens = list(generation.prompt)
     while True:
         if len(tokens) == len(generation.prompt) or len(tokens) - 1 == model.short_context:

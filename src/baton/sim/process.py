@@ -159,7 +159,7 @@ class Process:
 
 
 class WorkerProcess(Process):
-    """Steps and copies touch memory at the last moment, when a missing hold does most harm."""
+    """A worker. Steps and copies touch memory as late as possible, to expose any missing hold."""
 
     def __init__(
         self,
@@ -265,7 +265,7 @@ class WorkerProcess(Process):
             self._step_jobs.popleft()
 
     def _time_step(self, step: Step) -> float:
-        """With shared cores, the traits give a prompt's time when the others claim all they may."""
+        """With shared cores, the traits give a prompt's time while the others claim the most."""
         spec, random = self.spec, self._world.random
         num_rows = sum(s.max_rows for s in step.slices)
         duration_s = self._world.jitter(spec.step_s) + num_rows * spec.row_s

@@ -123,7 +123,7 @@ def draw_scenario(seed: int) -> Scenario:
         for i, role in enumerate(roles)
     ]
     homes = rng.choice([(None,), (None,), (None,), (None, None), (None, workers[0].name)])
-    # Mostly long deadlines, behind which no missing wake-up or release can hide.
+    # Most seeds get long deadlines, so that no timeout can mask a missed wake-up or a leak.
     is_hurried = has_faults and rng.random() < 0.4
     timeouts = Timeouts(
         queue_s=rng.choice([0.1, 1.0]) if is_hurried else LONG_S,

@@ -18,7 +18,7 @@ from baton.sim.scenario import Arrival, Scenario, draw_scenario, make_generation
 from baton.sim.world import Violation
 
 _PATIENCE_S = 30.0
-"""Far beyond any detection and restart, and far short of the long deadlines."""
+"""How long a check waits: far longer than any restart, and far shorter than the long deadlines."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Simulation:
         self.drain()
 
     def drain(self) -> None:
-        """Let every request end, and all that it held come back."""
+        """Runs until every request has ended and all its memory is released."""
         while self.clients.num_open:
             began_at = self.world.now
             self.world.run(_PATIENCE_S, until=lambda: not self.clients.num_open)
@@ -74,7 +74,7 @@ class Simulation:
         return self.cluster.is_settled()
 
     def _undo_operations(self) -> bool:
-        """An operator repeats what was lost on the way, through one gateway. True once all hold."""
+        """Undoes drains and pauses, repeating commands that were lost. True once all are undone."""
         cluster, is_undone = self.cluster, True
         gateway, routers = cluster.gateways[0], cluster.routers
         for name, worker in cluster.workers.items():
@@ -135,7 +135,7 @@ class Simulation:
             self.clients.check_deadlines(self.troubles.mended_at)
         if self.scenario.faults:
             return
-        # Whoever works for a request hears of its end at once: from gateway to decode to prefill.
+        # A request's end must reach its workers at once: from gateway to decode to prefill.
         # A fetch that waited for its link's handshake has the cancellation right behind it.
         now, hop_s = self.world.now, self.scenario.network_s
         for worker in self.cluster.workers.values():

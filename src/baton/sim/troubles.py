@@ -36,7 +36,7 @@ class Troubles:
         self._mend(lambda: setattr(network, "delay_s", self._cluster.scenario.network_s))
 
     def cut(self) -> None:
-        """One end learns at once. The other may be left half open."""
+        """Breaks a connection. One end learns of that at once, and the other may stay half open."""
         if ends := list(self._worker().ends.values()):
             end = self._random.choice(ends)
             for side in self._random.choice([[end], [end.other], [end, end.other]]):

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 
 class AdapterSlots:
-    """A slot changes its adapter only while no allocation uses it, the longest idle first."""
+    """Only a slot that no allocation uses gets a new adapter, the least recently used first."""
 
     def __init__(self, num_slots: int) -> None:
         self.digests: OrderedDict[int, str | None] = OrderedDict.fromkeys(range(num_slots))

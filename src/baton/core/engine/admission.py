@@ -148,7 +148,7 @@ class Admission:
         return None
 
     def _follow(self, request: Request, prefix: Prefix) -> bool:
-        """Step aside if a request that is at least as urgent is about to cache the next block."""
+        """The request waits if another, at least as urgent, is about to cache its next block."""
         for other in self._table.holders:
             if other.priority > request.priority:
                 break

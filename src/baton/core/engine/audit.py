@@ -188,7 +188,7 @@ def _waits(engine: "Engine", requests: list[Request]) -> Iterator[str]:
 
 
 def _rows(engine: "Engine") -> Iterator[str]:
-    """What is scheduled and not computed is in a step, so rejected drafts are taken back."""
+    """Each row that is scheduled but not computed must be in a step, even after rejected drafts."""
     in_flight: dict[Request, int] = defaultdict(int)
     for step, parts in engine.in_flight.steps:
         for s, work in zip(step.slices, parts, strict=True):

@@ -52,7 +52,7 @@ class _Budget:
         return max(0, int(self.seconds / row_s))
 
     def attend(self, num_rows: int, start: int) -> int:
-        """How many of these rows have attention pairs left, if `start` tokens precede the first."""
+        """How many of these rows fit the budget of attention pairs, after `start` tokens."""
         if _count_pairs(num_rows, start) <= self.pairs:
             return num_rows
         return int(math.sqrt((start + 0.5) ** 2 + 2 * max(0, self.pairs)) - (start + 0.5))

@@ -79,7 +79,7 @@ class BlockPool:
         return allocation
 
     def take(self, count: int) -> tuple[int, ...]:
-        """Hold so many available blocks. Cached ones are evicted if too few are free."""
+        """Hold `count` available blocks. Cached ones are evicted if too few are free."""
         return tuple([self._take_one() for _ in range(count)])
 
     def publish(self, block: int, key: bytes) -> None:

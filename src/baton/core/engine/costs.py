@@ -60,7 +60,7 @@ class StepCosts:
     """
 
     def __init__(self) -> None:
-        self.most_rows = 0  # in a step so far; far beyond that, the fit is a guess
+        self.most_rows = 0  # the most rows in a step so far; far beyond that, the fit is a guess
         self.recent: deque[tuple[Terms, float, float]] = deque(maxlen=_NUM_RECENT)  # as observed
         self._products = np.zeros((len(Terms._fields), len(Terms._fields)))
         self._sums = np.zeros(len(Terms._fields))

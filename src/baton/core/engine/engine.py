@@ -192,7 +192,7 @@ class Engine:
                 is_reloading=self.updates.is_reloading,
             )
             self.lockstep.announce(state)
-        self.preparation.start_compiles()  # It looks at the queue, so it comes after admission.
+        self.preparation.start_compiles()  # This reads the queue, so it comes after admission.
         self.sender.offer_computed()
         waiting = self.table.in_phase[Phase.WAITING]
         self.reads.watch_starvation(waiting[0] if waiting and not self.is_paused else None)
@@ -338,7 +338,7 @@ class Engine:
         self._share(link, self.cluster.entries.values())
 
     def _share(self, link: Link, entries: Iterable[Entry]) -> None:
-        """Only routers hear of the cluster's state. They are the peers that have no limits."""
+        """Sends facts only to routers, which are the peers whose hello has no limits."""
         if link.hello and link.hello.limits is None and (entries := tuple(entries)):
             self.context.send(link.name, Share(entries))
 
@@ -365,7 +365,7 @@ class Engine:
     # Operators
 
     def _answer(self, link: str, call: Call) -> Reply | None:
-        """None if the reply comes later."""
+        """Carries out an operator's command. Returns its reply, or None if that comes later."""
         match command := call.command:
             case Check():
                 self.updates.check_for_operator(command.path, link, call.id)
@@ -400,7 +400,10 @@ class Engine:
         return tuple(request.labels.response_id for request in requests)
 
     def _settle_pause(self) -> bool:
-        """True if it has changed. A worker that drains for new weights must finish its requests."""
+        """Updates `is_paused`, and returns whether it changed.
+
+        A worker that drains for new weights ignores a pause, since it must finish its requests.
+        """
         was_paused = self.is_paused
         self.is_paused = self._pauses.is_paused and not self.updates.is_reloading
         return self.is_paused != was_paused

@@ -1,6 +1,6 @@
 """Measures the pressure on a worker, for `--auto-balance`.
 
-Busy time would be no measure, because one stream keeps a decode worker busy. A step has a fixed
+Busy time would be a poor measure, because one stream keeps a decode worker busy. A step has a fixed
 cost, that of reading the weights, and more requests could share it. So the gauge counts the rest of
 a step's time in full, and the fixed part only as far as the worker is full. For example, a step of
 streams takes 10 ms, of which 6 ms are fixed, and the streams hold a quarter of the KV pool. They
@@ -43,7 +43,7 @@ class Gauge:
         self._switched_at: float | None = None
 
     def note(self, event: EngineEvent) -> None:
-        """The engine is about to handle this event, so it is still as the last one left it."""
+        """Samples the engine before it handles `event`, in the state that the last event left."""
         now, interval_s = self._engine.context.now, self.window_s / _SAMPLES_PER_WINDOW
         if self._sampled_at is None:
             self._sampled_at = now
@@ -77,7 +77,7 @@ class Gauge:
         return 0 if is_paused else len(in_phase[Phase.WAITING]) + len(in_phase[Phase.READY])
 
     def _measure(self) -> Demand:
-        """What the running step takes of this worker."""
+        """The share of this worker's capacity that the running step uses."""
         engine = self._engine
         if not engine.in_flight.steps or not engine.costs.is_known:
             return Demand()

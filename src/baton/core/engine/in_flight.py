@@ -39,7 +39,7 @@ class Work(Struct, frozen=True):
 class CopyWork(Work, frozen=True):
     kind: CopyKind
     end: int  # The copy covers the request's tokens up to this one.
-    blocks: tuple[int, ...]  # It pins them, since the allocation may drop some or lack them.
+    blocks: tuple[int, ...]  # The copy pins these, since the allocation may drop or lack some.
 
 
 class InFlight:
@@ -53,7 +53,7 @@ class InFlight:
         self._is_in_group = limits.num_members > 1
         self._timeouts = timeouts
         self._pool = pool
-        self._occupants: dict[int, Allocation] = {}  # of the seats, as the runner knows them
+        self._occupants: dict[int, Allocation] = {}  # by seat, as the runner last heard
         self._step_began_s = 0.0  # on the context's awake clock
 
     @property
@@ -93,7 +93,7 @@ class InFlight:
             self._watch("step", 1)
 
     def abandon_steps_of(self, allocation: Allocation) -> None:
-        """Its request has let go of `allocation`. Abandon the steps that only it still needed."""
+        """Abandon the steps that only the request that has released `allocation` still needed."""
         for step, parts in self.steps:
             if f"step {step.id}" in allocation.holds and not any(w.is_current for w in parts):
                 self._context.emit(AbandonStep(step.id))
@@ -140,7 +140,10 @@ class InFlight:
         return copy
 
     def withdraw_offers(self, request: Request) -> None:
-        """The reader need not be waited for. What it reads from now on is never confirmed."""
+        """Release the offered blocks without waiting for the reader.
+
+        Later reads are not confirmed.
+        """
         for id in self.copies_of(CopyKind.OFFER, request):
             self.end_copy(id)
 

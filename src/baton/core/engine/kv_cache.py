@@ -39,10 +39,10 @@ class Prefix(Struct, frozen=True):
 
     length: int  # in tokens
     resumes_at: int  # After a handoff, the request goes on from a later token than `length`.
-    branch_point: int  # The tables of full attention have this many of the tokens.
+    branch_point: int  # how many of the tokens are cached in the tables of full attention
     firsts: list[int]  # for each column of the cache, the first row that the request needs
     blocks: list[list[int | None]]  # for each column, from that row on; None if in the host tier
-    host_slots: list[int]  # of those, in the same order
+    host_slots: list[int]  # the slots of the blocks in the host tier, in the same order
 
 
 class KVCache:
@@ -218,14 +218,14 @@ class KVCache:
     def _count_cached(
         self, hashes: list[bytes], first_rows: FirstRows, *, with_host: bool = False
     ) -> tuple[int, int]:
-        """After how many blocks the sequence can go on, and how many full attention has."""
+        """The blocks after which the sequence can resume, and those cached for full attention."""
         in_pool, in_host = self.pool.block_of, self.host.slot_of
         has = (lambda key: key in in_pool or key in in_host) if with_host else in_pool.__contains__
         num_common = count_common(self._limits, hashes, has)
         return count_resumable(self._limits, hashes[:num_common], has, first_rows), num_common
 
     def _keys_to_resume(self, request: Request) -> list[bytes]:
-        """What the pool has of the request's last and its prompt's last resumable position.
+        """The cached keys needed to resume at the end of the request, or at the end of its prompt.
 
         The keys of the earliest tokens come first.
         """
@@ -272,7 +272,10 @@ class KVCache:
         self.snapshots.publish(request.allocation, hashes, rows)
 
     def _slide_windows(self, request: Request) -> None:
-        """No step in flight starts before the computed tokens end, so none reads these blocks."""
+        """Frees the blocks that have left their windows.
+
+        Steps in flight start after the computed tokens, so none reads these.
+        """
         allocation = request.allocation
         assert allocation is not None
         firsts, tables = self._first_rows(request, None, allocation.num_published), []
@@ -283,10 +286,15 @@ class KVCache:
             tables.append(table)
         allocation.blocks = Blocks(tuple(tables), allocation.blocks.state)
         if request.num_computed + 1 < len(request.tokens):
-            self.extend(request, len(request.tokens))  # An admission must not take them first.
+            # Take blocks for the rest of the prompt before an admission can.
+            self.extend(request, len(request.tokens))
 
     def _reusable_hashes(self, request: Request) -> list[bytes]:
-        """Logits come only from rows that are computed: the last, or all for prompt logprobs."""
+        """The hashes of the blocks that the cache may supply.
+
+        A row whose logits are needed must be computed: the last row, or every row for prompt
+        logprobs.
+        """
         length = len(request.tokens) - (not request.is_fetch)
         num_blocks = length // self._block_size if request.prompt_logprobs is None else 0
         return self._hashes(request)[:num_blocks]

@@ -135,7 +135,8 @@ class Lockstep:
 
     def _admit(self, link: str, member: Member) -> None:
         if not self._num_others:
-            self._context.send(link, self._own)  # Its empty layout tells the caller of the mistake.
+            # The empty layout tells the caller that this worker has no group.
+            self._context.send(link, self._own)
             return
         is_taken = member.rank in (self._own.rank, *(m.rank for m in self.members.values()))
         if is_taken and member.layout == self._own.layout:

@@ -4,12 +4,13 @@ from baton.core.protocol.facts import ClusterState, Paused, Stamp
 
 
 class Pauses:
-    """The two are kept apart, so that hearing the cluster's state again undoes neither."""
+    """A worker's own pause and the cluster's are kept apart, so a repeated fact undoes neither."""
 
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster
         self._has_own = False
-        self._lifted: Stamp | None = None  # of the cluster's pause that this worker was let off
+        # The cluster's pause that an operator lifted for this worker.
+        self._lifted: Stamp | None = None
 
     @property
     def is_paused(self) -> bool:

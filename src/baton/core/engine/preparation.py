@@ -1,4 +1,4 @@
-"""Has grammars compiled and adapters loaded beside the steps, so that no other request waits.
+"""Orders grammar compiles and adapter loads off the step thread, so that no other request waits.
 
 Either can take seconds. Meanwhile the request is PREPARING: it holds no seat and no blocks, and
 later requests pass it. When the work is done it is WAITING again, at its old place in the queue.
@@ -19,7 +19,7 @@ from baton.core.protocol.limits import Limits
 from baton.core.protocol.state import Phase, Wait
 
 MAX_COMPILING = 2  # Each takes a core from the steps.
-_MAX_UNUSED = 16  # So many grammars are kept for requests to come.
+_MAX_UNUSED = 16  # This many unused grammars stay compiled for later requests.
 
 
 class Preparation:

@@ -10,7 +10,7 @@ its blocks until it ends, however long that takes:
                 allocation returns. Nobody waits for those blocks, and /state shows them.
 
 Only an exit is sure to end a stranded read. A worker exits if it has too many, or if a request
-could run but for their blocks. Its streams then resume elsewhere.
+lacks only the blocks that they keep. Its streams then resume elsewhere.
 """
 
 from dataclasses import dataclass

@@ -80,7 +80,7 @@ class Receiver:
         self._requeue = requeue
 
     def choose_peer(self, request: Request, start: int, peers: tuple[str, ...]) -> str | None:
-        """Whom to ask for the tokens from `start` on; None if it is better to compute them."""
+        """The prefill worker to ask for the tokens from `start` on; None to compute them here."""
         if handoff_end(request) - start < self._limits.min_remote_tokens:
             return None
         usable = (url for url in peers if self._links.want(url, _REDIAL_FOR_S).problem is None)
@@ -110,7 +110,7 @@ class Receiver:
         self._await_kv(handoff)
 
     def find(self, peer: str, id: int) -> Handoff | None:
-        """None for a message that crossed the handoff's end."""
+        """The open handoff with this id. None if it has ended while the message was on its way."""
         handoff = self.handoffs.get(id)
         return handoff if handoff and handoff.peer == peer else None
 
@@ -190,7 +190,7 @@ class Receiver:
             self.settle(request)
 
     def reclaim(self, slack: float) -> bool:
-        """Take back the last handoff in line, if this worker would be done with it first.
+        """Cancel the last handoff in the queue, if this worker could compute its prompt sooner.
 
         `slack` is the share of this worker's time that is free for prompts. All workers are
         assumed to be equally fast.

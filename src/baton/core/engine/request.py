@@ -101,10 +101,11 @@ class Request:
     has_started: bool = False
     prompt_logprobs: list[Token] | None = None  # those so far; None if none are owed
     acceptance_rate: float = 0.8  # the chance that a draft is right, if those before it were
-    leader: tuple["Request", int] | None = None  # whom it follows, and up to which token
+    # The request whose prefix it waits for, and that prefix's length.
+    leader: tuple["Request", int] | None = None
 
     def cap_cached(self, num_tokens: int) -> None:
-        """The count only falls: after a preemption, a request's own blocks are no cache hit."""
+        """The count only falls: after a preemption, a request's own blocks are not a cache hit."""
         self.num_cached = min(self.num_cached, num_tokens)
 
     def rate_drafts(self, num_drafted: int, num_accepted: int) -> None:

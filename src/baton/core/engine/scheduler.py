@@ -72,7 +72,10 @@ class Scheduler:
         self._running = table.in_phase[Phase.RUNNING]
 
     def advance(self) -> None:
-        """Do all that has become possible. Every event ends here, so no wake-up can be missed."""
+        """Admits requests and launches steps.
+
+        This runs after every event, so no wake-up is missed.
+        """
         self._admit()
         while len(self._in_flight.steps) < self._limits.steps_in_flight:
             preempted = self._grow_running()
@@ -133,7 +136,7 @@ class Scheduler:
         return count
 
     def fast_forward(self, num_repeats: int) -> None:
-        """Book repeats that `count_repeats` allowed. Their tokens come with the running step's.
+        """Record repeats that `count_repeats` allowed. Their tokens come with the running step's.
 
         `baton plan` uses this to simulate hours of decoding in seconds.
         """

@@ -17,7 +17,10 @@ CHUNK_BYTES = 8 << 20
 """Large enough that its messages cost little, and small enough that handoffs take turns."""
 
 MAX_OFFERS = 4
-"""For each fetch. While one chunk waits for its confirmation, the others are being read."""
+"""The open offers of each fetch.
+
+While one chunk waits for its confirmation, the others are being read.
+"""
 
 
 class Sender:
@@ -45,7 +48,10 @@ class Sender:
                 self._offer(request, end)
 
     def confirm(self, request: Request, end: int) -> None:
-        """The offers that the receiver has read were held all along, even through a preemption."""
+        """Confirms and releases the offers up to `end`.
+
+        They were held even through a preemption.
+        """
         for id, offer in self._in_flight.copies_of(CopyKind.OFFER, request).items():
             if offer.end <= end:
                 self._in_flight.end_copy(id)

@@ -39,12 +39,12 @@ class Snapshots:
         assert request.allocation is not None
         start, held = request.num_scheduled, request.allocation.snapshots
         for position in self.positions(request, start, start + num_rows):
-            if position not in held:  # Otherwise rejected drafts have fallen short of it.
+            if position not in held:  # It is held already if rejected drafts fell short of it.
                 self.add(request.allocation, position)
         return tuple([Snapshot(at, held[at]) for at in held if at >= request.num_computed])
 
     def add(self, allocation: Allocation, position: int) -> tuple[int, ...]:
-        """Blocks for a new snapshot. There are none unless each sequence can still grow."""
+        """Takes blocks for a new snapshot, but only if every sequence can still grow."""
         limits, pool = self._limits, self._pool
         num_spare = len(pool.allocations) * len(limits.windows)
         if position % limits.block_size or pool.num_available < limits.state_blocks + num_spare:

@@ -11,7 +11,7 @@ from baton.core.protocol.state import NextDeadline
 
 Action = Callable[[], None]
 Deadline = tuple[str, Hashable]
-"""What kind of wait, and whose."""
+"""A deadline's key: the kind of wait, and its owner."""
 
 _OwnEffect = TypeVar("_OwnEffect", contravariant=True)
 
@@ -73,7 +73,7 @@ class Context(Generic[_OwnEffect]):
         return self.now - self._stopped_s
 
     def set_time(self, now: float) -> None:
-        """A running process ticks when a deadline comes, so it was stopped for any time beyond."""
+        """A running process ticks at each deadline, so any time past one counts as time stopped."""
         due = self.deadlines.next
         if due is not None and now > due:
             self._stopped_s += now - max(due, self.now)

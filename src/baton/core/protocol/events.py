@@ -141,9 +141,9 @@ class AddWorker(_Record, frozen=True):
     url: str
     role: Role
     id: str | None = None  # until the worker names itself
-    supervised: bool = False  # it comes back if it dies
+    supervised: bool = False  # A supervisor restarts the worker if it dies.
     group: str | None = None  # A launcher knows this before the worker says it in its hello.
-    by_operator: bool = False  # Every gateway then adds it, or undoes its drain.
+    by_operator: bool = False  # If True, every gateway adds the worker or undoes its drain.
 
 
 class RemoveWorker(_Record, frozen=True):
@@ -222,7 +222,7 @@ class CheckStep(_Record, frozen=True):
 
 
 class CompileGrammar(_Record, frozen=True):
-    """Beside the steps, which must not wait for it."""
+    """Compile a grammar off the step thread, so that no step waits for it."""
 
     grammar: str
 
@@ -234,18 +234,18 @@ class DropGrammar(_Record, frozen=True):
 
 
 class LoadAdapter(_Record, frozen=True):
-    """Beside the steps, which must not wait for it. None of them uses this slot meanwhile."""
+    """Load an adapter off the step thread. No step uses this slot meanwhile."""
 
     slot: int
     adapter: Adapter
 
 
 class CheckWeights(_Record, frozen=True):
-    """Beside the steps, find out whether this worker could load a checkpoint, and keep a copy."""
+    """Off the step thread, check that this worker could load a checkpoint, and keep a copy."""
 
     id: int
     path: str
-    digest: str | None  # the one that it must have, if that is known
+    digest: str | None  # the digest that the checkpoint must have, if that is known
 
 
 class Trace(_Record, frozen=True):
@@ -367,7 +367,7 @@ class WorkerRemoved(_Record, frozen=True):
 
 
 class AdapterChanged(_Record, frozen=True):
-    """Through this gateway or another."""
+    """An operator has loaded or unloaded an adapter, through this gateway or another."""
 
     named: NamedAdapter
 

@@ -84,7 +84,7 @@ class Listing(_Fact, frozen=True):
 
 
 class Reloader(Struct, frozen=True):
-    """A worker whose turn it is. Gateways may know it by its id, or only by its URL."""
+    """A worker whose turn it is to reload. Gateways may know it by its id, or only by its URL."""
 
     id: str
     url: str
@@ -119,7 +119,7 @@ class Entry(Struct, frozen=True, array_like=True):
 
 
 class ClusterState:
-    """One process's copy."""
+    """One process's copy of the cluster's state."""
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}  # by key

@@ -32,7 +32,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     short_context: int | None = None  # See `Request.is_long`.
     # A sequence has a block table for each of these, and keeps only the window's blocks in it.
     windows: tuple[int | None, ...] = (None,)  # None keeps every block. Those tables come first.
-    state_blocks: int = 0  # that a sequence's recurrent state takes, as does each snapshot of it
+    # The blocks for a sequence's recurrent state, and for each snapshot of it.
+    state_blocks: int = 0
     snapshot_interval: int = 0  # in tokens, a multiple of the block size
     handoff_snapshot_interval: int = 0  # A handoff includes the snapshots at multiples of this.
 
@@ -72,7 +73,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         return self.blocks_for(min(self.max_model_len, self.pool_tokens))
 
     def longest_sequence(self, lead: int) -> int:
-        """The sequence has its state, one snapshot, and `lead` tokens beyond each window."""
+        """The most tokens that fit, with a state, a snapshot and `lead` tokens past each window."""
         num_left = max(0, self.num_blocks - 2 * self.state_blocks)
         for num_tables, window in enumerate(sorted(self.windows, key=lambda w: w or math.inf)):
             share = num_left // (len(self.windows) - num_tables)

@@ -57,7 +57,7 @@ class Links:
         on_up: Callable[[Link], None] = lambda link: None,
         on_connected: Callable[[Link], None] = lambda link: None,
     ) -> None:
-        """What `on_connected` sends arrives before the first heartbeat."""
+        """Messages that `on_connected` sends arrive before the first heartbeat."""
         self.by_name: dict[str, Link] = {}
         self._context = context
         self._timeouts = timeouts

@@ -67,7 +67,7 @@ class Generation(Struct, frozen=True, kw_only=True):
     system_length: int = 0  # Other prompts probably share this many leading tokens.
     wants_prompt_logprobs: bool = False  # wants the logprobs of the prompt's tokens
     peer: str | None = None  # the prefill worker that a third-party router has warmed
-    room: str | None = None  # that router's name for the two legs of the request
+    room: str | None = None  # that router's id for the request's prefill and decode legs
     adapter: Adapter | None = None
 
 
@@ -125,7 +125,7 @@ class Fetch(_Message, frozen=True, kw_only=True):
     tokens: list[int]
     start: int
     next_token: int = NO_TOKEN  # the one after `tokens`. See `Limits.has_drafter`.
-    block_size: int  # the owner's, from which follows where its windows start
+    block_size: int  # the owner's block size, which decides where its windows start
     is_long: bool = False
     priority: int
     salt: str
@@ -203,7 +203,7 @@ class Confirmed(_Message, frozen=True):
 
 
 class Finished(_Message, frozen=True):
-    """The last tokens travel with the outcome, so that a crash cannot part them."""
+    """The last tokens travel with the outcome, so that a crash cannot separate the two."""
 
     id: int
     outcome: Outcome
@@ -214,7 +214,7 @@ class Finished(_Message, frozen=True):
 
 
 class Abort(_Message, frozen=True):
-    """Ends the requests with one of whose labels `rid` is equal, or that begin with `prefix`."""
+    """Ends the requests that have a label that equals `rid` or begins with `prefix`."""
 
     rid: str | None = None
     prefix: str | None = None
@@ -328,7 +328,7 @@ class Heartbeat(_Message, frozen=True, kw_only=True):
     role: Role | None = None  # None from a gateway
     status: Status = "serving"
     load: int = 0  # the work that remains, in tokens
-    load_of_others: int = 0  # of that, what is not a fetch on this link
+    load_of_others: int = 0  # the part of `load` that is not fetches on this link
     update: Update | None = None
     pressure: Pressure | None = None
     step_age_s: float = 0.0  # how long the present step has run; 0 if there is none

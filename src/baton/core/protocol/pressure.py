@@ -1,4 +1,4 @@
-"""How hard a worker is pressed, as its heartbeats tell the gateways that balance the roles."""
+"""A worker's load, which its heartbeats report to the gateways for `--auto-balance`."""
 
 from msgspec import Struct
 
@@ -18,5 +18,5 @@ class Pressure(Struct, frozen=True, kw_only=True):
     window_s: float  # Every time that the balancer waits for is a multiple of this.
     recent: Demand = Demand()  # averaged over about one window
     lasting: Demand = Demand()  # averaged over several
-    num_waiting: float = 0.0  # in the queue: now, or on the recent average if that is fewer
+    num_waiting: float = 0.0  # the queue's length: the lower of now and the recent average
     role_age_s: float | None = None  # the time since its role changed; None if it never has

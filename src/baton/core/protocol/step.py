@@ -131,7 +131,7 @@ class Failure(StrEnum):
 
 
 class Result(Struct, frozen=True):
-    """What came of a slice. It is empty if an earlier step ended the sequence."""
+    """The result of one slice. It is empty if an earlier step ended the sequence."""
 
     tokens: tuple[Token, ...] = ()  # the accepted drafts and one more; a stop token is the last
     num_drafted: int = 0

@@ -51,14 +51,14 @@ _WIDE_MARGIN = 0.5  # and "far less" at most this.
 _EBBING = 0.95  # Work ebbs if its recent average is below this share of its lasting one,
 _SURGE = 1.0  # and surges if it is this many workers above it, which one request never is.
 _BUSY = 0.5  # Without a queue, a role that is less utilized gets no worker.
-_NOTICEABLE = 0.05  # of a worker; less work than this is no reason for anything
+_NOTICEABLE = 0.05  # Work below this share of one worker never causes a switch.
 _HANDOFFS_PER_PREFILL = 2  # A busy prefill worker computes one prompt, and has the next at hand.
 
 # These are in windows.
 _LOOK_EVERY = 0.25
 _WAIT_TO_GO_ON = 0.5  # By then, each worker has sent a new heartbeat.
 _WAIT_TO_REVERSE = 4
-_WAIT_TO_REPEAT = 2  # a command that a worker has not followed
+_WAIT_TO_REPEAT = 2  # before a command that a worker has not followed is sent again
 
 _OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 
@@ -115,7 +115,7 @@ class Balancer:
         self._told: dict[str, tuple[Role, float]] = {}  # by URL: a role not yet confirmed, and when
 
     def check(self, event: RouterEvent) -> None:
-        """The router has handled this event."""
+        """Considers a switch of roles, after the router has handled `event`."""
         match event:
             case Received(message=Heartbeat(role=role, pressure=pressure)):
                 if role and pressure and pressure.role_age_s is not None:
@@ -206,7 +206,7 @@ class Balancer:
     def _find_movable(self, role: Role) -> Iterator[list[Worker]]:
         """The workers that could take the role, by groups, in an order that all gateways share.
 
-        The load would be a worse guide: gateways see it at different moments. Decode gets the
+        The order ignores the load, because gateways see that at different moments. Decode gets the
         lowest ids and prefill the highest, so workers return to the roles that name them.
         """
         workers, seen = self._workers.values(), set[Worker]()

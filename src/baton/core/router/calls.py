@@ -9,7 +9,7 @@ from baton.core.protocol.messages import Call, Command, Reply
 from baton.core.router.placement import Worker
 
 Replies = dict[str, Reply | None]
-"""By URL; None where none came in time."""
+"""Each worker's reply by its URL, or None if it did not reply in time."""
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Calls:
         *,
         is_for_cluster: bool = False,
     ) -> None:
-        """`then` is called exactly once: when all workers that are up have replied, or in time."""
+        """`then` is called exactly once: when all live workers have replied, or at the timeout."""
         id = self._context.mint_id()
         call = self.open[id] = OpenCall(command, {}, then)
         for worker in workers:

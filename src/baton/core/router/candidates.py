@@ -11,7 +11,10 @@ _MAX_PEERS = 2
 def find_candidates(
     stream: Stream, decoders: list[Worker], workers: Collection[Worker]
 ) -> list[Worker]:
-    """The decode workers that can take it. Failing those, a change of weights allows others."""
+    """The decode workers that can take the stream.
+
+    If there is none while weights change, prefill workers and draining workers may stand in.
+    """
 
     def can_take(worker: Worker) -> bool:
         return worker.url not in stream.full_workers and not worker.find_obstacle(stream)

@@ -66,7 +66,8 @@ class Stream:
     full_workers: set[str] = field(default_factory=set)  # URLs that refused it as overloaded
     num_losses: int = 0  # workers that were lost while they had it
     num_strikes: int = 0  # workers that were lost while running it, since its last token
-    # Boots that are about to end: they have sent it back, or shared experts with a lost worker.
+    # The boot ids of workers that are about to exit: each has returned this stream as unavailable,
+    # or shared experts with a worker that was lost.
     doomed: frozenset[str] = frozenset()
 
     @property
@@ -107,7 +108,8 @@ class Attempt:
     worker: "Worker"
     num_uncached: int  # tokens still to compute before the next output
     placed_at: float
-    prefill: "Worker | None" = None  # the worker whose load includes them, until the attempt starts
+    # Until the attempt starts, those tokens count as this worker's load.
+    prefill: "Worker | None" = None
     peers: tuple[str, ...] = ()  # the prefill workers that were suggested
     has_started: bool = False
 
@@ -135,7 +137,7 @@ class Worker:
     last_boot_id: str = ""  # of the last process that was up
     last_role: Role | None = None  # in its last heartbeat
     num_restarts: int = 0
-    # `Reloads` keeps the next five. The versions are names.
+    # `Reloads` maintains the next five fields. Versions are given by their names.
     wanted_version: str | None = None  # the cluster's, if the worker has yet to load it
     next_version: str | None = None  # set while it drains or restarts in order to load this one
     is_stray: bool = False
@@ -272,7 +274,7 @@ class Worker:
         return self.find_obstacle(stream)
 
     def has_room_for(self, stream: Stream, *, whole: bool = False) -> bool:
-        """For the stream's next token, or for the whole of its reply."""
+        """Whether the stream's next token fits here or, with `whole`, its whole reply."""
         assert self.limits is not None
         capacity = min(self.limits.max_model_len, self.limits.pool_tokens)
         num_more = stream.generation.max_tokens if whole else 1

@@ -58,7 +58,7 @@ class Reloads:
         self._context.after(self.timeout_s, ("reload", worker), give_up)
 
     def compare(self, target: Target) -> None:
-        """Works out how each worker stands to the target. A group fails as a whole."""
+        """Compares each worker's version with the target. If one member fails, its group fails."""
         name, earlier = target.version.name, [version.name for version in target.earlier]
         workers = self._workers.values()
         for worker in workers:

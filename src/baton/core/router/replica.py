@@ -56,12 +56,16 @@ class Replica:
         self._adopt(entries)
 
     def greet(self, worker: Worker) -> None:
-        """The worker has sent its own copy already, before its first heartbeat."""
+        """Sends our facts to a worker, which has sent its own before its first heartbeat."""
         if self.state.entries:
             self._context.send(worker.url, Share(tuple(self.state.entries.values())))
 
     def stop_insisting(self) -> None:
-        """A link is lost. What was sent on it may have spread, and been overwritten knowingly."""
+        """Stops repeating unconfirmed writes once a link is lost.
+
+        They may have spread over that link, and an operator may have overwritten them on purpose
+        since.
+        """
         self._unconfirmed.clear()
 
     def _stamp(self, fact: Fact, above: int = 0) -> Entry:

@@ -11,12 +11,13 @@ simply the version that they all started with. An update changes it in two stage
    worker that has another version than the target reports when it is ready to reload. One worker or
    group at a time is then told to reload: it finishes its requests, exits, and starts again.
 
-The roll is no sequence of commands that one gateway must live to finish. Every gateway compares the
-target with the heartbeats, and all choose the same next worker, so any of them carries it on. The
-choice is noted in the target as its `turn`, since a gateway that starts later cannot hear a worker
-that is loading. When no worker is left, a gateway empties `earlier`. If a worker cannot load the
-target after all, or does not come back, a gateway makes the former version the target again, and
-the same mechanism rolls back. A roll back passes over the workers that fail in it.
+The roll is not a sequence of commands that one gateway must live to finish. Every gateway compares
+the target with the heartbeats, and all choose the same next worker, so any of them carries it on.
+The choice is noted in the target as its `turn`, since a gateway that starts later cannot hear a
+worker that is loading. When no worker is left, a gateway empties `earlier`. If a worker cannot load
+the target after all, or does not come back, a gateway makes the former version the target again,
+and the same mechanism rolls back. A rollback skips the workers that fail to load the former
+version.
 
 A *stray* has a version that is neither the target nor an earlier one, as after a restart on files
 that have changed. It gets no work, and reloads without waiting for its turn. A stray that cannot
@@ -190,7 +191,7 @@ class Rollout:
         if unfinished or is_any_loading or not self._has_tried_all():
             return
         if waiting := [w for w in outdated if not (w.load_problem or w.is_terminating)]:
-            # The order follows at the next event, so that the worker passes its turn on first.
+            # `Reload` is sent at the next event, so the worker spreads the new `turn` first.
             ready = self._reloads.find_ready(min(waiting, key=self._turns().__getitem__), target)
             turn = tuple(Reloader(worker.id, worker.url, worker.boot_id) for worker in ready)
             if turn != target.turn:
@@ -199,7 +200,7 @@ class Rollout:
             self._amend(replace(target, earlier=(), turn=()))
 
     def _follow_turn(self, reloader: Reloader, target: Target) -> bool:
-        """Sees to it that the worker reloads. True once its turn is over."""
+        """Orders the worker to reload, if it has yet to. True once its turn is over."""
         drains = self._replica.state.facts(Listing)
         if any(own.boot_id == reloader.boot_id for own in drains):
             return True

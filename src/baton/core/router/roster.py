@@ -61,7 +61,7 @@ class Roster:
                 self._replica.write(Listing(member.url, "drained", member.boot_id))
 
     def discover(self, event: Discovered, *, obeys_drains: bool) -> None:
-        """A drain is for gateways. It does not hold for a worker's own front end."""
+        """Follows DNS. Gateways obey an operator's drain; a worker's own front end does not."""
         for url, role in event.roles.items():
             if not (worker := self._workers.get(url)):
                 self._context.emit(Log(f"DNS names a new worker at {url}."))

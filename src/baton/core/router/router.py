@@ -249,7 +249,7 @@ class Router:
             self._reloads.hear(worker, self.rollout.target)
 
     def _note_reload(self, worker: Worker) -> None:
-        """A worker that reloads runs its requests even in a pause, so only begun ones may stay."""
+        """A reloading worker ignores a pause, so streams that have not begun are taken back."""
         if self.replica.state.is_paused:
             self.streams.hand_back(worker)
 

@@ -29,8 +29,9 @@ that none of them can take goes to a prefill worker, so that even a single pair 
 Poison. A request may itself be what crashes workers, and resuming it for ever would crash them
 all. A stream therefore gets a *strike* when its worker is lost while running it, and a new token
 clears its strikes. At `MAX_STRIKES` the stream ends with an error. Innocent streams in the same
-batch collect the same strikes, so last tries run one at a time, which tells them from the culprit.
-Workers that share their experts end together, which counts as one loss for each of their streams.
+batch collect the same strikes, so last tries run one at a time, which separates them from the
+culprit. Workers that share their experts end together, which counts as one loss for each of their
+streams.
 """
 
 from collections.abc import Iterator
@@ -365,7 +366,7 @@ class Streams:
         return True
 
     def _length_limits(self) -> tuple[int, int] | None:
-        """The smallest context and decode pool in tokens. None until a worker has told."""
+        """The smallest context and decode pool in tokens. None until a worker reports them."""
         pools = [limits.pool_tokens for worker in self.decoders if (limits := worker.limits)]
         pools = pools or [limits.pool_tokens for w in self.stand_ins if (limits := w.limits)]
         return (self.max_model_len or 0, min(pools)) if pools else None
