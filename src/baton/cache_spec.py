@@ -187,7 +187,10 @@ def _weigh(group: CacheGroup) -> int:
 
 
 def _divide(kinds: list[CacheGroup], size: int) -> list[CacheGroup]:
-    """Groups of at most this size. They take turns, so each pipeline stage has some of each."""
+    """Groups of at most this size.
+
+    Their layers interleave, so each pipeline stage has some of each.
+    """
     groups: list[CacheGroup] = []
     tables: list[tuple[int | None, int]] = []  # the window of each, and the room that it has left
     for kind in kinds:

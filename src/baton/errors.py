@@ -16,7 +16,7 @@ class Unsupported(SetupError):
 
 
 def describe_unknown(kind: str, places: Mapping[str, str], known: Collection[str]) -> str:
-    """Names all that were given, by their places, each with a known name if one is close."""
+    """Lists unknown names by where they were given, and suggests a known name if one is close."""
     close = {name: difflib.get_close_matches(name, known, 1, cutoff=0.8) for name in places}
     listed = (
         place + "".join(f" (did you mean {near}?)" for near in close[name])

@@ -95,6 +95,6 @@ def parameters_of(options: type, names: Collection[str] | None = None) -> list[i
 
 
 def prepare_commands(words: list[str]) -> None:
-    """Before the words are parsed."""
+    """Adds the settings' flags to the command that `words` names. Call this before parsing."""
     for name in _add_settings.keys() & words:
         _add_settings[name]()

@@ -20,10 +20,10 @@ _WORKER_COMMANDS = {("baton", "worker"), ("-m", "baton.launch.child"), ("-m", "b
 class SharedCores(NamedTuple):
     """One worker's place among those that lend each other their idle cores."""
 
-    num_cores: int  # of them all
+    num_cores: int  # of all these workers together
     num_workers: int
     place: int
-    board_fd: int  # the memory in which they post their claims
+    board_fd: int  # the shared memory in which they post their claims to cores
 
     @property
     def num_places(self) -> int:

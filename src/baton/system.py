@@ -15,7 +15,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
 def raise_file_limit() -> None:
-    """Each connection takes a descriptor."""
+    """Raises the limit on open files to its maximum, since each connection takes a descriptor."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
@@ -33,7 +33,7 @@ def name_process(name: str) -> None:
 
 @contextlib.contextmanager
 def adopting_orphans() -> Iterator[None]:
-    """Meanwhile, a descendant whose parent exits becomes a child of this process."""
+    """Within this block, a descendant whose parent exits becomes a child of this process."""
     if not _prctl(_PR_SET_CHILD_SUBREAPER, 1):
         raise OSError("This system does not let a process adopt its workers (prctl failed).")
     try:
@@ -61,7 +61,7 @@ def return_free_memory() -> None:
 
 
 def absolute_path(path: str) -> str:
-    """For another process, which may have another working directory."""
+    """The path to give to another process, which may have another working directory."""
     return os.path.abspath(os.path.expanduser(path))
 
 

@@ -40,7 +40,7 @@ class Adapters:
         return Adapter(name, path, files.digest)
 
     def follow(self, named: NamedAdapter) -> None:
-        """The cluster's state overrides --lora-modules."""
+        """Applies an operator's load or unload, which overrides --lora-modules."""
         others = {name: own for name, own in self.by_name.items() if name != named.name}
         self.by_name = others | ({named.name: named.adapter} if named.adapter else {})
 

@@ -30,7 +30,8 @@ class Body(BaseModel):
     """Types are checked strictly. Null and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
-    OTHER_NAMES: ClassVar[tuple[str, ...]] = ()  # the fields that its validators read
+    # Further fields of the request that validators read.
+    OTHER_NAMES: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod

@@ -24,7 +24,8 @@ class Choice:
         self._parser = AssistantParser(config, f"{prepared.id} {index}") if config else None
         self._silent_ids = tokenizer.special_ids if prepared.skips_special_tokens else frozenset()
         self._silent_ids -= tokenizer.specials_in(config.markers if config else ())
-        self._stop_ids = tokenizer.ids_of(tuple(prepared.stop_strings))  # Even silent ones stop.
+        # A special token that adds no text must still match a stop string.
+        self._stop_ids = tokenizer.ids_of(tuple(prepared.stop_strings))
         self._echoes_logprobs = prepared.num_logprobs is not None
         self._has_unsent_scores = prepared.num_prompt_logprobs is not None
         if not prepared.keeps_stop:

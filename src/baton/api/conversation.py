@@ -80,7 +80,10 @@ def _is_reasoning(part: Any) -> bool:
 
 
 def _read_reasoning(value: Any) -> str:
-    """Each client has its own shape for it. Encrypted reasoning has no text."""
+    """The text of past reasoning, which each client sends in a shape of its own.
+
+    Encrypted reasoning has no text.
+    """
     if isinstance(value, list):
         return "\n".join(filter(None, map(_read_reasoning, value)))
     if isinstance(value, dict):
@@ -158,7 +161,7 @@ class Function(Body):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
-    strict: bool = Field(False, exclude=True)  # A template does not see it.
+    strict: bool = Field(False, exclude=True)  # The chat template must not see this.
 
 
 class Tool(Body):

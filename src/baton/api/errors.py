@@ -33,8 +33,8 @@ class ApiError(Exception):
         self.code = code
         self.would_recur = would_recur
         self.cause = cause or message
-        self.fields: dict[str, object] = {}  # that the reply has beside the error
-        self.events: bytes | None = None  # A stream that is sent in place of the status
+        self.fields: dict[str, object] = {}  # further fields of the error's reply
+        self.events: bytes | None = None  # If set, this stream is sent instead of an error status.
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "ApiError":

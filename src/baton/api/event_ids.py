@@ -37,7 +37,7 @@ END_OF_EVENT = b"\n\n"
 """A dialect yields this as a piece of its own. An event that ends otherwise gets no id."""
 
 MAX_REPLAYED_CHOICES = 32
-"""An id has a count for each choice, so those of larger requests say only how many were sent."""
+"""An id holds a count for each choice. A request with more gets one total, and no replay."""
 
 _FORM = re.compile(
     r"([0-9a-f]{20})([0-9a-f]{8})([0-9a-f]{8})([0-9a-f]{0,16})"
@@ -72,7 +72,10 @@ class Bookmark:
 
 
 class Cursor:
-    """Passes on the pieces of a stream's events, with ids, and without those before `last`."""
+    """Adds ids to a stream's events.
+
+    In a replay, it drops the events up to and including `last`.
+    """
 
     def __init__(
         self, last: Bookmark, key: bytes, prepared: PreparedRequest, *, sends_ids: bool
@@ -90,7 +93,8 @@ class Cursor:
         self._counts = [0] * (num_choices + 2)
         self._made = [0] * len(self._counts)  # For each lane, the digest of its output so far,
         self._sent = [0] * len(self._counts)  # and of the output behind its last event.
-        self._held: list[tuple[int, int, bytes]] = []  # of lanes that have passed `last`
+        # New events wait here until every lane has caught up with `last`.
+        self._held: list[tuple[int, int, bytes]] = []
         self._prefix = ""
         if not self.is_replay:
             return
@@ -130,7 +134,11 @@ class Cursor:
             yield self._end_event(lane, self._made[lane]) if piece == END_OF_EVENT else piece
 
     def _catch_up(self, lane: int, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        """An empty piece lets the event loop run, since no socket paces what is left out."""
+        """Skips the events that the client has.
+
+        No socket write yields to the event loop meanwhile, so an empty piece now and then asks the
+        writer to yield.
+        """
         event = bytearray()
         for piece in pieces:
             if piece != END_OF_EVENT:
@@ -171,7 +179,7 @@ class Cursor:
 
 
 def _check_request(key: bytes, prepared: PreparedRequest) -> str:
-    """The key covers the body. This also covers what the gateway has made of it."""
+    """A digest of the prompts, sampling and adapter, which depend on the gateway's settings too."""
     first, prompts = prepared.generations[0], prepared.generations[:: prepared.n]
     made = [[own.prompt for own in prompts], first.sampling, first.adapter and first.adapter.digest]
     return blake2b(msgspec.msgpack.encode(made), digest_size=4, key=key).hexdigest()

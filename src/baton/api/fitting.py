@@ -122,7 +122,7 @@ def _make_id(form: ToolFormat, call: Json, index: int) -> str:
 
 
 def _place_of_result(messages: list[Json], result: Json) -> int:
-    """Such templates take a result for that of the call before it."""
+    """Where a tool's result goes, for templates that pair each result with the call before it."""
     for index in range(len(messages), max(0, len(messages) - 256), -1):
         message = messages[index - 1]
         if calls := message.get("tool_calls"):

@@ -79,7 +79,7 @@ class _Stage:
 
     def _judge(self, digest: bytes, grammar: str) -> str | None:
         with suppress(KeyError):
-            return self._recall(digest)  # The same grammar may have been tried during our wait.
+            return self._recall(digest)  # An earlier call in the queue may have tried this grammar.
         verdict = self._try(grammar)
         with self._verdicts_lock:
             self._verdicts[digest] = verdict

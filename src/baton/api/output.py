@@ -27,7 +27,7 @@ class CallStart:
 
 @dataclass(frozen=True)
 class CallArguments:
-    """Together, those of a call are a JSON object, unless the call is cut."""
+    """A piece of a call's arguments. The pieces join to a JSON object, unless the call is cut."""
 
     index: int
     text: str
@@ -38,7 +38,7 @@ class ToolCall:
     index: int
     id: str
     name: str
-    arguments: str  # a JSON object; if the call is cut, its beginning, which is no valid JSON
+    arguments: str  # a JSON object; if the call is cut, its beginning, which is not valid JSON
     is_cut: bool = False
 
 

@@ -26,6 +26,6 @@ class PreparedRequest:
     num_prompt_logprobs: int | None  # the same for `prompt_logprobs`
     streams_arguments: bool  # False holds each call of a chat completion back until it is whole
     parser_config: ParserConfig | None = None  # None leaves all output as plain text
-    strips_first_space: bool = False  # which SentencePiece puts before a text's first word
+    strips_first_space: bool = False  # SentencePiece puts a space before a text's first word.
     echoes: tuple[Echo, ...] = ()  # one for each prompt, if the reply repeats the prompts
     max_cached_tokens: int | None = None  # the cache hits of an external router's prefill leg

@@ -32,7 +32,7 @@ from baton.model.config import read_config
 from baton.model.tokenizer import Tokenizer
 from baton.settings import Settings
 
-_MAX_TOKEN_LENGTH = 32  # Text hardly has more characters for each token.
+_MAX_TOKEN_LENGTH = 32  # Real text rarely averages more characters than this for a token.
 
 
 class Logprobs(NamedTuple):
@@ -157,7 +157,10 @@ class ServedModel:
         return dataclasses.replace(prepared, echoes=echoes)
 
     async def check_grammar(self, prepared: PreparedRequest) -> None:
-        """Every request must pass this before a worker sees it. The wait occupies no thread."""
+        """Test-compiles the request's grammar before any worker sees it.
+
+        The wait occupies no thread.
+        """
         if prepared.constraint:
             await check_grammar(*prepared.constraint, self._trials)
 

@@ -66,11 +66,11 @@ class ChatTemplate:
         form = self.reasoning_format
         before, ending, rest = prompt.rpartition(form.closer + form.after)
         if form.closer in form.framing and before.rfind(form.opener) <= before.rfind(form.closer):
-            return False  # The same marker ends every turn, and this turn was no thought.
+            return False  # The same marker ends every turn, and this turn was not reasoning.
         return bool(ending) and not rest.strip()
 
     def _end_thought(self, prompt: str) -> str:
-        """Not every template has a switch for reasoning, but every model goes on after its end."""
+        """Closes the reasoning in the prompt, since not every template can switch it off."""
         if self.closes_thought(prompt):
             return prompt
         form = self.reasoning_format

@@ -71,7 +71,7 @@ async def _send_all(
 
 
 async def _send(session: aiohttp.ClientSession, line: Line) -> Json | None:
-    """None if the server is shutting down."""
+    """The line's result, or None if the server is shutting down."""
     try:
         async with session.post(line.request["url"], json=line.request["body"]) as reply:
             body = json.loads(await reply.read())

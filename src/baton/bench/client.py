@@ -92,7 +92,7 @@ class Client:
         return cards[0]
 
     async def get(self, path: str) -> bytes:
-        """A route outside /v1."""
+        """Fetches a route outside /v1, such as /state."""
         route = self.url.removesuffix("/v1") + path
         async with self._get(route) as reply:
             if reply.status != 200:
@@ -207,7 +207,7 @@ class _Stream:
         has_text = choice.text or any(value for name, value in delta.items() if name != "role")
         if choice.finish_reason:
             self._has_ended = True
-        # A token can lack text, as half a character does. A chat's opening chunk is no token.
+        # A token can lack text, as half a character does. A chat's opening chunk is not a token.
         if has_text or not (choice.finish_reason or delta.get("role")):
             self._sample.chunks_ms.append(self._now_ms)
         elif choice.finish_reason:

@@ -10,7 +10,7 @@ from baton.bench.workloads import Lane, Request, Workload
 
 
 class Load:
-    """`samples` grows as requests end, so that it serves for progress and after a cancellation."""
+    """`samples` grows as requests end, so it shows progress and outlasts a cancellation."""
 
     def __init__(self, client: Client, fields: Json, vocab_size: int, salt: str) -> None:
         self.samples: list[Sample] = []

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-MAX_COUNT = 10_000_000  # of requests, or of one's tokens; the client must hold them in memory
+MAX_COUNT = 10_000_000  # of requests, or of tokens in one; the client keeps them in memory
 
 
 def panel(title: str) -> Any:
@@ -21,7 +21,7 @@ def panel(title: str) -> Any:
 
 
 def _positive(value: float | None) -> float | None:
-    """Bounded, so that no product of flags overflows."""
+    """The value is bounded, so that no product of flags overflows."""
     if value is not None and not 1e-9 <= value <= 1e9:
         raise typer.BadParameter("it must be a number from 1e-9 to 1e9.")
     return value

@@ -1,4 +1,4 @@
-"""Draws runs side by side: a row for each workload, a column for each figure, a bar a label."""
+"""Draws runs side by side, with workloads as rows, figures as columns and labels as bars."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from baton.bench.load import Load
 from baton.bench.workloads import Workload
 
-_REDRAW_S = 1.0  # Rarely, since the server may need this core.
+_REDRAW_S = 1.0  # Redraws are rare, since the server may need this core.
 _LINE_S = 10.0
 
 

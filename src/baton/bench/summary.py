@@ -79,7 +79,10 @@ def sorted_latencies_ms(run: Run, name: str) -> list[float]:
 
 
 def percentile(ordered: list[float], percent: int) -> float:
-    """A value that was seen, never one between two, so that a rare stall shows at its length."""
+    """The nearest-rank percentile.
+
+    Interpolation would make a rare stall look shorter than it was.
+    """
     return ordered[min(len(ordered) - 1, len(ordered) * percent // 100)]
 
 

@@ -85,7 +85,7 @@ def _serve_forks(channel: socket.socket, gateway_pid: int) -> None:
 
 
 def _load_tokenizer(args: WorkerArgs) -> "Tokenizer | None":
-    """All workers have the same one, and it takes a second to build. None if that fails."""
+    """Builds the tokenizer once for all workers, since that takes a second. None if it fails."""
     from baton.model.checkpoint import Checkpoint
     from baton.model.config import read_config
     from baton.model.tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""Deals out this machine's GPUs among its workers."""
+"""Assigns this machine's GPUs to its workers."""
 
 from collections import Counter
 from itertools import chain
@@ -56,6 +56,6 @@ def _span(device: str, num_ranks: int) -> list[str]:
 
 
 def shift_device(device: str, count: int) -> str:
-    """The GPU so many after this one. The CPU stays as it is."""
+    """The GPU whose index is `count` higher. The CPU stays as it is."""
     kind, _, first = device.partition(":")
     return f"{kind}:{int(first) + count}" if first else device

@@ -32,7 +32,7 @@ class ForkServer:
         self._start()
 
     async def fork(self, args: WorkerArgs, fds: list[int]) -> psutil.Process:
-        """Start a worker that gets these file descriptors. It waits for the server's imports."""
+        """Start a worker that gets these file descriptors. The first call waits for the imports."""
         async with self._lock:
             if self._process.poll() is not None:
                 self.stop()
@@ -57,7 +57,7 @@ class ForkServer:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._channel.setblocking(False)
         self._is_ready = False
-        with theirs:  # A session of its own keeps Ctrl-C from reaching it.
+        with theirs:  # A session of its own shields the fork server from Ctrl-C.
             self._process = subprocess.Popen(
                 self._command, stdin=theirs.fileno(), start_new_session=True
             )

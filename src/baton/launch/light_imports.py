@@ -1,12 +1,12 @@
-"""Keeps torch from transformers, which Baton needs only for tokenizers and configs."""
+"""Imports transformers without torch. Baton uses transformers only for tokenizers and configs."""
 
 import sys
 from importlib import import_module
 
 
 def import_transformers_without_torch() -> None:
-    """transformers imports torch if it finds it at its own import, and then much of its own that
-    only models use. That takes seconds, and a gateway needs no torch at all.
+    """If transformers finds torch, it imports torch and much model code. That takes seconds, and a
+    gateway needs no torch at all.
 
     torch can still be imported afterwards.
     """

@@ -29,7 +29,8 @@ _STOP_TIMEOUT_S = 2.0
 class LocalPlacement:
     """A worker that is added later gets the share that it would have had from the start.
 
-    The others keep theirs. On a CPU that fits, since a default KV pool takes half a share at most.
+    The other workers keep their shares. On a CPU there is room for that, since a default KV pool
+    takes at most half of a share.
     """
 
     def __init__(self, forks: ForkServer) -> None:
@@ -53,7 +54,7 @@ class LocalPlacement:
         return supervisors
 
     def _find_cores(self, spec: WorkerSpec) -> SharedCores | None:
-        """The place that a later worker had before, or else a spare one."""
+        """An added worker's place among the shared cores: its former one, or a spare one."""
         if spec.id in self._cores or not (self._cores and lends_cores(spec.settings)):
             return self._cores.get(spec.id)
         cores, place = next(iter(self._cores.values())), len(self._cores)
@@ -153,7 +154,7 @@ class LocalSupervisor(Supervisor):
         self._signal(signal.SIGTERM)
 
     def _signal(self, signum: signal.Signals) -> bool:
-        """A start that is still waiting for the fork server is cancelled. False if none is left."""
+        """Signals the process, or cancels its pending fork. False if there is neither."""
         was_forking = bool(self._forking and self._forking.cancel())
         if self._process is None:
             return was_forking

@@ -47,7 +47,7 @@ _formatter = _Formatter()
 
 
 def start_logging(process: str, level: str = "info", form: str = "text") -> None:
-    """It may be called again, once the settings are known. Libraries log only their warnings."""
+    """Call this again once the settings are known. Libraries log only their warnings."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     _formatter.process, _formatter.is_json = process, form == "json"
@@ -61,7 +61,7 @@ def start_logging(process: str, level: str = "info", form: str = "text") -> None
 
 
 def print_error(problem: str) -> None:
-    """The last words of a process that cannot go on."""
+    """Prints the error that ends the process, as one line."""
     problem = " ".join(problem.split())
     line = _format(logging.ERROR, problem) if _formatter.is_json else f"baton: {problem}"
     print(line, file=sys.stderr)

@@ -18,7 +18,8 @@ def run_process(
 ) -> NoReturn:
     """Exits without waiting for threads: one may be loading weights, or stuck in a step."""
     raise_file_limit()
-    gc.disable()  # Until the server runs: collecting would take a sixth of the imports' time.
+    # Collections would take a sixth of the imports' time, so they are off until the server runs.
+    gc.disable()
     status = 1
     try:
         uvloop.new_event_loop().run_until_complete(main)

@@ -18,7 +18,7 @@ _FIRST_BACK_OFF_S = 0.1
 _LAST_BACK_OFF_S = 30.0
 _STABLE_AFTER_S = 10.0
 _LOAD_TIME_FACTOR = 10  # A restart may take this many times as long as the first start,
-_MIN_LOAD_TIMEOUT_S = 60.0  # or this long, since it may have to import or pack what that did not.
+_MIN_LOAD_TIMEOUT_S = 60.0  # or this long, since it may have more to import or to pack.
 _TRIES_OF_NEW_WEIGHTS = 2  # One start may have been killed for another reason.
 _FOLLOW_S = 2.0  # When a member ends, the others get this long to end by themselves.
 
@@ -30,7 +30,7 @@ class _WeightsChoice:
     """A unit that cannot load new weights goes back to its last ones, and reports the failure."""
 
     def __init__(self) -> None:
-        self._last: Version | None = None  # that the unit has served with
+        self._last: Version | None = None  # the weights that the unit last served
         self._problems: list[str] = []  # of the starts that have failed since
         self._failed: Update | None = None
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # The fork server is started before any slow import.
 log = logging.getLogger(__name__)
 
 Job = Callable[[str, int], Coroutine[Any, Any, None]]
-"""It gets the gateway's URL, and the number of requests that the workers can run at once."""
+"""A job gets the gateway's URL, and the number of requests that the workers can run at once."""
 
 
 async def serve(configuration: Configuration, job: Job | None = None) -> None:
@@ -77,7 +77,7 @@ async def _serve(
     ]
     _check_model(checkpoint, specs)
     if forks:
-        checkpoint.weight_files()  # They are downloaded once, not by each worker.
+        checkpoint.weight_files()  # Download the weights once, and not in each worker.
     try:
         await fleet.spawn(specs)
         # The context limit comes from the workers, whose roles may override the shared one.
@@ -119,7 +119,8 @@ def _settle_roles(configuration: Configuration, shared: dict[str, Any]) -> dict[
     from baton.runner.preflight import has_trained_drafter
 
     decode = configuration.by_role["decode"]
-    if any(map(has_trained_drafter, configuration.by_role.values())):  # Its KV is handed off too.
+    # A drafter's KV is handed off, so both roles need the same drafter.
+    if any(map(has_trained_drafter, configuration.by_role.values())):
         shared = shared | decode.model_dump(include={"speculative_method", "speculative_model"})
     by_role: dict[Role, Settings] = {}
     for role in ("prefill", "decode"):

@@ -28,12 +28,12 @@ _RESTART_VARIABLE = "_BATON_RESTART"
 
 
 class _Restart(Struct, frozen=True):
-    """What a worker tells the program that replaces it in its process."""
+    """What a worker passes to itself across `execve`, when it restarts to load weights."""
 
     port: int
     role: Role
     start: Start = FIRST_START
-    fallback: Start | None = None  # if it cannot load the weights in `start`
+    fallback: Start | None = None  # used if the weights in `start` cannot be loaded
 
 
 async def run_worker(
@@ -71,7 +71,7 @@ async def run_worker(
 
 
 def _start_again(restart: _Restart) -> NoReturn:
-    """The process stays, so its supervisor sees no exit. All its memory is given back."""
+    """Restarts with `execve`, which frees all memory and shows the supervisor no exit."""
     output.flush()
     environment = os.environ | {_RESTART_VARIABLE: json.encode(restart).decode()}
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)

@@ -28,7 +28,7 @@ class _Handoffs(Struct):
 
 
 class _Worker(Struct):
-    """The fields of /state that the table shows. Only a healthy worker has the later ones."""
+    """The fields of /state that the table shows. Only a healthy worker has the counts."""
 
     id: str
     role: str

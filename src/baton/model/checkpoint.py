@@ -21,7 +21,7 @@ class Checkpoint:
     name: str
     folder: Path
     from_hub: bool
-    gguf: GgufFile | None = None  # It takes the place of all other files.
+    gguf: GgufFile | None = None  # A GGUF file replaces all other files.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
@@ -56,7 +56,7 @@ class Checkpoint:
 
     @property
     def path(self) -> Path:
-        """What finds this checkpoint again without the hub."""
+        """The path by which `find` gets this checkpoint again, without the hub."""
         return (self.gguf.path if self.gguf else self.folder).absolute()
 
     def has(self, file: str) -> bool:
@@ -109,7 +109,7 @@ class Checkpoint:
         return self.folder / _PICKLED if self.has(_PICKLED) and not self.has_weights else None
 
     def _describe_gguf(self, gguf: GgufFile, file: str) -> dict[str, Any]:
-        """What Baton reads of these files, as the metadata implies it."""
+        """The content of a JSON file such as config.json, derived from the GGUF file's metadata."""
         from baton.model.formats.gguf import config, tokenizer  # They import transformers.
 
         try:

@@ -46,7 +46,8 @@ class Copies:
         with self._lock():
             if not folder.exists():
                 partial = self._folder / _PARTIAL
-                shutil.rmtree(partial, ignore_errors=True)  # Its writer has died.
+                # A process that died while copying may have left this folder.
+                shutil.rmtree(partial, ignore_errors=True)
                 self._make_room(sum(file.stat().st_size for file in files))
                 for file in files:
                     target = partial / file.relative_to(checkpoint.folder)

@@ -42,7 +42,7 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in json.dumps(spec["decoder"])
         self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(t["id"] for t in spec["added_tokens"] if t["special"])
-        # llguidance takes these for no text, so a grammar must name them by their ids.
+        # llguidance does not match these tokens as text, so a grammar must name them by their ids.
         self.control_tokens: dict[str, int] = {
             text: id
             for id, text in self._added.items()
@@ -97,7 +97,10 @@ class Tokenizer:
         return {id for token in tokens if (id := self._backend.token_to_id(token)) is not None}
 
     def specials_in(self, texts: tuple[str, ...]) -> frozenset[int]:
-        """The ids of the special tokens that these strings contain. They come from a fixed set."""
+        """The ids of the special tokens that these strings contain.
+
+        Few inputs occur, so all are cached.
+        """
         if texts not in self._specials_in:
             joined = "\0".join(texts)
             self._specials_in[texts] = frozenset(
@@ -117,7 +120,10 @@ class Tokenizer:
         return self._backend.to_str(), size, sorted(self.eos_ids) or None
 
     def spell(self, id: int) -> str:
-        """Part of a character is spelled as OpenAI does, so that no two tokens look alike."""
+        """A token's text.
+
+        Partial characters are escaped as by OpenAI, so no two tokens look alike.
+        """
         data = self.bytes_of(id)
         try:
             return data.decode()
@@ -131,7 +137,7 @@ class Tokenizer:
         return self._bytes[id]
 
     def opening_bytes_of(self, id: int) -> bytes:
-        """What a token adds as a text's first, where SentencePiece's decoder drops its space."""
+        """A token's bytes at the start of a text, where SentencePiece's decoder drops its space."""
         data = self.bytes_of(id)
         if not data.startswith(b" "):
             return data

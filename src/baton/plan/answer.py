@@ -1,4 +1,4 @@
-"""All that a plan found, and the JSON file that keeps it."""
+"""The results of a plan, and the JSON file that keeps it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +24,7 @@ class Answer:
     question: Question
     share: float  # of the requests that should meet the targets
     cost_error: float
-    rounds: list[Round] = field(default_factory=list)  # The last one decides.
+    rounds: list[Round] = field(default_factory=list)  # The last round gives the recommendation.
     rivals: list[Rival] = field(default_factory=list)
     scenarios: list[Scenario] = field(default_factory=list)
     # Only a search for the fewest workers fills in the rest.

@@ -1,4 +1,4 @@
-"""What a load asks of any number of workers: how much work it is, and what no number can do."""
+"""Estimates how much work a load is, and finds targets that no number of workers can meet."""
 
 from dataclasses import replace
 
@@ -108,5 +108,5 @@ def _describe_unloaded(figures: Estimate, targets_ms: dict[str, float]) -> str:
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that 100% means all."""
+    """The share is rounded down, so that 100% means all requests."""
     return f"{int(1000 * share + 1e-9) / 10:.1f}%"

@@ -22,11 +22,11 @@ from baton.plan.intervals import (
 from baton.plan.trial import Figures, Question, Split, Trial, figures_of
 
 LEAST_REQUESTS = 5 * NUM_BATCHES  # With fewer, a plan gives no intervals.
-_NEAR = 0.5  # of a target; if a latency gets that far, a burst could take it all the way
+_NEAR = 0.5  # A latency above this share of its target could miss the target in a burst.
 
 
 class Intervals(Struct, kw_only=True):
-    """The names are those of the figures."""
+    """A confidence interval for each field of `Figures` with the same name."""
 
     request_goodput: Interval
     attainment: Interval
@@ -51,7 +51,7 @@ class Estimate(Figures, kw_only=True):
 
 
 def estimate(question: Question, split: Split) -> Estimate:
-    """The figures that `try_split` gives, and their intervals from the same run."""
+    """Simulates the split once, and gives its figures with their confidence intervals."""
     run = Trial(question, split).play()
     result = Estimate(**asdict(figures_of(question, run)), intervals=None, batch_goodputs=[])
     if not result.falls_behind and len(run.requests) >= LEAST_REQUESTS:
@@ -60,7 +60,7 @@ def estimate(question: Question, split: Split) -> Estimate:
 
 
 def goodput_lead(one: Estimate, other: Estimate) -> Interval | None:
-    """By how many requests a second `one` is ahead. Luck that both splits share cancels out."""
+    """By how many requests a second `one` is ahead. Paired batches cancel shared noise."""
     if not (one.batch_goodputs and other.batch_goodputs):
         return None
     pairs = zip(one.batch_goodputs, other.batch_goodputs, strict=True)

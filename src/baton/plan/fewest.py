@@ -120,7 +120,7 @@ class WorkerSearch:
         return enough
 
     def _climb(self, count: int, shape: float, *, until_served: bool) -> Round:
-        """Try no split, and go from the given share of prefill toward the best split."""
+        """Tries decode workers only, then hill-climbs from the given share of prefill workers."""
         first = [Split(0, count), _split_of(count, shape or 0.5)]
         if self._is_exhaustive:
             first = all_splits(count)

@@ -7,19 +7,20 @@ import numpy as np
 from baton.core.engine.costs import Terms, fit_rates
 from baton.plan.profile import Costs
 
-_BENDS = (1, 4, 16, 64, 256, 1024)  # the rows at which the cost of another may change
+_BENDS = (1, 4, 16, 64, 256, 1024)  # the row counts at which the cost of one more row may change
 _LEAST_STEP_S = 1e-6
 _NUM_PASSES = 4
 
 
 def fit_costs(steps: list[tuple[Terms, float]]) -> Costs:
-    """By least squares on relative errors, since a plan needs short steps as much as long ones."""
+    """Least squares on relative errors, since short steps matter to a plan as much as long ones."""
     most_rows = max(terms.rows for terms, _ in steps)
     # The last rate holds for all larger steps, so it must rest on more than a few rows.
     bends = [rows for rows in _BENDS if 2 * rows <= most_rows] or [1]
     features = np.array([_features(terms, bends) for terms, _ in steps])
     seconds = np.array([duration_s for _, duration_s in steps])
-    # Errors relative to what was seen would favour the fast steps, and so promise too much.
+    # Errors are relative to the prediction. Relative to the measurement, they would favour the fast
+    # steps and make the costs too low.
     expected = seconds
     for _ in range(_NUM_PASSES):
         scaled = features / expected[:, None]

@@ -38,7 +38,7 @@ def margin(batch_means: Sequence[float]) -> float:
 
 
 def count_independent(hits: Sequence[int], counts: Sequence[int]) -> float:
-    """How many independent samples would give the share of hits as surely as these batches do."""
+    """The effective sample size of these batches, for the share of hits."""
     total = sum(counts)
     share = sum(hits) / total
     excess = [(h - share * c) * NUM_BATCHES / total for h, c in zip(hits, counts, strict=True)]
@@ -47,7 +47,7 @@ def count_independent(hits: Sequence[int], counts: Sequence[int]) -> float:
 
 
 def count_independent_values(batches: Sequence[list[float]]) -> float:
-    """The same for the share of values up to the median. The batches must each be sorted.
+    """The effective sample size for the share of values up to the median. Each batch is sorted.
 
     A short load may hold no rare burst at all, and then its tail looks surer than it is. The
     median has values on both sides in every load, so it shows how much they depend on each other.

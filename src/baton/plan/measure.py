@@ -67,7 +67,10 @@ class _State(Struct):
 
 
 async def measure(url: str, api_key: str | None) -> Profile:
-    """Its workers count as alike, so that the steps of all go into one fit."""
+    """Profiles the server.
+
+    Its workers are assumed to be alike, so all their steps go into one fit.
+    """
     async with connect(url, api_key, _TIMEOUT_S) as client:
         card = await client.find_model(None)
         before = await _read_workers(client)
@@ -138,7 +141,7 @@ def _capacity_of(workers: list[_Worker], role: str) -> Capacity:
 
 
 def _rounds(workers: list[_Worker], prefill: Capacity, decode: Capacity) -> list[list[Lane]]:
-    """A round's lanes run at once."""
+    """The rounds of requests to measure with. The lanes of one round run concurrently."""
     room = min(prefill.max_model_len, decode.max_model_len)
     room = min(room, *(worker.cache.longest_sequence for worker in workers))
     num_decoders = max(1, sum(worker.role == "decode" for worker in workers))

@@ -42,10 +42,13 @@ class Capacity(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Costs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """In seconds. A step's first rows are nearly free while it waits for the weights."""
+    """A step's costs in seconds.
+
+    Its first rows are nearly free, since reading weights dominates.
+    """
 
     step_s: Span
-    row_s: list[tuple[Count, Cost]]  # what each row costs beyond so many
+    row_s: list[tuple[Count, Cost]]  # pairs of a row count and the cost of each row beyond it
     pair_s: Cost
     context_s: Cost
     logit_row_s: Cost

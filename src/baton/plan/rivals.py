@@ -18,7 +18,8 @@ class Rival:
     num_requests: int  # on which the two were compared
     lead: float  # of the best split's goodput, in requests a second
     interval: Interval | None
-    is_neighbour: bool  # It is the nearest that was tried on its side, or it is no split.
+    # A neighbour is the nearest tried split on its side of the best, or has no prefill workers.
+    is_neighbour: bool
 
 
 def find_rivals(rounds: list[Round]) -> list[Rival]:
@@ -30,7 +31,7 @@ def find_rivals(rounds: list[Round]) -> list[Rival]:
         if best in round.results and not round.is_screening
         for split in round.results
     }
-    if not best.num_prefill:  # Its neighbour is whichever split comes closest to it.
+    if not best.num_prefill:  # Without prefill workers, the neighbour is the runner-up.
         neighbours = rounds[-1].ranked[1:2]
     else:
         fewer, more = sorted(s for s in latest if s < best), sorted(s for s in latest if s > best)

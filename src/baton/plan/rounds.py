@@ -25,13 +25,13 @@ class Round:
 
     @property
     def ranked(self) -> list[Split]:
-        """The best first. Among equals, that is the one with the most room under the targets."""
+        """The best first. Ties go to the split with the most room under the targets."""
         serving = [own for own in self.results.values() if own.serves(self.needed_share)]
         best = max((figures.goodput for figures in serving), default=0)
 
         def key(split: Split) -> tuple[int, float, float]:
             figures = self.results[split]
-            if figures.falls_behind:  # In time it would meet no target.
+            if figures.falls_behind:  # Under a longer load, it would meet no target.
                 return 2, -figures.request_throughput, 0
             strain = _strain(figures, self.question.targets_ms)
             if not figures.serves(self.needed_share):
@@ -80,7 +80,7 @@ def play_each(cases: Sequence[tuple[Question, Split]], num_processes: int | None
 
 
 def _estimate_uncollected(cases: Sequence[tuple[Question, Split]], index: int) -> Estimate:
-    """Each full collection would walk through every token of every open request."""
+    """Collects garbage rarely, since a full collection walks every token of every open request."""
     gc.set_threshold(200_000)
     try:
         return estimate(*cases[index])
@@ -89,7 +89,7 @@ def _estimate_uncollected(cases: Sequence[tuple[Question, Split]], index: int) -
 
 
 def _strain(summary: Summary, targets_ms: dict[str, float]) -> float:
-    """The largest share of a target that a p99 takes. One on `itl` is for the longest gap."""
+    """The largest share of a target that a p99 takes. For `itl`, the longest gap counts."""
     shares = [
         (spread.max if name == "itl" else spread.p99) / max(target, 1e-9)
         for name, target in targets_ms.items()

@@ -15,7 +15,7 @@ _MOST_CLIMBED = 10
 def search(
     question: Question, num_workers: int, num_processes: int | None, *, is_exhaustive: bool
 ) -> Iterator[Round]:
-    """One round, or up to three for a long load. The last is on all of it, and decides."""
+    """One round, or up to three for a long load. The last plays the whole load and decides."""
     splits = all_splits(num_workers)
     is_few = is_exhaustive or len(splits) <= _FEW_SPLITS
     short = None if is_few else cut_stretch(question, _EFFORT_OF_SCREENING / len(splits))
@@ -30,7 +30,7 @@ def search(
 
 
 def _climb(question: Question, start: Split, num_processes: int | None) -> Round:
-    """Try the best split's surroundings, ever closer. A short stretch can point far from it."""
+    """Hill-climbs from `start` in shrinking steps, since a short stretch can mislead."""
     total = sum(start)
     round, splits = Round(question, {}), [Split(0, total), start]
     while splits and len(round.results) < _MOST_CLIMBED:

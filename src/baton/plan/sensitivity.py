@@ -87,4 +87,5 @@ def _favoured(round: Round, tilt: float) -> Split:
     weight = tilt * best.num_prefill
     shift = abs(total * weight / (weight + best.num_decode) - best.num_prefill)
     count = best.num_prefill + max(1, int(shift + 0.5)) * (1 if tilt > 1 else -1)
-    return Split(count % total, total - count % total)  # Past either end lies no split.
+    # Past either end, the count wraps to no prefill workers.
+    return Split(count % total, total - count % total)

@@ -22,7 +22,10 @@ def effort_of(question: Question) -> float:
 
 
 def cut_stretch(question: Question, effort: float) -> Question | None:
-    """The busiest requests in a row that take about this effort. None if that is most of them."""
+    """The busiest run of consecutive requests with about this effort.
+
+    None if it is most of the load.
+    """
     requests, chunk = question.lane.requests, question.profile.prefill.max_num_batched_tokens
     efforts = [0.0, *accumulate(_effort(request, chunk) for request in requests)]
     count = max(_LEAST_REQUESTS, int(len(requests) * effort / efforts[-1]))

@@ -63,11 +63,11 @@ class Question:
     lane: Lane
     targets_ms: dict[str, float]
     kv_bytes_per_s: float
-    is_steady: bool = False  # It stands for a load that goes on, as a trace does not.
+    is_steady: bool = False  # True for a sample of an endless load; False for a trace.
 
     @property
     def span_s(self) -> float:
-        """Of the load's schedule. A closed loop has none."""
+        """The length of the load's schedule; 0 for a closed loop, which has none."""
         return 0.0 if self.lane.num_clients else self.lane.requests[-1].at_s
 
 
@@ -128,10 +128,10 @@ class Trial:
         self._world = World(0, traced=False)
         self._network = Network(self._world, _HOP_S)
         self._streams = count(1)
-        self._block_ids: dict[int, int] = {}  # A trace's own may not fit into a token.
+        self._block_ids: dict[int, int] = {}  # A trace's block ids may not fit into a token.
         self._samples: list[Sample] = []
         self._open: dict[int, Sample] = {}  # by stream
-        self._due: deque[Request] = deque()  # They wait for one of a closed loop's clients.
+        self._due: deque[Request] = deque()  # requests that wait for a client of a closed loop
 
         router = Router(
             _timeouts(profile.decode),

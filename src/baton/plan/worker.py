@@ -67,7 +67,7 @@ class _KnownCosts(StepCosts):
 
 
 class TimedWorker(Process):
-    """Most steps hold no decision: the same streams get a token each, until one ends or a
+    """Most steps need no decision: the same streams get a token each, until one ends or a
     message comes. Those are played as repeats of one step, whose tokens the engine gets together.
     """
 
@@ -83,7 +83,7 @@ class TimedWorker(Process):
         network: Network,
     ) -> None:
         assert hello.limits is not None
-        # At a byte for each token, the KV of a step goes as one chunk.
+        # The engine is told of one byte of KV for each token, so a step's KV goes as one chunk.
         known = _KnownCosts(costs, cores.capacity if cores else 1.0)
         self.engine = Engine(role, hello.limits, timeouts, 1, known)
         super().__init__(self.engine, hello, world, network)

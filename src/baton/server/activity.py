@@ -76,7 +76,7 @@ class Activity:
         return list(islice(reversed(self._ended.values()), count))
 
     def find(self, name: str) -> dict[str, Any] | None:
-        """The newest with this response id or client's id."""
+        """The newest ended request with this response id or client's id."""
         newest_first = reversed(self._ended.values())
         return next((e for e in newest_first if name in (e["id"], e["client_id"])), None)
 
@@ -121,7 +121,7 @@ def _describe_attempts(num_resumes: int, attempts: tuple[AttemptSpan, ...]) -> d
 
 
 def _join(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-    """Two choices of one request. One that was cut short says how the request ended."""
+    """Merges two choices of one request. A choice that was cut short gives the outcome."""
     ttfts = [entry["ttft_s"] for entry in (a, b) if entry["ttft_s"] is not None]
     return (a if a["message"] else b) | {
         "duration_s": max(a["duration_s"], b["duration_s"]),

@@ -25,7 +25,7 @@ class LoadBody(UnloadBody):
 
 
 class AdapterRoutes:
-    """A script may repeat each call on every gateway, so one that another has made is no error."""
+    """Repeating a call that another gateway has made succeeds, so a script may call them all."""
 
     def __init__(self, shell: RouterShell, adapters: Adapters, reader: BodyReader) -> None:
         self._shell = shell

@@ -120,7 +120,7 @@ class BodyReader:
             return
         self._num_large_bytes += size - self._large.get(upload, 0)
         self._large[upload] = size
-        # Only each further 64 KiB counts as progress, so sending single bytes avoids no eviction.
+        # Only each further 64 KiB counts as progress, so a trickle of bytes cannot avoid eviction.
         if size // SMALL_BODY_BYTES > before // SMALL_BODY_BYTES:
             self._large.move_to_end(upload)
             self._guard.note_progress(upload.evict)

@@ -16,7 +16,7 @@ _NUM_LISTED = 8
 _NUM_LISTED_WITH_MORE = 64
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
-    # The page holds a key, so it may run, load and reach nothing but the gateway's own.
+    # The page holds a key, so it may load from and connect to this gateway only.
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",

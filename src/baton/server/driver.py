@@ -167,7 +167,7 @@ class Driver(Generic[_Event, _Effect]):
                     own.append(effect)
         for name in unflushed & self.links.keys():
             self.links[name].flush()
-        # These come last, so that the gateway knows which requests ran if a step crashes us.
+        # Sends go first, so that the gateway knows which requests ran if a step crashes the worker.
         for own_effect in own:
             self._perform(own_effect)
 

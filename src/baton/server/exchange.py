@@ -63,7 +63,7 @@ class Exchange:
         firsts = self._choices[:: self._prepared.n]
         num_cached = sum(choice.num_cached for choice in firsts)
         if (limit := self._prepared.max_cached_tokens) is not None:
-            num_cached = min(num_cached, limit)  # What the prefill leg computed is no cache hit.
+            num_cached = min(num_cached, limit)  # KV that the prefill leg computed is not a hit.
         return Usage(
             num_prompt_tokens=sum(len(choice.generation.prompt) for choice in firsts),
             num_cached_tokens=num_cached,

@@ -125,4 +125,5 @@ async def run_until_stopped(
         if problem := await exited:
             raise SetupError(problem)
         for driver in (own for own in drivers if not (is_draining or own.exited.done())):
-            driver.feed(Drain(settings.shutdown_timeout))  # The router follows its engine.
+            # When the engine has exited, the router drains too.
+            driver.feed(Drain(settings.shutdown_timeout))

@@ -159,7 +159,8 @@ class GenerationRoutes:
         except ApiError as error:
             if not response.prepared:
                 raise
-            if cursor.is_catching_up:  # Some APIs repeat the text so far, which may differ here.
+            # A fresh dialect keeps the error event from quoting replayed text, which may differ.
+            if cursor.is_catching_up:
                 dialect = type(dialect)(
                     dialect.body, dialect.prepared, dialect.tokenizer, dialect.usage
                 )

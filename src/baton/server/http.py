@@ -107,7 +107,7 @@ def require_keys(
                     401, "From another site, operator routes need --admin-key to be set."
                 )
         elif request.method == "OPTIONS":
-            pass  # A browser sends no key when it asks whether it may call a route.
+            pass  # A CORS preflight request carries no key.
         elif settings.api_key and request.match_info.handler not in open_handlers:
             _check_key(request, [settings.api_key, operator_key or ""], "API")
         return await handler(request)

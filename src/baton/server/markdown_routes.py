@@ -62,7 +62,7 @@ class _Parser(MarkdownIt):
         # The parser drops what lies deeper than `maxNesting`, so `parse` refuses such a text first.
         super().__init__("js-default", {"html": False, "maxNesting": 2 * MAX_DEPTH})
         self.disable("reference")  # Each use of a reference would repeat its URL in the answer.
-        # As a rule that may end a quote, it is also tried at each row of a table.
+        # With `alt`, the parser also tries this rule at each row of a table.
         self.block.ruler.before("table", "limits", _check_limits, {"alt": ["blockquote"]})
         self.inline.ruler.before("text", "limits", _check_limits)
 
@@ -114,7 +114,8 @@ def _leaf(token: Token) -> Node:
             return {"tag": "code", "children": [token.content]}
         case "softbreak" | "hardbreak" | "hr":
             return {"tag": token.tag, "children": []}
-        case "image":  # Loading it would tell its host whatever the model put into the URL.
+        # An image becomes a link, since loading it would leak whatever the model put into the URL.
+        case "image":
             url = token.attrs["src"]
             return {"tag": "a", "children": [token.content or url], "href": url}
         case _:

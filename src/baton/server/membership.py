@@ -15,7 +15,7 @@ from baton.runner.runner import Runner
 class Membership:
     def __init__(self, id: str, neighbours: Neighbours, runner: Runner) -> None:
         rank, urls = neighbours.member, neighbours.member_urls
-        self.host = URL(urls[rank]).host or ""  # The other members reach this machine there.
+        self.host = URL(urls[rank]).host or ""  # where the other members reach this machine
         # Groups on different machines may all have the same URLs on loopback.
         is_local = self.host in ("localhost", "::1") or self.host.startswith("127.")
         self.group_name = f"{urls[0]} on {socket.gethostname()}" if is_local else urls[0]

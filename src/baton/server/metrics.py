@@ -48,7 +48,10 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    """Requests are counted where their client is. Workers are asked at each scrape."""
+    """The front end that serves a request counts it.
+
+    Each scrape polls the workers for their state.
+    """
 
     def __init__(self, shell: RouterShell, model_name: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -87,7 +90,7 @@ class Metrics:
         self._registry.register(self)
 
     def count_refusal(self, reason: Reason) -> None:
-        """Of a request that never reached the router."""
+        """Counts a request that was refused before it reached the router."""
         for counter in self._endings[reason]:
             counter.inc()
 

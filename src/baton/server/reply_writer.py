@@ -22,7 +22,7 @@ class ReplyWriter:
         self._response = response
         self._num_bytes = 0  # since this writer last let other tasks run
         self._sent_at = asyncio.get_running_loop().time()
-        self._turn = asyncio.Lock()  # A comment must not land within an event.
+        self._turn = asyncio.Lock()  # A keep-alive comment must not split an event.
 
     @contextmanager
     def keeping_alive(self, interval_s: float) -> Iterator[None]:
@@ -48,7 +48,7 @@ class ReplyWriter:
 
     async def _keep_alive(self, interval_s: float) -> None:
         now = asyncio.get_running_loop().time
-        with suppress(ConnectionError):  # The handler notices that by itself.
+        with suppress(ConnectionError):  # The request's handler sees the broken connection too.
             while interval_s:
                 await asyncio.sleep(self._sent_at + interval_s - now())
                 if now() >= self._sent_at + interval_s:

@@ -1,4 +1,4 @@
-"""How a worker starts when it is not its first start, and how it asks for such a start."""
+"""What a worker is told when it restarts, and how it asks to be restarted with new weights."""
 
 from msgspec import Struct
 

@@ -31,7 +31,7 @@ class StateRoutes:
         return json_response({"status": "ok"})
 
     async def ready(self, request: web.Request) -> web.Response:
-        """Unlike /health it holds during a pause, so that an operator can still lift that."""
+        """Unlike /health, this succeeds in a pause, so that an operator can still end it."""
         return (
             json_response({"status": "ok"})
             if self._shell.router.is_ready
@@ -113,7 +113,7 @@ def _find_misfits(worker: Worker, others: Iterable[Worker]) -> dict[str, str]:
 
 
 def describe(worker: Worker) -> dict[str, Any]:
-    """What the router knows without asking."""
+    """What the router knows of a worker without asking it."""
     hello, update = worker.link.hello, worker.update
     status = worker.status or ("starting" if worker.link.is_starting else "down")
     return {

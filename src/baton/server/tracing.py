@@ -23,7 +23,7 @@ _FLUSH_S = 2.0
 
 @dataclass
 class RequestSpan:
-    """What a handler says of its request. It has a `traceparent` only if it is sampled."""
+    """What a handler records for its request's span. Only sampled requests have a `traceparent`."""
 
     traceparent: str | None = None
     attributes: dict[str, Any] = field(default_factory=dict)

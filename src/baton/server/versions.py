@@ -32,7 +32,7 @@ def find_checkpoint(settings: Settings, copies: Copies, wanted: Version | None) 
     if wanted is None:
         return Checkpoint.find(settings.model, settings.revision)
     if path := copies.find(wanted.digest):
-        with suppress(OSError):  # It may have been deleted this moment.
+        with suppress(OSError):  # Another worker may have just deleted the copy.
             copies.hold("running", path)
             return Checkpoint.find(str(path))
     return Checkpoint.find(wanted.path)
@@ -49,7 +49,7 @@ def open_copies(settings: Settings) -> Copies:
 
 
 class Versions:
-    """Its thread reads whole checkpoints, beside the steps."""
+    """Checks and copies checkpoints on a thread of its own, while the steps go on."""
 
     def __init__(
         self, settings: Settings, copies: Copies, checkpoint: Checkpoint, tokenizer: Tokenizer

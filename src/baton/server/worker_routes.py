@@ -32,7 +32,7 @@ class RoleBody(Body):
 class NewWorkerBody(Body):
     id: Name | None = None
     url: Url | None = None
-    role: Role | None = None  # With a URL, it is assumed until the worker reports its role.
+    role: Role | None = None  # With a URL, this holds until the worker reports its own.
 
 
 class WorkerBody(Body):
@@ -134,5 +134,5 @@ class WorkerRoutes:
 
 
 def _make_absolute(path: str) -> str:
-    """Workers may have other working directories. A name that is no path here may be the hub's."""
+    """Workers may have other working directories. A name that is not a path may be a hub model."""
     return absolute_path(path) if os.path.exists(os.path.expanduser(path)) else path

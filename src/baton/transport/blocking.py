@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 
 
 def wrap(sock: socket.socket) -> Connection:
-    """A second handle on the socket, for messages of bytes. Its other methods would pickle."""
+    """A second handle on the socket, for `send_bytes` and `recv_bytes`. Its `send` would pickle."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setblocking(True)
     return Connection(os.dup(sock.fileno()))
@@ -21,7 +21,7 @@ def authenticate(connection: Connection, key: bytes, *, dialed: bool) -> None:
 
 
 def limit_waits(sock: socket.socket, timeout_s: float) -> None:
-    """0 lifts the limit. A `Connection` uses the descriptor, so `settimeout` would not do."""
+    """Sets the socket's timeouts; 0 means none. A `Connection` would bypass `settimeout`."""
     timeval = struct.pack("ll", *divmod(round(timeout_s * 1e6), 10**6))
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         sock.setsockopt(socket.SOL_SOCKET, option, timeval)

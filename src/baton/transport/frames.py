@@ -41,7 +41,10 @@ def _checksum(body: bytes | memoryview) -> int:
 
 
 class Frames(asyncio.BufferedProtocol):
-    """Until `start`, frames are small and are taken one at a time, with `read`."""
+    """During the handshake, `read` takes small frames one by one.
+
+    After `start`, a callback does.
+    """
 
     def __init__(self) -> None:
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()

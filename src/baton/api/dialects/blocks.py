@@ -1,4 +1,4 @@
-"""What the APIs share whose replies are a list of blocks: reasoning, text and tool calls."""
+"""The base of the APIs whose reply is a list of blocks: reasoning, text and tool calls."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -36,7 +36,7 @@ class Block:
     kind: Literal["reasoning", "text", "call"]
     start: CallStart | None = None
     pieces: list[str] = field(default_factory=list)
-    call: ToolCall | None = None  # once it has ended
+    call: ToolCall | None = None  # set once the call has ended
     is_closed: bool = False
     is_cut: bool = False
 

@@ -26,7 +26,7 @@ class Caller:
     client_id: str | None = None
     max_model_len: int | None = None  # the smallest among the workers
     traceparent: str | None = None
-    # All that is random in a reply comes from this key, so that a replay can repeat it.
+    # Every random value in a reply derives from this key, so that a replay can repeat it.
     key: bytes = field(default_factory=secrets.token_bytes)
 
     def label(self, prefix: str) -> Labels:

@@ -16,7 +16,7 @@ from baton.api.output import Delta
 from baton.api.params import WHOLE, GenerationParams, NumLogprobs, NumTokens
 from baton.core.protocol.step import Token
 
-_TOKENS_PER_PIECE = 32  # With 20 alternatives each, they take about a millisecond to encode.
+_TOKENS_PER_PIECE = 32  # With 20 alternatives a token, a piece takes about 1 ms to encode.
 _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 _ERROR_TYPES = {
@@ -141,7 +141,10 @@ class OpenAIDialect(Dialect[_BodyT]):
         return choice
 
     def _prompt_fields(self, delta: Delta) -> Json:
-        """A stream has them in the first chunk of a choice."""
+        """The prompt's ids and logprobs, if requested.
+
+        A stream sends them in a choice's first chunk.
+        """
         fields: Json = {}
         if self.body.return_token_ids and delta.index not in self._begun:
             self._begun.add(delta.index)

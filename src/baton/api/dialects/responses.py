@@ -29,7 +29,7 @@ class Responses(BlockDialect[ResponsesBody]):
         raw: bytes, model: ServedModel, caller: Caller
     ) -> tuple[ResponsesBody, PreparedRequest]:
         body, labels = parse_request(raw, ResponsesBody), caller.label("resp_")
-        body.echoed_tools  # noqa: B018  (This is slow for many tools, and is kept.)
+        body.echoed_tools  # noqa: B018  (Fills the slow cached property off the event loop.)
         try:
             return body, model.prepare_chat(body.conversation, caller.fit(body.params), labels)
         except ApiError as error:

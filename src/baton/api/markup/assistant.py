@@ -1,7 +1,7 @@
 """Splits an assistant's text into reasoning, content and tool calls, as it streams.
 
 Text that could be the beginning of a marker is held back until later text decides it. Only markers
-and the white space beside them are dropped: whatever else is no reasoning and no call is content.
+and the white space beside them are dropped: everything else outside reasoning and calls is content.
 """
 
 from baton.api.markup.calls import CallReader
@@ -13,7 +13,7 @@ from baton.api.output import OutputEvent, Reasoning, Text, ToolCall, append_even
 class AssistantParser:
     def __init__(self, config: ParserConfig, name: str = "") -> None:
         """The ids of the calls derive from `name`, so that a replay gives the same ones."""
-        self.num_calls = 0  # that are whole
+        self.num_calls = 0  # complete calls only
         self.has_cut_call = False
         self.is_thinking = config.is_thinking
         self._config = config

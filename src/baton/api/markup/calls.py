@@ -1,4 +1,4 @@
-"""Reads tool calls in any `ToolFormat`. Text that turns out to be no call is left unread."""
+"""Reads tool calls in any `ToolFormat`. Text that turns out not to be a call stays unread."""
 
 from collections.abc import Callable
 from hashlib import blake2b
@@ -33,10 +33,10 @@ class CallReader:
         self._form = form
         self._config = config
         self._output = emit
-        # The grammar knows only the heads, so a variant would escape it.
+        # The grammar constrains only the heads, so a call in a variant would go unchecked.
         self._heads = form.heads if config.is_enforced else (*form.heads, *form.variants)
-        self._call = CallStart(-1, "", "")  # the newest
-        self._pieces: list[str] = []  # of its arguments
+        self._call = CallStart(-1, "", "")  # the newest call
+        self._pieces: list[str] = []  # of that call's arguments
 
     def read_marked(self) -> Reading[bool]:
         scanner, form, start = self._scanner, self._form, self._scanner.at
@@ -170,7 +170,7 @@ class CallReader:
                 yield from reader.tagged(form.arguments, form.tail, schema, is_enforced=is_enforced)
             elif form.arguments and (yield from scanner.accept(form.arguments.open)):
                 yield from reader.members(form.arguments.close)
-            else:  # They may be null, or encoded twice.
+            else:  # The arguments may be null, or JSON-encoded twice.
                 self._write(dump(read_arguments((yield from read_value(scanner)))))
         except Malformed:
             yield from self._give_up(reader, start)
@@ -178,7 +178,7 @@ class CallReader:
             self._end()
 
     def _give_up(self, reader: ValueReader, start: int) -> Reading[None]:
-        """Ends a call whose arguments cannot be read. Their text stays in it."""
+        """Ends a call whose arguments cannot be read. The call keeps their raw text."""
         scanner, form = self._scanner, self._form
         ends = first_tags([form.tail, *form.openers]) | {*split_tags(form.end)[-1:]}
         if not (yield from scanner.until(ends, len)) and scanner.is_cut:

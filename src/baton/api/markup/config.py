@@ -21,7 +21,7 @@ class ParserConfig:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """The parser must see the special tokens in these."""
+        """The markers to parse. Their special tokens must not be skipped in the text."""
         thought = self.reasoning.markers if self.may_think else ()
         calls = self.tool_format.markers if self.tool_format else ()
         return (*thought, *self.reasoning.framing, *calls)

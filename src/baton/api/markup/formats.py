@@ -18,7 +18,7 @@ class Literals:
     key: str
     separator: str
     close: str
-    quote: str | None = None  # It encloses a string that has no escapes. None uses JSON's strings.
+    quote: str | None = None  # The delimiter of raw strings; None for JSON strings.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ToolFormat:
     sign: str  # a regular expression that finds the format in a chat template
     begin: str = ""
     heads: tuple[str, ...]  # They all start with the same tag, unless there is a `begin`.
-    variants: tuple[str, ...] = ()  # other heads that models write, which are only read
+    variants: tuple[str, ...] = ()  # other heads to parse; Baton never writes them
     arguments: Literals | Tags | None = None  # None is a JSON object.
     tail: str = ""
     separator: str = ""
@@ -49,7 +49,7 @@ class ToolFormat:
     is_listed: bool = False  # The envelopes stand together in a JSON list.
     arguments_key: str = "arguments"  # in an envelope
     may_be_bare: bool = False  # A reply may start with envelopes that have no head.
-    stop_token: str | None = None  # The model writes it when it waits for the results.
+    stop_token: str | None = None  # the token that ends a turn of tool calls
     # What the chat template needs of past calls:
     id_length: int | None = None
     id_form: str | None = None
@@ -71,10 +71,11 @@ class ReasoningFormat:
     sign: str
     opener: str
     closer: str
-    after: str = ""  # The model writes it after the closer.
-    answer: str = ""  # It precedes the answer, with or without reasoning.
-    framing: tuple[str, ...] = ()  # It is dropped wherever it stands, and reasoning may follow it.
-    wrapper: tuple[str, str] | None = None  # It encloses an answer that follows reasoning.
+    after: str = ""  # the text that follows the closer
+    answer: str = ""  # the marker before the answer, with or without reasoning
+    # Framing markers are dropped wherever they stand, and reasoning may follow them.
+    framing: tuple[str, ...] = ()
+    wrapper: tuple[str, str] | None = None  # the tags around an answer that follows reasoning
     history_key: str | None = None  # where the chat template wants past reasoning, if elsewhere
 
     @property
@@ -120,7 +121,7 @@ _HARMONY_HEADS = tuple(
     for kind in ("", " <|constrain|>json", " json", " code")
 )
 
-# A template has the first format whose sign it shows.
+# Order matters: a chat template gets the first format whose `sign` matches it.
 TOOL_FORMATS = {
     "mistral": ToolFormat(
         sign=r"\[TOOL_CALLS\]",

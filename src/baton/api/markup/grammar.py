@@ -45,7 +45,7 @@ class ReplyGrammar:
         return f"({self.text(form.opener)} {rest})?"
 
     def answer(self, form: ReasoningFormat, grammar: str | None) -> str:
-        """Without a grammar, it is any text."""
+        """The answer after any reasoning. Without a grammar, it may be any text."""
         body = self._rule(f"%lark {{\n{grammar}\n}}") if grammar else f"/{_ANY_TEXT}/"
         return f"{self.text(form.answer)} {body}"
 
@@ -99,7 +99,10 @@ class ReplyGrammar:
         return f'"[" {one} (", " {one})* "]"' if many else f'"[" {one} "]"'
 
     def _arguments(self, form: Literals | Tags | None, schema: Schema) -> str:
-        """Arguments come in the order of their schema. One that is no plain object stays JSON."""
+        """Arguments come in the order of their schema.
+
+        A schema that is not a plain object gets JSON.
+        """
         if form is None or not schemas.has_only_properties(schema):
             return self._json(schema)
         separator = form.separator if isinstance(form, Literals) else ""

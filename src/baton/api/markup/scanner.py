@@ -28,7 +28,7 @@ _SPACE = regex.compile(r"(\s*+)")
 class Scanner:
     def __init__(self) -> None:
         self.text = ""
-        self.at = 0  # A parser may set it back, to try something else.
+        self.at = 0  # the position in `text`; a parser sets it back to backtrack
         self.is_final = False
         self.is_cut = False  # The text ends because of a limit, and not by the model's choice.
 
@@ -43,11 +43,11 @@ class Scanner:
         return found
 
     def accept(self, marker: str) -> Reading[regex.Match[str] | None]:
-        """Passes the marker and the white space before it, if it comes next."""
+        """Consumes the marker and the white space before it, if the marker comes next."""
         return self.match(_compile(marker))
 
     def accept_tags(self, marker: str) -> Reading[None]:
-        """Passes those tags of the marker that the model has not left out."""
+        """Consumes those tags of the marker that the model has not left out."""
         for tag in split_tags(marker):
             yield from self.accept(tag)
 
@@ -84,7 +84,7 @@ class Scanner:
             yield
 
     def take_character(self) -> str:
-        """The next character that is no white space, with the white space before it."""
+        """The next character that is not white space, with the white space before it."""
         rest = self.text[self.at :]
         count = len(rest) - len(rest.lstrip()) + 1
         self.at += count

@@ -28,7 +28,7 @@ _ESCAPES = (
 
 
 class Malformed(Exception):
-    """The text is no value, or has ended within one."""
+    """The text is not a value, or it ends in the middle of one."""
 
 
 class ValueReader:
@@ -51,7 +51,7 @@ class ValueReader:
         return word[1] if word else "".join(pieces)
 
     def members(self, closer: str) -> Reading[None]:
-        """An object whose opening bracket has been passed."""
+        """Reads an object whose opening bracket has been consumed."""
         return self._sequence("{}", closer)
 
     def tagged(self, tags: Tags, tail: str, schema: Schema, *, is_enforced: bool) -> Reading[None]:

@@ -1,4 +1,4 @@
-"""Builds Kimi's tokenizer from its tiktoken.model. Its checkpoints come with code for that."""
+"""Builds Kimi's tokenizer from its tiktoken.model. Baton never runs the checkpoint's code."""
 
 from base64 import b64decode
 from pathlib import Path
@@ -24,7 +24,7 @@ PATTERN = "|".join([r"\p{Han}+", *_WORDS, *_OTHERS])
 class _Converter(TikTokenConverter):
     @staticmethod
     def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
-        """tiktoken's own reader keeps a copy by the file's name, which it never refreshes."""
+        """tiktoken's own reader caches by the file's name, and never refreshes the cache."""
         pairs = map(bytes.split, Path(tiktoken_url).read_bytes().strip().splitlines())
         return {b64decode(token): int(rank) for token, rank in pairs}
 

@@ -27,7 +27,7 @@ class _Matrix:
         return name in self.unused
 
     def take(self, name: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> Tensor:
-        """With no shape, any will do."""
+        """Takes a part, and checks its dtype and, if one is given, its shape."""
         if (part := self.unused.pop(name, None)) is None:
             raise Inconsistent(f"lacks its {name}")
         if part.dtype not in dtypes:
@@ -43,7 +43,7 @@ class _Matrix:
         return self.spread(values, name, group_sizes)
 
     def spread(self, values: Tensor, name: str, group_sizes: tuple[int, ...] = ()) -> Factor:
-        """Values for the whole matrix, for each output, for groups of inputs or for blocks."""
+        """Expands values for a tensor, channel, group or block to one row for each output."""
         grid = values.reshape(-1, 1) if values.ndim < 2 else values
         sizes = group_sizes or self.scheme.group_sizes
         height = _find_size(self.num_outputs, len(grid), (1, *sizes))
@@ -156,7 +156,8 @@ def _gptq(matrix: _Matrix) -> Weight:
     scale = _transposed_scale(matrix)
     shape = scale.values.shape[1], _count_words(num_outputs, bits)
     words = matrix.take("qzeros", (torch.int32,), *shape)
-    if matrix.scheme.lowers_zeros:  # Whole words were lowered, so a zero borrowed from the next.
+    # GPTQ subtracts the ones from whole words, with borrows, so they are added back to whole words.
+    if matrix.scheme.lowers_zeros:
         words = words + sum(1 << shift for shift in range(0, 32, bits))
     zeros = _unpack(words, bits, num_outputs).T
     return matrix.integers(_unpack(packed.T, bits, num_inputs), bits, scale, zeros)

@@ -17,7 +17,8 @@ from baton.model.spec import TensorNames
 
 _DTYPES = {format: dtype for dtype, format in DENSE_FORMATS.items()}
 
-# The first group is the name of a matrix, which the last ending completes. The second is the part.
+# Each entry is a pattern and a suffix. Group 1 plus the suffix is the matrix's name, and group 2 is
+# the part's name.
 _PART_NAMES = (
     (r"(.*\.weight)_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx|shape)", ""),
     (r"(.*)\.(qweight|qzeros|scales|g_idx)", ".weight"),

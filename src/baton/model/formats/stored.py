@@ -18,7 +18,7 @@ Parts = dict[str, Tensor]
 
 
 class Inconsistent(Exception):
-    """A tensor's parts do not fit together. The message goes on from the tensor's name."""
+    """A tensor's parts do not fit together. The message follows the tensor's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +27,9 @@ class Stored:
     format: str  # as users know it, such as BF16, Q4_K or AWQ
     dtype: torch.dtype | None  # None if it stays quantized
     shape: tuple[int, ...] | None  # None if only `decode` can check it
-    num_elements: int  # at most
+    num_elements: int  # an upper bound
     num_bytes: int  # in its file
-    read: Callable[[], Parts]  # The parts are mapped, so this takes no time.
+    read: Callable[[], Parts]  # The parts are memory-mapped, so this is quick.
     decode: Callable[[Parts, tuple[int, ...]], Weight | Tensor]  # It gets the expected shape.
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Where the connections of a rank's readers arrive."""
+"""Accepts the connections of the peers that read KV from a rank."""
 
 import contextlib
 import ipaddress
@@ -13,7 +13,7 @@ Serve = Callable[[socket.socket], None]
 
 
 class Door:
-    """Rank 0 takes its readers on the worker's own port, whose owner calls `admit` with them."""
+    """Rank 0 shares the worker's port, whose listener passes each reader's socket to `admit`."""
 
     def __init__(self, bound_host: str) -> None:
         self.is_loopback = ipaddress.ip_address(bound_host).is_loopback
@@ -29,10 +29,10 @@ class Door:
 
 
 class OwnDoor(Door):
-    """Another rank listens on a free port, for as long as its process lives."""
+    """Each rank but the first listens on a free port, for as long as its process lives."""
 
     def __init__(self, worker_host: str, rank_host: str) -> None:
-        """A rank that reaches rank 0 over loopback is on the worker's machine, and binds alike."""
+        """A rank that reaches rank 0 over loopback is on its machine, and binds the same host."""
         self._host = None if ipaddress.ip_address(rank_host).is_loopback else rank_host
         self._bound_host = self._host or worker_host
         super().__init__(self._bound_host)

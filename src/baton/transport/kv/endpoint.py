@@ -27,7 +27,8 @@ from baton.transport.kv.pieces import Piece, match_pools
 
 log = logging.getLogger(__name__)
 
-_READS_AT_ONCE = 2  # from each peer, so that one read's request does not leave the wire idle
+# Two reads from each peer overlap, so that the wire is not idle while one sends its request.
+_READS_AT_ONCE = 2
 
 
 class RankPool(Struct, frozen=True):
@@ -55,7 +56,7 @@ class Endpoint:
         transport: Transport,
         on_done: Callable[[ReadDone], None],
     ) -> None:
-        """`on_done` is called from any thread, `perform`'s included."""
+        """`on_done` may be called on any thread, including the one that calls `perform`."""
         self.pool = RankPool(layout, transport.access)
         self._transport = transport
         self._memory = memory

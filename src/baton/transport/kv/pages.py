@@ -1,4 +1,4 @@
-"""Describes a rank's KV pool as raw memory, so that a peer can find its way in it.
+"""Describes a rank's KV pool as raw memory, so that a peer can locate each page in it.
 
 A *page* is one block of one layer, and a *region* is the pages of one cache group. For recurrent
 state, a page is the whole state of one layer. Where a plane lies in a page follows from its

@@ -14,19 +14,19 @@ from baton.transport.kv.pages import Layout, PlaneFormat, Region, Spans
 
 @dataclass(frozen=True)
 class Piece:
-    """What one region of one of the peer's ranks holds of one region of this rank."""
+    """The overlap between a region of one of the peer's ranks and a region of this rank."""
 
     rank: int
     their_pool: Layout
     our_pool: Layout
     theirs: Region
     ours: Region
-    layers: tuple[int, ...]  # They follow each other in both regions.
+    layers: tuple[int, ...]  # These layers are consecutive in both regions.
     planes: list[tuple[PlaneFormat, PlaneFormat]]  # each of theirs, and ours for it
 
     @property
     def num_heads(self) -> int:
-        """The heads that it fills, counted over all its layers and planes."""
+        """The heads that this piece fills, counted over all its layers and planes."""
         return len(self.layers) * sum(len(_shared_heads(*pair)) for pair in self.planes)
 
     def is_wanted(self, read: ReadKV) -> bool:
@@ -42,7 +42,10 @@ class Piece:
         return is_aligned and self.theirs.format == self.ours.format
 
     def find_spans(self, read: ReadKV) -> Spans:
-        """If the piece is not direct, these put the peer's pages into a buffer."""
+        """The bytes to copy.
+
+        If the piece is not direct, their target is a buffer and not our pool.
+        """
         if (table := self.ours.table) is None:
             return self._find_state(read.offer.blocks.state, read.blocks.state)
         offered, size = read.offer.blocks.tables[table], self.theirs.format.block_size
@@ -82,7 +85,10 @@ class Piece:
                 target[:, ours[0], ours[1], _index(heads, own)] = kv
 
     def _find_state(self, offered: tuple[int, ...], blocks: tuple[int, ...]) -> Spans:
-        """The heads of a plane follow each other, so any two shardings share whole runs."""
+        """The spans of the recurrent state.
+
+        A plane's heads are contiguous, so the heads that two shardings share form one run.
+        """
         runs = [
             (
                 self.theirs.find_page(layer) + plane.find_head(heads.start),

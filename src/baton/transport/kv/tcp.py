@@ -36,7 +36,7 @@ _BROKEN = (OSError, EOFError, AuthenticationError)
 
 
 class _Access(Struct, frozen=True):
-    nonce: bytes  # It is drawn at each start, so a restarted worker serves no earlier reader.
+    nonce: bytes  # It is new at each start, so readers of an earlier process are refused.
     host: str | None  # None for the host of the worker's URL
     port: int | None  # None for the port of the worker's URL
 
@@ -72,7 +72,7 @@ class TcpTransport:
         return _Source(address, hmac.digest(self._secret, theirs.nonce, "sha256"), self._timeout_s)
 
     def expect_reads(self) -> None:
-        """Each connection's thread is waiting for them already."""
+        """TCP needs no polling, since each connection's thread blocks until a request comes."""
 
     def close(self) -> None:
         self._sockets.shut_down()

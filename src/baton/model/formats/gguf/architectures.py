@@ -14,9 +14,9 @@ _GEMMA_27B_LAYERS = 62
 class Architecture:
     model_type: str
     options: dict[str, str] = field(default_factory=dict)  # config.json's name for each key
-    # Gives the rest of the config. What a file leaves out is what the published models have.
+    # Gives the rest of the config. Options that a file omits get the published models' values.
     describe: Callable[[Options, Config], Config] = lambda options, config: {}
-    names: dict[str, str] = field(default_factory=dict)  # These add to `tensors.py`'s.
+    names: dict[str, str] = field(default_factory=dict)  # tensor names beyond those in `tensors.py`
     pairs_neighbours: bool = False  # Rotation pairs elements 2i and 2i + 1, not the two halves.
 
 

@@ -89,7 +89,7 @@ def _read_rope(options: Options, max_positions: int) -> Config:
     kind = options.get("rope.scaling.type", str, "linear")
     factor = options.get("rope.scaling.factor", float, options.get("rope.scale_linear", float, 1))
     context = options.get("rope.scaling.original_context_length", int, max_positions)
-    options.get("rope.scaling.finetuned", bool, None)  # It is only a remark.
+    options.get("rope.scaling.finetuned", bool, None)  # This key does not affect the model.
     if kind not in ("none", "linear", "yarn"):
         raise Unsupported(f"{options.prefix}rope.scaling.type {kind!r:.80}")
     if kind == "none" or factor in (0, 1):

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 _DENSE = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
-# A key is a name without any layer, with or without its ending. A tensor that stacks several of the
-# spec's has their names with spaces between.
+# A key is a GGUF name without its layer prefix, with or without its suffix. A fused tensor maps to
+# several of the spec's names, separated by spaces.
 _NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
