@@ -80,15 +80,25 @@ class FleetTroubles(Troubles):
 
     def restart_split_groups(self) -> None:
         """Members whose files are gone may be left with different weights. An operator mends it."""
-        cluster, router = self._cluster, self._cluster.routers[0]
-        if "overwrite" not in cluster.scenario.faults or router.rollout.is_rolling:
-            return
-        for name, listed in router.workers.items():
+        if "overwrite" in self._cluster.scenario.faults:
+            for member in self._find_split_members():
+                member.kill()
+
+    def update_split_groups(self) -> bool:
+        """If only some members can load the cluster's weights, an operator rolls out good ones."""
+        if is_split := bool(self._find_split_members()):
+            self.update_weights(self._cluster.gateways[0], 2)
+        return is_split
+
+    def _find_split_members(self) -> list[WorkerProcess]:
+        """The members of each group that cannot form, and whose cause the gateway has logged."""
+        cluster, router, found = self._cluster, self._cluster.routers[0], list[WorkerProcess]()
+        for name, listed in () if router.rollout.is_rolling else router.workers.items():
             members = [cluster.workers[own] for own in cluster.workers[name].spec.group]
             is_split = len({member.spec.weights for member in members}) > 1
             if is_split and listed.load_problem and all(member.is_alive for member in members):
-                for member in members:
-                    member.kill()
+                found += [member for member in members if member not in found]
+        return found
 
     # Checks
 

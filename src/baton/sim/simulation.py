@@ -103,16 +103,24 @@ class Simulation:
 
         gateway.run(send)
 
-    def _probe(self) -> None:
+    def _probe(self, name: str = "probe") -> None:
         """After all that happened, new requests succeed."""
         for index, gateway in enumerate(self.cluster.gateways):
+            workers = self.cluster.workers.values()
+            stranded = [w for w in workers if any(read.is_hung for read in w.reader.reads)]
             prompt = [self.world.random.randrange(10) for _ in range(12)]
-            client = self.clients.open(gateway, make_generation(f"probe-{index}", prompt, 2))
+            client = self.clients.open(gateway, make_generation(f"{name}-{index}", prompt, 2))
             self._wait(client.name, lambda: not self.clients.num_open)
             assert client.outcome is not None
             is_hurried = client.outcome.reason is Reason.DEADLINE  # The client checked the time.
-            if client.outcome.reason is not Reason.LENGTH and not is_hurried:
+            if client.outcome.reason is Reason.LENGTH or is_hurried:
+                continue
+            if all(worker.is_alive for worker in stranded):
                 raise Violation(f"after the recovery, a request ended with {client.outcome}")
+            # The request needed the blocks of a read that never ends, so its worker has exited.
+            self.drain()
+            self._probe(f"{name}-again")
+            return
 
     def _leftovers(self) -> list[str]:
         processes = self.cluster.processes
@@ -123,12 +131,18 @@ class Simulation:
         if not self._poll(condition):
             raise Violation(f"waited {_PATIENCE_S:g} s in vain for {what}")
 
-    def _poll(self, condition: Callable[[], bool]) -> bool:
+    def _poll(self, condition: Callable[[], bool], *, may_help: bool = True) -> bool:
         give_up_at, pause_s = self.world.now + _PATIENCE_S, 0.01
         while not condition() and self.world.now < give_up_at:
             self.world.run(pause_s)
             pause_s = min(2 * pause_s, 0.25)
-        return condition()
+        if condition():
+            return True
+        return (
+            may_help
+            and self.troubles.update_split_groups()
+            and self._poll(condition, may_help=False)
+        )
 
     def _check_after_event(self) -> None:
         if self.scenario.timeouts.request_s < _PATIENCE_S:
