@@ -229,6 +229,12 @@ class Worker:
     def group(self) -> str | None:
         return self.given_group or (self.link.hello.group if self.link.hello else None)
 
+    def awaits_group_reload(self, workers: Iterable["Worker"]) -> bool:
+        """Whether its group has come back with mixed weights, and will be told to load again."""
+        if self.status != "starting" or not self.wanted_version or self.load_problem:
+            return False
+        return all(own.link.is_up or own.is_expected for own in self.find_group(workers))
+
     def find_group(self, workers: Iterable["Worker"]) -> list["Worker"]:
         """This worker, and those with which it shares its experts."""
         if not (group := self.group):

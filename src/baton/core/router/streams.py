@@ -309,7 +309,8 @@ class Streams:
         self._wait(stream)
 
     def _expects_decoder(self) -> bool:
-        return any(worker.is_expected for worker in self.decoders)
+        workers = self._workers.values()
+        return any(own.is_expected or own.awaits_group_reload(workers) for own in self.decoders)
 
     def _wait(self, stream: Stream) -> None:
         self.unplaced[stream.id] = stream
