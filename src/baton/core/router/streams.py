@@ -209,12 +209,16 @@ class Streams:
         group = worker.find_group(self._workers.values())
         if count := len(worker.attempts):
             self._context.emit(Log(f"{worker.id} had {count:,} of the open streams, which move."))
+        mates = frozenset(other.boot_id for other in group if other is not worker)
+        for stream in self.unplaced.values() if blame else ():
+            if stream.num_strikes == MAX_STRIKES - 1:  # Their exits must not cost it its last try.
+                stream.doomed |= mates
         for attempt in list(worker.attempts.values()):
             stream = attempt.stream
             self._context.send(worker.url, Cancel(attempt.id))
             self._detach(attempt, is_lost=blame)
             if blame and worker.boot_id not in stream.doomed:
-                stream.doomed = frozenset(other.boot_id for other in group if other is not worker)
+                stream.doomed = mates
                 stream.num_losses += 1
                 stream.num_strikes += attempt.has_started
             if stream.num_strikes < MAX_STRIKES and stream.num_losses < MAX_LOSSES:
