@@ -36,14 +36,14 @@ class Command:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:
-            self.process = psutil.Popen(
-                [*BATON, *map(str, arguments), "--port", str(port)],
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                # It must not outlive a test or a benchmark that is itself killed.
-                preexec_fn=die_with_parent,
-            )
+            command = [*BATON, *map(str, arguments), "--port", str(port)]
+            self.process = self._start(command, log.fileno())
+
+    def _start(self, command, log):
+        # It must not outlive a test or a benchmark that is itself killed.
+        return psutil.Popen(
+            command, stdout=log, stderr=log, start_new_session=True, preexec_fn=die_with_parent
+        )
 
     def __enter__(self):
         return self
@@ -80,7 +80,7 @@ class Command:
 
 
 @asynccontextmanager
-async def serve(model, *flags):
-    with Command("serve", model, *flags) as command:
+async def serve(model, *flags, start=Command):
+    with start("serve", model, *flags) as command:
         async with Client(await command.url()) as client:
             yield command, client

@@ -1,13 +1,19 @@
 import os
 import shutil
-from contextlib import AsyncExitStack
+import subprocess
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
+from baton.launch import local_ranks
 from baton.runner import weight_cache
-from tests.servers import Servers
+from tests import forks
+from tests.servers import open_servers
 from tests.tiny import write_checkpoint
+
+torch.set_num_threads(1)  # The tensors are tiny, and the other cores run other tests.
 
 
 @pytest.fixture(scope="session")
@@ -17,10 +23,8 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 async def servers(tiny_model):
-    async with AsyncExitStack() as stack:
-        servers = Servers(stack, tiny_model)
+    async with open_servers(tiny_model) as servers:
         yield servers
-        assert [d.exited.result() for d in servers.drivers if d.exited.done()] == []
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -32,6 +36,23 @@ def _no_ambient_settings(tmp_path_factory):
     with mock.patch.object(weight_cache, "default_folder", lambda: folder):
         yield
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def _few_cached_weights(_no_ambient_settings):
+    """Each write to the cache lists all its files, and the tests write thousands of tiny ones."""
+    files = list(weight_cache.default_folder().glob("*.packed"))
+    for file in files if len(files) > 50 else ():
+        if file.stat().st_size < 10 << 20:
+            file.unlink()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _forked_ranks():
+    """For workers in this process. Those of a `baton` command start their ranks as usual."""
+    forking = SimpleNamespace(Popen=forks.popen, PIPE=subprocess.PIPE)
+    with mock.patch.object(local_ranks, "subprocess", forking):
+        yield
 
 
 @pytest.fixture(autouse=True)

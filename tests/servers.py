@@ -1,5 +1,7 @@
 """Real workers and gateways on loopback, inside the test's process so that they start at once."""
 
+from contextlib import AsyncExitStack, asynccontextmanager
+
 from baton.api.served import ServedModel
 from baton.core.protocol.events import AddWorker
 from baton.host import ALONE, Neighbours
@@ -102,3 +104,12 @@ class Servers:
     async def _client(self, sock, settings):
         client = Client(url_of(sock), settings.get("admin_key") or settings.get("api_key"))
         return await self._stack.enter_async_context(client)
+
+
+@asynccontextmanager
+async def open_servers(model):
+    async with AsyncExitStack() as stack:
+        servers = Servers(stack, model)
+        yield servers
+        problems = [d.exited.result() for d in servers.drivers if d.exited.done()]
+        assert problems == [], problems

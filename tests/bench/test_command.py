@@ -16,7 +16,8 @@ from baton.bench.options import BenchOptions
 from baton.errors import SetupError
 from tests.bench.mock import full_reply
 from tests.client import eventually
-from tests.commands import BATON, run, serve
+from tests.commands import BATON
+from tests.forked import run, serve
 from tests.tiny import VOCAB_SIZE
 
 

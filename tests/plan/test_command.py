@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from baton.errors import SetupError
 from baton.plan.measure import measure
 from baton.plan.profile import read_profile, write_profile
+from tests import forked
 from tests.client import eventually
 from tests.commands import BATON, run
 from tests.server.test_expert_parallel import formed
@@ -202,10 +203,11 @@ def test_a_bad_profile_is_refused_with_its_cause(tmp_path, old, new, problem):
         (("--num-workers", 2, *LOAD, "--save-profile", "other.json"), "does not go with --profile"),
     ],
 )
-def test_bad_flags_are_one_clear_line(profile, tmp_path, flags, problem):
+def test_bad_flags_are_one_clear_line(profile, tmp_path, monkeypatch, flags, problem):
     write_profile(tmp_path / "profile.json", profile)
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}\n')
-    result = run("plan", "--profile", "profile.json", *flags, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    result = forked.run("plan", "--profile", "profile.json", *flags)
     assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
     assert problem in result.stderr
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.client import completion, token_prompt
-from tests.commands import serve
+from tests.forked import serve
 
 # With four tokens in a step, these prompts queue on the one prefill worker.
 BODIES = [completion(token_prompt(600, seed), 4) for seed in range(8)]

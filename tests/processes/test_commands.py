@@ -15,6 +15,7 @@ import openai
 import psutil
 import pytest
 
+from tests import forked
 from tests.client import Client, completion, eventually, token_prompt
 from tests.commands import Command, is_running, run, serve
 from tests.tiny import REAL_MODEL
@@ -87,7 +88,7 @@ async def test_workers_die_with_a_killed_launcher_even_when_frozen(tiny_model, t
 
 
 async def test_sigterm_lets_streams_finish_and_refuses_new_ones(tiny_model):
-    async with serve(tiny_model, "--num-prefill", 0) as (command, gateway):
+    async with forked.serve(tiny_model, "--num-prefill", 0) as (command, gateway):
         workers = command.process.children()
         stream = await gateway.stream(completion([5], 4000)).started()
         command.process.terminate()
@@ -107,7 +108,7 @@ async def test_separate_commands_make_a_cluster_that_outlives_its_workers(tiny_m
     slow = ["--max-num-batched-tokens", 1]
     with (
         Command("worker", tiny_model, "--role", "prefill", *slow, *secret) as prefill,
-        Command("worker", tiny_model, "--role", "decode", *secret) as decode,
+        forked.Command("worker", tiny_model, "--role", "decode", *secret) as decode,
     ):
         urls = ["--prefill", await prefill.url(), "--decode", await decode.url()]
         with Command("gateway", tiny_model, *urls, *secret[:2]) as command:
@@ -126,7 +127,7 @@ async def test_separate_commands_make_a_cluster_that_outlives_its_workers(tiny_m
                 assert (await gateway.call("POST", "/v1/completions", completion([5])))[0] == 503
 
                 port = urlsplit(urls[3]).port
-                with Command("worker", tiny_model, "--role", "decode", *secret, port=port):
+                with forked.Command("worker", tiny_model, "--role", "decode", *secret, port=port):
                     await eventually(gateway.is_healthy)
                     again = await gateway.generate(token_prompt(8000))
                     assert again["token_ids"] == stream.token_ids

@@ -13,7 +13,7 @@ import pytest_asyncio
 from baton.transport.frames import MAGIC, encode_frame
 from benchmarks import reported_case
 from tests.client import Client, completion, eventually, token_prompt
-from tests.commands import serve
+from tests.forked import serve
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -138,7 +138,8 @@ async def test_garbage_on_the_peer_ports_disturbs_no_request(server, undisturbed
 
 
 @pytest.mark.parametrize("family", reported_case.FAMILIES)
-async def test_the_reported_case_at_a_small_size(tmp_path, family):
+async def test_the_reported_case_at_a_small_size(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(reported_case, "serve", serve)
     figures = await reported_case.run(tmp_path, family, reported_case.SMALL)
     assert bool(figures.num_drafts) == (family == "deepseek_v3")
     assert figures.problems == []

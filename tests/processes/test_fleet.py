@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from tests.client import Client, completion, token_prompt
-from tests.commands import Command, run, serve
 from tests.events import fetch_events, read_events
+from tests.forked import Command, run, serve
 from tests.tiny import write_checkpoint
 
 SMALL = ("--device", "cpu", "--kv-cache-memory", "32MiB", "--check-invariants")

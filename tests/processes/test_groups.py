@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.client import Client, completion, token_prompt
-from tests.commands import Command, run, serve
+from tests.forked import Command, run, serve
 from tests.tiny import write_checkpoint
 
 SMALL = ("--device", "cpu", "--threads", 1, "--kv-cache-memory", "16MiB")

@@ -8,7 +8,7 @@ import yaml
 
 from baton.settings.sources import load_configuration
 from tests.client import Client, completion, eventually, token_prompt
-from tests.commands import Command
+from tests.forked import Command
 
 MANIFEST = Path(__file__).parents[2] / "deploy/kubernetes.yaml"
 OBJECTS = list(yaml.safe_load_all(MANIFEST.read_text()))

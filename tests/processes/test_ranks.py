@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from tests.client import completion, eventually, token_prompt
-from tests.commands import is_running, serve
+from tests.commands import is_running
+from tests.forked import serve
 
 ALONE = ("--num-prefill", 0, "--threads", 1, "--kv-cache-memory", "16MiB")
 DEADLINES = ("--step-timeout", 3, "--peer-timeout", 3)

@@ -8,7 +8,7 @@ import pytest
 from baton.batch.files import Results, read_requests
 from baton.errors import SetupError
 from tests.client import eventually
-from tests.commands import Command, run
+from tests.forked import Command, run
 
 
 def line(name, url="/v1/completions", **body):

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from tests.client import Client
-from tests.commands import Command
+from tests.forked import Command
 
 TIMEOUT_S = 3
 

@@ -7,35 +7,53 @@ import shutil
 import signal
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from tests.client import completion, token_prompt
-from tests.commands import serve
 from tests.dictation import dictate
+from tests.forked import serve
 from tests.server.test_expert_parallel import formed
+from tests.servers import open_servers
 from tests.tiny import write_checkpoint
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 ONE_WORKER = ["--device", "cpu", "--num-prefill", 0]
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")  # The browser belongs to one loop.
+
 expect.set_options(timeout=60_000)  # The limit only turns a hang into a failure.
 
 
-@pytest.fixture
-async def page():
-    """Any script error, breach of the page's policy or request to another host fails the test."""
-    problems = []
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def window():
+    """Chromium takes seconds to open a window, and little to open a tab."""
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
             executable_path=shutil.which("chromium"),
             args=["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
         )
-        page = await browser.new_page()
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda m: "Security Policy" in m.text and problems.append(m.text))
-        page.on("request", lambda r: "//127.0.0.1:" in r.url or problems.append(r.url))
-        yield page
+        window = await browser.new_context()
+        await window.new_page()  # A window would close with its last tab.
+        yield window
         await browser.close()
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def servers(tiny_model):
+    async with open_servers(tiny_model) as servers:
+        yield servers
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(window):
+    """Any script error, breach of the page's policy or request to another host fails the test."""
+    problems, page = [], await window.new_page()  # Each tab has its own sessionStorage.
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda m: "Security Policy" in m.text and problems.append(m.text))
+    page.on("request", lambda r: "//127.0.0.1:" in r.url or problems.append(r.url))
+    yield page
+    await page.close()
     assert problems == []
 
 

@@ -12,8 +12,10 @@ import pytest
 
 from baton.launch.rank import Rank
 from baton.runner.ranks import group, joining
+from tests import forks
 from tests.client import completion, token_prompt
-from tests.commands import Command, is_running
+from tests.commands import is_running
+from tests.forked import Command
 
 STEP, COPY = "baton.model.decoder.Decoder.run_layers", "baton.runner.pool.KVPool.copy"
 SITECUSTOMIZE = """
@@ -68,6 +70,7 @@ async def test_a_faulty_rank_ends_its_group_and_is_named(
     plant(rank, target, sticks)
     settings = {f"{split}_parallel_size": 2, "kv_offload_memory": "1MiB"}
     deadlines = {"step_timeout": 3, "peer_timeout": 3} if sticks else {}
+    forks.start_template()
     before = set(psutil.Process().children())
     client = await servers.worker("decode", **settings, **deadlines)
     (follower,) = set(psutil.Process().children()) - before

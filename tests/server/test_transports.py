@@ -11,7 +11,7 @@ import pytest
 from baton.core.protocol import outcomes
 from baton.transport.kv import endpoint, nixl, pieces, tcp
 from tests.client import Client, eventually, token_prompt
-from tests.commands import Command
+from tests.forked import Command
 
 SOURCES = {"tcp": tcp._Source, "nixl": nixl._Source}
 
