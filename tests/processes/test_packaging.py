@@ -27,10 +27,12 @@ async def test_an_installed_baton_answers(tiny_model, tmp_path, monkeypatch, com
     shutil.copytree(ROOT / "src", source / "src", ignore=built)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    # Optimizing takes minutes. `make setup` has done that, for all other tests.
+    (quick := tmp_path / "cc").write_text(f'#!/bin/sh\nexec {compiler} "$@" -O0 -g0\n')
+    quick.chmod(0o755)
+    environ = os.environ | {"CC": str(quick) if shutil.which(compiler) else compiler}
     # This makes an sdist, and the wheel from that.
-    check(
-        sys.executable, "-m", "build", "--no-isolation", source, env=os.environ | {"CC": compiler}
-    )
+    check(sys.executable, "-m", "build", "--no-isolation", source, env=environ)
     check(sys.executable, "-m", "venv", "--without-pip", venv)
     (wheel,) = (source / "dist").glob("*.whl")
     pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python")
