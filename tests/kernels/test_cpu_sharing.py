@@ -27,6 +27,7 @@ from baton.kernels.cpu import CpuKernels
 
 kernels = CpuKernels.sharing(SharedCores(2, 2, 1, int(sys.argv[1])))
 matrix, rows = kernels.pack(torch.ones(2048, 512)), torch.ones(4096, 512)
+print(flush=True)
 while True:
     kernels.linear(rows, matrix)
 """
@@ -123,8 +124,10 @@ def test_a_worker_has_all_cores_alone_and_fewer_in_company_with_the_same_bits(
 @pytest.mark.parametrize("signum", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "dead"])
 def test_a_worker_that_is_lost_in_mid_step_keeps_no_core(board, signum):
     kernels, matrix = join(board, 0)
-    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR, str(board)], pass_fds=[board]) as other:
+    command = [sys.executable, "-c", NEIGHBOUR, str(board)]
+    with subprocess.Popen(command, pass_fds=[board], stdout=subprocess.PIPE) as other:
         try:
+            other.stdout.readline()
             while run(kernels, matrix)[1] > 0.9:
                 assert other.poll() is None
             other.send_signal(signum)

@@ -79,10 +79,11 @@ def test_published_names_and_transformers_own_give_the_same_model(tmp_path, fami
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_missing_tensor_and_an_extra_one_are_refused(tmp_path, family):
     tensors = read_tensors(write_checkpoint(tmp_path, family))
-    for name in one_of_each_kind(tensors):
+    for index, name in enumerate(one_of_each_kind(tensors)):
         write_tensors(tmp_path, {other: t for other, t in tensors.items() if other != name})
         with pytest.raises(SetupError, match="has no tensor"):
-            load_decoder(tmp_path)
+            # The weight cache reads every tensor before it misses one, so only the first uses it.
+            load_decoder(tmp_path, **{"weight_cache_size": 0} if index else {})
     for extra in (f"{name}_scale" for name in one_of_each_kind(tensors)[-2:]):
         write_tensors(tmp_path, tensors | {extra: torch.ones(1)})
         with pytest.raises(SetupError, match=f"tensor {extra} is not supported"):
