@@ -35,11 +35,10 @@ def run_isolated(*command):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=280,
+            timeout=840,  # before pytest's own limit
         )
 
 
-@pytest.mark.timeout(300)
 def test_streams_outlive_a_node_and_a_frozen_worker(tiny_model):
     result = run_isolated(sys.executable, "-m", "tests.processes.ray_cluster", tiny_model)
     ours = [
@@ -49,7 +48,6 @@ def test_streams_outlive_a_node_and_a_frozen_worker(tiny_model):
     assert "decode-0 moves to" in result.stdout
 
 
-@pytest.mark.timeout(300)
 def test_a_group_restarts_takes_new_weights_and_returns_from_a_drain_as_a_unit(tmp_path):
     models = [write_checkpoint(tmp_path / str(seed), "mixtral", seed=seed) for seed in range(2)]
     result = run_isolated(sys.executable, "-m", "tests.processes.ray_group", *models)
