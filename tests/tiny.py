@@ -118,7 +118,13 @@ FAMILIES = {
     "ministral3": ("ministral3", MINISTRAL_3),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "phi3": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 30}),
-    # With a tied head, this random model would only repeat its last token.
+    # With a tied head, these random models would only repeat their last token.
+    "gemma2": (
+        "gemma2",
+        {name: value for name, value in GEMMA.items() if name != "rope_parameters"}
+        | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 6.0}
+        | {"tie_word_embeddings": False},
+    ),
     "gemma3_text": ("gemma3_text", GEMMA | {"tie_word_embeddings": False}),
     "gemma3": ("gemma3", {"text_model": "gemma3_text", "mm_tokens_per_image": 4}),
     "mistral3": ("mistral3", {"text_model": "ministral3", "tie_word_embeddings": False}),

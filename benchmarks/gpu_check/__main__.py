@@ -1,13 +1,14 @@
 """Check the CUDA back end on this machine's GPU, and time it. It needs no network."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
 import time
 
 # Speed comes first: kernels that another part has compiled would hide a gap in the warm-up.
-PARTS = ("speed", "kernels", "steps", "handoff")
+PARTS = ("speed", "kernels", "steps", "models", "handoff", "serving")
 
 
 def main() -> int:
@@ -40,7 +41,11 @@ def main() -> int:
     for part in PARTS:
         if part in (options.only or PARTS):
             print(f"\n## {part.capitalize()}", flush=True)
+            part_began = time.monotonic()
             importlib.import_module(f"benchmarks.gpu_check.{part}").run(device, report)
+            gc.collect()  # The next part needs the card's memory.
+            torch.cuda.empty_cache()
+            print(f"This part took {time.monotonic() - part_began:.0f} s.", flush=True)
     elapsed = time.monotonic() - began
     print(f"\n{report.num_passed} checks passed, {report.num_failed} failed, in {elapsed:.0f} s.")
     return int(report.num_failed > 0)

@@ -3,18 +3,13 @@
 import json
 import random
 import re
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
 import transformers
@@ -24,11 +19,10 @@ from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings
 from benchmarks.gpu_check.report import Report
+from benchmarks.gpu_check.server import call, serve
 from tests.tiny import VOCAB_SIZE, write_checkpoint
 
-_TIMEOUT_S = 180
 _TOLERANCE = 1e-3  # Of log-probabilities, in float32 on both sides.
-_CLIENT = build_opener(ProxyHandler({}))  # No proxy leads to this machine's loopback.
 _PATTERN = "[0-9]{2,60}"
 _STEERED = {"structured_outputs": {"regex": _PATTERN}, "frequency_penalty": 1, "ignore_eos": False}
 _TAKE_HALF_THE_CARD = """
@@ -52,12 +46,12 @@ def run(device: torch.device, report: Report) -> None:
 
 def _check_server(model: Path, device: torch.device) -> str:
     on_gpu = device.type == "cuda"
-    lengths, max_tokens = ([*range(70, 1900, 79)], 48) if on_gpu else ([70], 2)
+    lengths, max_tokens = ([*range(70, 1900, 79)], 48) if on_gpu else ([17], 2)
     prompts = [random.Random(n).choices(range(VOCAB_SIZE), k=n) for n in lengths]
-    with _serve(model, device) as url, ThreadPoolExecutor(8) as clients:
+    with serve(model, _flags(device)) as url, ThreadPoolExecutor(8) as clients:
         # Several at once, so that copies run beside other requests' steps.
         choices = list(clients.map(partial(_complete, url, max_tokens), prompts))
-        workers = _call(f"{url}/state")["workers"]
+        workers = call(f"{url}/state")["workers"]
         steered = _complete(url, max_tokens, prompts[0], **_STEERED)
         echoed = _complete(url, 1, prompts[-1], echo=True) if on_gpu else None
 
@@ -107,43 +101,13 @@ def _block_size(role: str) -> int:
     return {"prefill": 24, "decode": 16}[role]
 
 
-@contextmanager
-def _serve(model: Path, device: torch.device) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    flags = f"--port {port} --device {device} --kernels cuda"
-    flags += " --dtype float32 --kv-cache-dtype float32"
+def _flags(device: torch.device) -> str:
+    flags = f"--device {device} --kernels cuda --dtype float32 --kv-cache-dtype float32"
     flags += "".join(f" --set {r}.block_size={_block_size(r)}" for r in ("prefill", "decode"))
-    if device.type == "cpu":
-        flags += " --kv-cache-memory 6MiB"
-    command = [sys.executable, "-m", "baton", "serve", str(model), *flags.split()]
-    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _TIMEOUT_S
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
-        try:
-            while not _is_healthy(url):
-                assert server.poll() is None, "the server ended at start"
-                assert time.monotonic() < deadline, "the server did not become healthy"
-                time.sleep(0.2)
-            yield url
-        finally:
-            server.terminate()
-
-
-def _is_healthy(url: str) -> bool:
-    try:
-        _CLIENT.open(f"{url}/health", timeout=5).close()
-    except OSError:
-        return False
-    return True
+    return flags + " --kv-cache-memory 6MiB --min-remote-tokens 8" * (device.type == "cpu")
 
 
 def _complete(url: str, max_tokens: int, prompt: list[int], **changes: Any) -> Any:
     options = {"temperature": 0, "logprobs": 1, "ignore_eos": True, "return_token_ids": True}
     body = {"prompt": prompt, "max_tokens": max_tokens} | options | changes
-    return _call(f"{url}/v1/completions", json.dumps(body).encode())["choices"][0]
-
-
-def _call(url: str, body: bytes | None = None) -> Any:
-    request = Request(url, body, {"Content-Type": "application/json"})
-    with _CLIENT.open(request, timeout=_TIMEOUT_S) as response:
-        return json.load(response)
+    return call(f"{url}/v1/completions", json.dumps(body).encode())["choices"][0]

@@ -18,10 +18,13 @@ from baton.settings import Settings
 from benchmarks.gpu_check import traffic
 from benchmarks.gpu_check.baseline import Baseline
 from benchmarks.gpu_check.ceilings import DATA_SHEETS, Ceilings, measure_ceilings, median_seconds
+from benchmarks.gpu_check.random_weights import RandomWeights
 from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.workload import (
     LLAMA_8B,
+    QWEN3_30B,
     TINY,
+    TINY_EXPERTS,
     Timings,
     Workload,
     decode_bytes,
@@ -73,11 +76,52 @@ def run(device: torch.device, report: Report) -> None:
     report.check("log-probabilities are transformers'", _check_logprobs, runner, text, expected)
     if on_gpu:
         report.check("no step compiles", traffic.check_no_compiles, runner, 60, compiled)
-        report.check("one wait for the device", traffic.check_one_wait, runner, 30)
+        report.check(
+            "no step waits for the device as it begins", traffic.check_no_waits, runner, 30
+        )
         report.check("memory stays within the share", _check_memory, settings, device)
     del runner
     gc.collect()
     torch.cuda.empty_cache()
+    _time_experts(QWEN3_30B if on_gpu else TINY_EXPERTS, settings, device, ceilings)
+
+
+def _time_experts(
+    work: Workload, settings: Settings, device: torch.device, ceilings: Ceilings
+) -> None:
+    """Each step begins before the last one's tokens are read, as it does in a worker."""
+    spec, (context,) = work.model_spec(), work.contexts
+    runner = start_runner(settings, spec, RandomWeights(work, device), device)
+    count = runner.limits.blocks_for(context + 3 + work.num_decodes)
+    print(f"\n| Experts: decode after {context:,} tokens, batch | Step, ms | Tokens/s |")
+    print("|---|---|---|")
+    seconds = {}
+    for size in work.batch_sizes:
+        prompts = work.prompts(size, context).tolist()
+        tables = [tuple(range(seat * count, (seat + 1) * count)) for seat in range(size)]
+        for seat, prompt in enumerate(prompts):
+            runner.run(step_of([begin_at(seat, tables[seat], prompt)]))
+        firsts = [begin_at(i, tables[i], prompts[i], context - 1, _GREEDY) for i in range(size)]
+        seconds[size] = _time_ahead(runner, step_of(firsts), work)
+        print(f"| {size} | {seconds[size] * 1e3:.2f} | {size / seconds[size]:,.0f} |")
+    share = decode_bytes(spec, context) / seconds[1] / ceilings.bytes_per_s
+    print(
+        f"\nBatch 1 reads its active weights and KV at {share:.1%} of the bandwidth. Target: 60%."
+    )
+
+
+def _time_ahead(runner: Runner, step: Step, work: Workload) -> float:
+    pending = runner.begin(step)
+
+    def decode() -> None:
+        nonlocal step, pending
+        step = next_step(step)
+        pending, last = runner.begin(step), pending
+        last.finish()
+
+    seconds = median_seconds(decode, work.num_decodes)
+    pending.finish()
+    return seconds
 
 
 def _time(runner: Runner, work: Workload) -> Timings:

@@ -98,7 +98,9 @@ class Twins:
                     begin_at(seat, blocks, tokens, start, sampling, is_scored=is_scored)
                 )
                 starts[seat] += num_rows
-            with mock.patch.object(kernels, "plan", wraps=kernels.plan) as plan_without_graph:
+            with mock.patch.object(
+                kernels, "plan_pass", wraps=kernels.plan_pass
+            ) as plan_without_graph:
                 errors.append(self._compare(step_of(sequences)))
         assert plan_without_graph.called != in_graphs, "the last step took the other path"
         return f"within {max(errors):.0e}"

@@ -10,10 +10,11 @@ import triton  # type: ignore[import-untyped]  # It has no type information.
 from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
 
-from baton.core.protocol.step import Sampling, Step
+from baton.core.protocol.step import Blocks, Result, Sampling, Step
 from baton.runner.grammars import compile_grammar
+from baton.runner.paged import PendingStep
 from baton.runner.runner import Runner
-from tests.steps import begin_at, step_of
+from tests.steps import begin_at, next_step, step_of
 from tests.tiny import EOS, build_tokenizer
 
 DIGITS = LLMatcher.grammar_from_regex("[0-9]+x")
@@ -50,7 +51,8 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
     The sequences share their blocks, so the tokens that come out mean nothing.
     """
     limits, rng = runner.limits, random.Random(0)
-    blocks = tuple(range(limits.max_blocks_per_seat))
+    table = tuple(range(limits.max_blocks_per_seat))
+    blocks = Blocks((table,) * len(limits.windows), tuple(range(limits.state_blocks)))
     allow_grammars(runner)
 
     def size(most: int) -> int:
@@ -76,7 +78,7 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
             text = [5] * (start + num_tokens) if num_drafts else [5] * start + tokens
             sequence = begin_at(
                 seat,
-                blocks,
+                table,
                 text,
                 start,
                 sampling,
@@ -84,7 +86,9 @@ def random_steps(runner: Runner, count: int) -> Iterator[Step]:
                 num_drafts=num_drafts,
                 is_scored=is_scored,
             )
-            sequences.append(sequence)
+            new, own = sequence
+            adapter_slot = rng.choice([None, 0, 1]) if index % 4 == 3 else None
+            sequences.append((replace(new, adapter_slot=adapter_slot), replace(own, blocks=blocks)))
         yield replace(step_of(sequences), id=index)
 
 
@@ -106,18 +110,25 @@ def check_no_compiles(runner: Runner, count: int, compiled_at_start: list[str]) 
     return f"{len(compiled_at_start)} kernels at start, none in {count} steps"
 
 
-def check_one_wait(runner: Runner, count: int) -> str:
-    """Torch reports each call that waits for the device. A step has one, after its last launch."""
+def check_no_waits(runner: Runner, count: int) -> str:
+    """Torch reports each call that waits for the device. Beginning a step must make none."""
     with warnings.catch_warnings(action="ignore"):  # It announces itself as a prototype.
         torch.cuda.set_sync_debug_mode("warn")
+
+    def begin(step: Step) -> PendingStep[list[Result]]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            pending = runner.begin(step)
+        waits = [f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)]
+        assert not waits, f"step {step.id} waited at {waits}"
+        return pending
+
     try:
         for step in random_steps(runner, count):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                runner.run(step)
-            waits = [f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)]
-            assert len(waits) == 1, f"step {step.id} waited at {waits}"
-            assert torch.cuda.current_stream().query(), f"step {step.id} returned before its end"
+            begin(step).finish()
+        first = step_of([begin_at(0, (0,), [5, 6], 0, Sampling())])
+        for pending in [begin(first), begin(next_step(first))]:  # The second runs ahead.
+            pending.finish()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return f"in each of {count} steps"
+    return f"in none of {count} steps"

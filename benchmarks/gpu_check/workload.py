@@ -11,6 +11,7 @@ from torch import Tensor
 
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
+from baton.model.part_specs import ExpertsSpec
 from baton.model.spec import ModelSpec
 
 
@@ -79,6 +80,32 @@ _TINY_SHAPE = {
 }
 TINY = Workload(LLAMA_8B.config | _TINY_SHAPE, (8,), (1, 2), (4,), num_prefills=1, num_decodes=1)
 
+QWEN3_30B = Workload(
+    config={
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+    },
+    prompt_lengths=(),
+    batch_sizes=(1, 32),
+    contexts=(256,),
+    num_prefills=0,
+    num_decodes=100,
+)
+_FEW_EXPERTS = {"moe_intermediate_size": 16, "num_experts": 3, "num_experts_per_tok": 2}
+TINY_EXPERTS = Workload(
+    QWEN3_30B.config | _TINY_SHAPE | _FEW_EXPERTS | {"head_dim": 16}, (), (1,), (2,), 0, 1
+)
+
 
 def prefill_flops(spec: ModelSpec, num_tokens: int) -> int:
     """The matrix products, with the causal half of attention and the logits of one token."""
@@ -94,4 +121,7 @@ def decode_bytes(spec: ModelSpec, num_cached_tokens: int) -> int:
 
 
 def _layer_parameters(spec: ModelSpec) -> int:
-    return sum(outputs * inputs for outputs, inputs in spec.adaptable_shapes().values())
+    """Of a mixture of experts, only the router and the experts that one token uses count."""
+    parts = (part for layer in spec.layers for part in layer.parts if isinstance(part, ExpertsSpec))
+    active = sum(p.hidden_size * (p.num_experts + 3 * p.width * p.routing.top_k) for p in parts)
+    return active + sum(outputs * inputs for outputs, inputs in spec.adaptable_shapes().values())

@@ -30,7 +30,7 @@ def random_entries(kernels, dtype, width, ratio):
     tables = np.random.default_rng(0).permutation(60).astype(np.int32).reshape(1, 3, 20)
     tokens = np.zeros(ROW_STARTS[-1], np.int32)
     batch = Batch(tokens, np.int32(ROW_STARTS), np.int32(LENGTHS), tables, tokens[:0])
-    entries = Entries(*kernels.plan_all(batch, pool.caches), 1, width, ratio)
+    entries = Entries(*kernels.plan_pass(batch, pool.caches).plans, 1, width, ratio)
     for table, length in zip(tables[0], LENGTHS, strict=True):
         blocks, places = np.divmod(np.arange(length // ratio), 16 // ratio)
         entries.pages[table[blocks], places] = torch.randn(len(blocks), width).to(entries.pages)

@@ -38,12 +38,10 @@ def plan_pass(decoder):
         logit_rows=np.int32(range(count)),
         state_sources=np.int32([blocks.state]),
         state_targets=np.int32([blocks.state])[:0],
+        are_long=np.int32([1] * (count > (decoder.spec.short_context or count))),
     )
-    return Forward(
-        kernels.plan_all(batch, pool.caches),
-        kernels.plan_state(batch, pool.memory) if blocks.state else None,
-        long_rows=torch.arange(count) if count > (decoder.spec.short_context or count) else None,
-    )
+    plan = kernels.plan_pass(batch, pool.caches, pool.memory if blocks.state else None)
+    return Forward(**vars(plan))
 
 
 def baton_logprobs(folder, **settings):

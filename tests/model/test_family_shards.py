@@ -60,7 +60,7 @@ def run_stage(decoders, x, adapter_rows):
 
     def run_shard(decoder):
         own_sum = partial(sum_shards, decoder.shard.tensor_index)
-        forward = replace(plan_pass(decoder), sum_shards=own_sum, adapter_rows=adapter_rows)
+        forward = replace(plan_pass(decoder), sum_shards=own_sum, adapters=adapter_rows)
         return decoder.run_layers(x.clone(), forward)
 
     with ThreadPoolExecutor(len(decoders)) as threads:
@@ -69,12 +69,12 @@ def run_stage(decoders, x, adapter_rows):
     return first
 
 
-def run_ranks(ranks, adapter_rows=()):
+def run_ranks(ranks, adapter_rows=None):
     head, forward = ranks[0], plan_pass(ranks[0])
     x = head.embed(forward).clone()
     for stage in range(head.shard.num_stages):
         x = run_stage([rank for rank in ranks if rank.shard.stage == stage], x, adapter_rows)
-    return head.logits(x, forward).log_softmax(dim=-1)
+    return head.logits(x, forward.rows.logit_rows).log_softmax(dim=-1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

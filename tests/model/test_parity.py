@@ -17,10 +17,9 @@ TOLERANCE = 1e-3
 BACK_ENDS = ["reference", "cpu"]
 
 
-def generate(model, kernels, prompt, num_tokens, chunk):
-    settings = Settings(
-        model=str(model), device="cpu", kernels=kernels, kv_cache_dtype="float32", num_kv_blocks=32
-    )
+def generate(model, kernels, prompt, num_tokens, chunk, **others):
+    values = {"device": "cpu", "kv_cache_dtype": "float32", "num_kv_blocks": 32} | others
+    settings = Settings(model=str(model), kernels=kernels, **values)
     runner, _ = load_runner(settings, Checkpoint.find(str(model)))
     blocks = scatter_blocks(runner.cache_spec, len(prompt) + num_tokens, runner.limits.block_size)
     new = NewSeat(

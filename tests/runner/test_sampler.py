@@ -23,8 +23,12 @@ def logits():
     return 3 * torch.randn(len(ROWS), 5003, generator=torch.Generator().manual_seed(0))
 
 
+def sample_now(logits, rows):
+    return sample(KERNELS, logits, rows).read()
+
+
 def test_each_row_gets_the_log_probabilities_that_it_asked_for(logits):
-    tokens = sample(KERNELS, logits, ROWS)
+    tokens = sample_now(logits, ROWS)
     for token, (sampling, _), row in zip(tokens, ROWS, logits.double().log_softmax(1), strict=True):
         if sampling.logprobs is None:
             assert token == Token(token.id)
@@ -37,22 +41,22 @@ def test_each_row_gets_the_log_probabilities_that_it_asked_for(logits):
 
 def test_a_row_comes_out_bit_for_bit_the_same_alone_and_in_company_even_with_ties(logits):
     logits = logits.round().clamp(max=4)
-    alone = [sample(KERNELS, logits[i : i + 1], [row])[0] for i, row in enumerate(ROWS)]
-    assert sample(KERNELS, logits, ROWS) == alone
+    alone = [sample_now(logits[i : i + 1], [row])[0] for i, row in enumerate(ROWS)]
+    assert sample_now(logits, ROWS) == alone
 
 
 def test_a_row_of_nan_yields_no_token_and_spares_the_others(logits):
-    expected = sample(KERNELS, logits, ROWS)
+    expected = sample_now(logits, ROWS)
     logits[0, 5] = torch.nan
-    assert sample(KERNELS, logits, ROWS) == [Token(NO_TOKEN), *expected[1:]]
+    assert sample_now(logits, ROWS) == [Token(NO_TOKEN), *expected[1:]]
 
 
 def test_more_alternatives_than_tokens_yields_them_all():
-    (token,) = sample(KERNELS, torch.tensor([[0.0, 2.0, 1.0]]), [(Sampling(logprobs=20), 0)])
+    (token,) = sample_now(torch.tensor([[0.0, 2.0, 1.0]]), [(Sampling(logprobs=20), 0)])
     assert [id_ for id_, _ in token.top_logprobs] == [1, 2, 0]
 
 
 def test_all_results_come_from_the_device_together(logits):
-    with mock.patch.object(KERNELS, "download", side_effect=lambda tensors: tensors) as download:
-        sample(KERNELS, logits, ROWS)
+    with mock.patch.object(KERNELS, "download", wraps=KERNELS.download) as download:
+        sample_now(logits, ROWS)
     download.assert_called_once()

@@ -125,7 +125,7 @@ async def test_another_protocol_version_is_named(listener, monkeypatch):
     shaking = asyncio.create_task(handshake.shake_hands(frames, HELLO, "secret", dialed=True))
     await asyncio.sleep(0)  # Our challenge has left, and the listener has not yet read it.
     monkeypatch.undo()
-    with pytest.raises(LinkError, match="protocol version is 99 here and 6 there"):
+    with pytest.raises(LinkError, match="protocol version is 99 here and 7 there"):
         await shaking
     transport.abort()
 

@@ -14,7 +14,8 @@ Runs = list[tuple[int, int]]
 class CopyStream:
     """On a GPU, copies pass through pinned memory on a stream of their own, one at a time.
 
-    That stream need not wait for the steps' stream, since a step has ended when it returns.
+    That stream need not wait for the steps' stream: the engine copies only blocks whose steps have
+    been reported as done, and a step is done once the device has run it.
     """
 
     def __init__(self, device: torch.device) -> None:

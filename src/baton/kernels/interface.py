@@ -16,7 +16,18 @@ from torch import Tensor
 
 from baton.cache_spec import CacheGroup
 from baton.kernels.options import Activation, Routing
-from baton.kernels.steps import Batch, Cache, Entries, EntryPlan, Plan, StatePlan, StepShape
+from baton.kernels.steps import (
+    Batch,
+    Cache,
+    Entries,
+    EntryPlan,
+    Graph,
+    Outputs,
+    PassPlan,
+    Plan,
+    StatePlan,
+    StepShape,
+)
 from baton.kernels.weight import Weight
 
 Matrix = TypeVar("Matrix")
@@ -52,6 +63,7 @@ class Heads:
     k_norm: Norm | None = None
     sinks: Tensor | None = None  # float32; for each head, one more score whose value is zero
     writes: bool = True  # Otherwise it only reads the KV that an earlier layer has written.
+    soft_cap: float | None = None  # The scaled scores become cap * tanh(scores / cap).
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,12 +116,43 @@ class SamplingParams:
     keys: NDArray[np.uint32]  # [rows, 2]; the random numbers depend on nothing else
 
 
+class AdapterSlots:
+    """The LoRA adapters of one matrix. Each adds b(a(x)) to the product, for its own rows."""
+
+    def __init__(self, kernels: "Backend") -> None:
+        self._kernels = kernels
+        self._factors: dict[int, tuple[Any, Any]] = {}  # by slot
+
+    def clear(self, slot: int) -> None:
+        self._factors.pop(slot, None)
+
+    def put(self, slot: int, a: Tensor, b: Tensor) -> None:
+        """Fill an empty slot. Passes that do not use the slot may run meanwhile."""
+        self._factors[slot] = self._kernels.pack(a), self._kernels.pack(b)
+
+    def linear(self, x: Tensor, matrix: Any, activation: Activation | None, plan: Any) -> Tensor:
+        """`Kernels.linear` with the adapters. `plan` is a `PassPlan.adapters`."""
+        linear, updates = self._kernels.linear, []
+        for slot, rows in plan:
+            if factors := self._factors.get(slot):
+                inner = linear(x[rows], factors[0]).clone()  # The next call may reuse its buffer.
+                updates.append((rows, linear(inner, factors[1]).clone()))
+        if not updates:
+            return linear(x, matrix, activation)
+        y = linear(x, matrix)
+        for rows, update in updates:
+            y[rows] += update
+        return self._kernels.apply(y, activation)
+
+
 class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     name: str  # /state shows this name.
     device: torch.device
     dtype: torch.dtype  # of activations
     can_map_weights = False  # from the machine's weight cache
     packs_codes = False  # Otherwise each code of a quantized weight takes a whole byte.
+    is_deterministic = False  # Then a row's bits never depend on the other rows of its step.
+    is_asynchronous = False  # Then a method returns before the device has done its work.
     num_sharing = 1  # the workers that lend each other cores, this one included
 
     def claim_cores(self, weight: float) -> None:
@@ -141,6 +184,9 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     def pack_experts(self, experts: Sequence[tuple[Matrix, Matrix]]) -> ExpertSet:
         """Take over the gated matrix and the down matrix of each expert."""
 
+    def new_adapter_slots(self) -> AdapterSlots:
+        return AdapterSlots(self)
+
     def new_memory(self, num_blocks: int, block_bytes: int) -> Tensor:
         """The bytes of a pool, as [block, byte]."""
         return torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=self.device)
@@ -154,17 +200,19 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
             planes[plane.name] = typed.unflatten(2, (block_size, *plane.shape))
         return Cache(planes, group.table or 0)
 
-    def bind(
+    def record(
         self,
-        forward: Callable[[Sequence[OwnPlan]], Tensor],
-        caches: list[Cache],
+        compute: Callable[[PassPlan], Outputs],
+        caches: Sequence[Cache],
+        state_memory: Tensor | None,
         largest: StepShape,
-    ) -> Callable[[Batch], Tensor]:
-        """A function that plans a batch and runs `forward` on it, perhaps as a CUDA graph.
+    ) -> Callable[[Batch], Graph | None]:
+        """Record `compute` as graphs, if the back end has those.
 
-        The caller must wait for each step, with `download`, before it starts the next.
+        The result loads a batch into the graph that fits it, if one does. All tensor shards of a
+        stage choose graphs of the same size, so `compute` may call collectives.
         """
-        return lambda batch: forward([self.plan(batch, cache) for cache in caches])
+        return lambda batch: None
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """`array` on the device, without waiting for the device."""
@@ -173,29 +221,52 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
             return tensor
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
-    def download(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Wait for all that this thread has launched, and return `tensors` in host memory."""
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Start to copy `tensors` to the host.
+
+        The result waits for that and for all earlier work, but not for what is launched later. Any
+        thread may call it.
+        """
         if self.device.type == "cpu":
-            return tensors
+            return lambda: tensors
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        torch.cuda.current_stream(self.device).synchronize()
-        return copies
+        copied = torch.cuda.Event(blocking=True)  # Sleep, rather than spin beside the step thread.
+        copied.record(torch.cuda.current_stream(self.device))
+
+        def wait() -> list[Tensor]:
+            torch.cuda.set_device(self.device)  # A new thread would open a context on GPU 0.
+            copied.synchronize()
+            return copies
+
+        return wait
 
     @abstractmethod
     def plan(self, batch: Batch, cache: Cache) -> OwnPlan: ...
 
-    def plan_all(self, batch: Batch, caches: Sequence[Cache]) -> list[Plan]:
-        return [
-            EntryPlan.of(batch, cache, self.upload)
-            if cache.has_entries
-            else self.plan(batch, cache)
-            for cache in caches
-        ]
+    def plan_pass(
+        self, batch: Batch, caches: Sequence[Cache], state_memory: Tensor | None = None
+    ) -> PassPlan:
+        """`state_memory` is the pool, if the pass runs recurrent layers."""
+        upload, adapters = self.upload, None
+        if len(batch.adapters):
+            of_rows, used = batch.for_each_row(batch.adapters), set(batch.adapters.tolist()) - {0}
+            adapters = [(own - 1, upload(np.flatnonzero(of_rows == own))) for own in used]
+        return PassPlan(
+            [
+                EntryPlan.of(batch, cache, upload) if cache.has_entries else self.plan(batch, cache)
+                for cache in caches
+            ],
+            None if state_memory is None else self.plan_state(batch, state_memory),
+            adapters,
+            upload(batch.for_each_row(batch.are_long)) if len(batch.are_long) else None,
+        )
 
     def plan_state(self, batch: Batch, memory: Tensor) -> StatePlan:
-        tokens, positions, logit_rows = batch.tokens, batch.positions(), batch.logit_rows
-        upload = self.upload
-        return StatePlan(upload(tokens), upload(positions), upload(logit_rows), batch, memory)
+        rows = batch.tokens, batch.positions(), batch.logit_rows
+        sequences = batch.row_starts, batch.lengths, batch.state_sources, batch.save_starts()
+        tokens, positions, logit_rows = map(self.upload, rows)
+        moves = map(self.upload, (*sequences, batch.state_rows, batch.state_targets))
+        return StatePlan(tokens, positions, logit_rows, memory, *moves)
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
@@ -224,13 +295,15 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Combine the two halves of each row, as `linear` does with an activation."""
 
-    def apply(self, y: Tensor, activation: Activation) -> Tensor:
+    def apply(self, y: Tensor, activation: Activation | None) -> Tensor:
         """The activation of what `linear` has given without one."""
+        if activation is None:
+            return y
         return self.activate(y if activation.is_gated else y.repeat(1, 2), activation)
 
-    @abstractmethod
     def sigmoid(self, x: Tensor) -> Tensor:
         """In a new tensor. `x` need not be contiguous."""
+        return x.sigmoid()
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from baton.kernels.interface import Convolution, Recurrence
 from baton.kernels.steps import StatePlan
 
-_LENGTH_EPS = 1e-6
+LENGTH_EPS = 1e-6
 
 _Step = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 """Takes a state through a row, and gives the new state and the row's output."""
@@ -40,7 +40,7 @@ def scan(qkv: Tensor, x: Tensor, recurrence: Recurrence, plan: StatePlan) -> Ten
     steps = functional.softplus(a + recurrence.step_bias).clamp(*recurrence.step_limits)
     decays, strengths = torch.exp(-recurrence.rate * steps), b.sigmoid() if norm else steps
     if norm:
-        q, k = (t * (t.square().sum(dim=2, keepdim=True) + _LENGTH_EPS).rsqrt() for t in (q, k))
+        q, k = (t * (t.square().sum(dim=2, keepdim=True) + LENGTH_EPS).rsqrt() for t in (q, k))
         q = q / math.sqrt(key_dim)
 
     def step(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
@@ -59,24 +59,24 @@ def scan(qkv: Tensor, x: Tensor, recurrence: Recurrence, plan: StatePlan) -> Ten
 
 def _run(plan: StatePlan, offset: int, shape: tuple[int, ...], step: _Step) -> Tensor:
     """Take each sequence's state through its rows, and stack the rows' outputs."""
-    batch, memory, outputs = plan.batch, plan.memory, []
+    memory, outputs = plan.memory, []
     block_bytes, end = memory.shape[1], offset + 4 * math.prod(shape)
 
     def find_parts(blocks: Iterable[int]) -> list[Tensor]:
-        starts = enumerate(map(int, blocks))
         return [
             memory[block, max(0, offset - i * block_bytes) : end - i * block_bytes]
-            for i, block in starts
+            for i, block in enumerate(blocks)
             if offset // block_bytes <= i <= (end - 1) // block_bytes
         ]
 
     targets = defaultdict(list)
-    for row, blocks in zip(batch.state_rows.tolist(), batch.state_targets, strict=True):
+    for row, blocks in zip(plan.state_rows.tolist(), plan.state_targets.tolist(), strict=True):
         targets[row].append(find_parts(blocks))
-    for i, (first, last) in enumerate(pairwise(batch.row_starts.tolist())):
+    for i, (first, last) in enumerate(pairwise(plan.row_starts.tolist())):
         state = torch.zeros(shape, device=memory.device)
-        if batch.lengths[i] > last - first:
-            state = torch.cat(find_parts(batch.state_sources[i])).view(torch.float32).view(shape)
+        if plan.lengths[i] > last - first:
+            saved = find_parts(plan.state_sources[i].tolist())
+            state = torch.cat(saved).view(torch.float32).view(shape)
         for row in range(first, last):
             state, output = step(state, row)
             outputs.append(output)

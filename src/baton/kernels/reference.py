@@ -13,7 +13,6 @@ from baton.kernels.interface import (
     Heads,
     Kernels,
     Norm,
-    OwnPlan,
     Recurrence,
     SamplingParams,
 )
@@ -40,8 +39,23 @@ class TorchMatrix:
 TorchExperts = Sequence[tuple[TorchMatrix, TorchMatrix]]
 
 
-class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
-    """All but attention and sampling. The cuda back end keeps those that it has no kernel for."""
+@dataclass(frozen=True)
+class _Context:
+    """Where one sequence's rows are in the step, and its positions in the cache."""
+
+    rows: slice
+    start: int  # the position of its first row
+    blocks: Tensor  # the block of each position so far
+    offsets: Tensor  # and its place in that block
+
+
+@dataclass(frozen=True)
+class ReferencePlan(Plan):
+    contexts: list[_Context]
+
+
+class ReferenceKernels(Kernels[TorchMatrix, TorchExperts, ReferencePlan]):
+    name = "reference"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -70,7 +84,7 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
         self, x: Tensor, matrix: TorchMatrix, activation: Activation | None = None
     ) -> Tensor:
         y = functional.linear(x, matrix.weight.dequantize(self.dtype), matrix.bias)
-        return y if activation is None else self.apply(y, activation)
+        return self.apply(y, activation)
 
     def linear_by_head(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         weights = matrix.weight.codes.unflatten(0, (x.shape[1], -1))
@@ -84,9 +98,6 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         opening = torch.sigmoid(gate * (activation.alpha + activation.beta * gate * gate))
         return (gate * opening * (up + activation.offset)).to(gate_up.dtype)
-
-    def sigmoid(self, x: Tensor) -> Tensor:
-        return x.sigmoid()
 
     def convolve(self, x: Tensor, convolution: Convolution, plan: StatePlan) -> Tensor:
         return recurrent.convolve(x, convolution, plan)
@@ -132,25 +143,6 @@ class TorchKernels(Kernels[TorchMatrix, TorchExperts, OwnPlan]):
             y = self.linear(self.linear(x[rows], gate_up, activation), down)
             total.index_add_(0, rows, weights[rows, ranks, None] * y)
         return total.to(x.dtype)
-
-
-@dataclass(frozen=True)
-class _Context:
-    """Where one sequence's rows are in the step, and its positions in the cache."""
-
-    rows: slice
-    start: int  # the position of its first row
-    blocks: Tensor  # the block of each position so far
-    offsets: Tensor  # and its place in that block
-
-
-@dataclass(frozen=True)
-class ReferencePlan(Plan):
-    contexts: list[_Context]
-
-
-class ReferenceKernels(TorchKernels[ReferencePlan]):
-    name = "reference"
 
     def plan(self, batch: Batch, cache: Cache) -> ReferencePlan:
         block_size = cache.keys.shape[2]
@@ -266,16 +258,19 @@ class _Plane:
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:
     """The three are [token, head, element], and `visible` is [query, key]."""
     q, k, v = (x.to(q.dtype).transpose(0, 1)[None] for x in (q, k, v))
-    mask = visible
-    if heads.sinks is not None:  # A sink is a key and a value of zeros, with a bias on its score.
-        k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
-        of_keys = torch.where(visible, 0.0, -torch.inf).expand(heads.num_heads, -1, -1)
-        of_sinks = heads.sinks[:, None, None].expand(-1, len(visible), 1)
-        mask = torch.cat([of_keys, of_sinks], dim=2).to(q.dtype)
-    mixed = functional.scaled_dot_product_attention(
-        q, k, v, mask, scale=heads.scale, enable_gqa=True
-    )
-    return mixed[0].transpose(0, 1)
+    if heads.sinks is None and heads.soft_cap is None:
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, visible, scale=heads.scale, enable_gqa=True
+        )
+        return mixed[0].transpose(0, 1)
+    k, v = (x[0].repeat_interleave(heads.num_heads // heads.num_kv_heads, 0) for x in (k, v))
+    scores = (q[0] @ k.mT).float() * heads.scale
+    if heads.soft_cap:
+        scores = heads.soft_cap * torch.tanh(scores / heads.soft_cap)
+    scores = scores.where(visible, -torch.inf)
+    if heads.sinks is not None:
+        scores = torch.cat([scores, heads.sinks[:, None, None].expand(-1, len(visible), 1)], dim=2)
+    return (scores.softmax(dim=2)[..., : v.shape[1]].to(v.dtype) @ v).transpose(0, 1)
 
 
 def _best_first(merits: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ def select_kernels(
     weight_dtype: torch.dtype,
     num_threads: int,
     cores: SharedCores | None = None,
+    deterministic: bool = False,
 ) -> Backend:
     """The back end called `name`; for "auto", the fastest one that runs on `device`.
 
@@ -25,13 +26,15 @@ def select_kernels(
     """
     if name == "cpu" and device.type != "cpu":
         raise SetupError(f"--kernels cpu cannot run on --device {device}.")
+    if name == "reference" and deterministic:
+        raise SetupError("--kernels reference cannot be --deterministic. Leave one of them out.")
     if name != "reference":
+        native = device.type if name == "auto" else name
         try:
-            native = device.type if name == "auto" else name
-            return _native_kernels(native, device, weight_dtype, num_threads, cores)
+            return _native_kernels(native, device, weight_dtype, num_threads, cores, deterministic)
         except ImportError as error:
-            if name != "auto":
-                raise SetupError(f"The {name} kernels are not available: {error}.") from error
+            if name != "auto" or deterministic:
+                raise SetupError(f"The {native} kernels are not available: {error}.") from error
             remedy = (
                 "Install a C compiler and reinstall Baton"
                 if device.type == "cpu"
@@ -50,7 +53,8 @@ def _native_kernels(
     device: torch.device,
     weight_dtype: torch.dtype,
     num_threads: int,
-    cores: SharedCores | None = None,
+    cores: SharedCores | None,
+    deterministic: bool,
 ) -> Backend:
     torch.set_num_threads(1)  # Torch's idle threads spin, on the cores that the kernels need.
     if name == "cpu":
@@ -63,4 +67,4 @@ def _native_kernels(
         raise SetupError("--kernels cuda runs on --device cpu only with TRITON_INTERPRET=1.")
     if device.type == "cuda" and INTERPRETED:
         raise SetupError(f"Unset TRITON_INTERPRET to run on {device}, or use --device cpu.")
-    return CudaKernels(device, weight_dtype)
+    return CudaKernels(device, weight_dtype, deterministic)

@@ -1,7 +1,8 @@
 """What the kernels know of a step: its rows, and where its sequences have their caches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,17 @@ class Batch:
     # The state after each of these rows, which never fall, is saved in the blocks of its target.
     state_rows: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     state_targets: Ints = field(default_factory=lambda: np.empty((0, 0), np.int32))
+    # These two have an entry for each sequence, or are empty if all entries would be zero.
+    adapters: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # its slot plus one
+    are_long: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # see `PassPlan.is_long`
+
+    def for_each_row(self, of_sequences: Ints) -> Ints:
+        """Repeat each sequence's value for all its rows. An empty array stays empty."""
+        return of_sequences.repeat(np.diff(self.row_starts)) if len(of_sequences) else of_sequences
+
+    def save_starts(self) -> Ints:
+        """For each sequence, where its part of `state_rows` begins; and then the end of all."""
+        return np.searchsorted(self.state_rows, self.row_starts).astype(np.int32)
 
     def positions(self) -> Ints:
         if len(self.tokens) == len(self.lengths):  # Most steps have one row for each sequence.
@@ -40,8 +52,10 @@ class StepShape:
 
     num_rows: int
     num_sequences: int
+    num_tables: int
     table_width: int
-    vocab_size: int
+    state_blocks: int  # in one sequence's recurrent state
+    num_adapters: int
 
 
 @dataclass(frozen=True)
@@ -91,10 +105,44 @@ class Plan(Rows):
 
 @dataclass(frozen=True)
 class StatePlan(Rows):
-    """A batch for the layers with recurrent state."""
+    """A batch for the layers with recurrent state. `Batch` explains the fields."""
 
-    batch: Batch
     memory: Tensor  # the whole pool, as [block, byte]
+    row_starts: Tensor
+    lengths: Tensor
+    state_sources: Tensor
+    save_starts: Tensor
+    state_rows: Tensor
+    state_targets: Tensor
+
+
+@dataclass(frozen=True)
+class PassPlan:
+    """All that the layers of one rank need to know of a batch."""
+
+    plans: Sequence[Plan]  # one for each paged group of the rank's cache
+    state: StatePlan | None = None  # if the rank has recurrent layers
+    adapters: Any = None  # what the back end's `AdapterSlots` need, if any row has an adapter
+    # For each row, whether its sequence is beyond the model's `short_context`. None if none is.
+    is_long: Tensor | None = None
+
+    @property
+    def rows(self) -> Rows:
+        return self.state or self.plans[0]
+
+
+class Outputs(NamedTuple):
+    """The results of a forward pass on one rank."""
+
+    logits: Tensor | None = None  # for the logit rows
+    hidden: Tensor | None = None  # for all rows; the next pipeline stage or a drafter takes them
+
+
+class Graph(NamedTuple):
+    """A recorded pass, whose plan holds the present batch and some rows of padding."""
+
+    plan: PassPlan
+    replay: Callable[[], Outputs]  # The outputs have no padding. They last until the next replay.
 
 
 @dataclass(frozen=True)
@@ -107,7 +155,7 @@ class EntryPlan(Plan):
 
     @classmethod
     def of(cls, batch: Batch, cache: Cache, upload: Callable[[Ints], Tensor]) -> "EntryPlan":
-        sequences = np.arange(len(batch.lengths), dtype=np.int32).repeat(np.diff(batch.row_starts))
+        sequences = batch.for_each_row(np.arange(len(batch.lengths), dtype=np.int32))
         tokens, positions, logit_rows = map(
             upload, (batch.tokens, batch.positions(), batch.logit_rows)
         )

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -152,6 +153,15 @@ class Weight:
             for i, factor in enumerate(weights[0].factors)
         ]
         return weights[0]._with(torch.cat([weight.codes for weight in weights]), factors)
+
+    @staticmethod
+    def split_unlike(weights: Sequence["Weight"]) -> list[list["Weight"]]:
+        """Cut the weights into runs, each of which can be joined without being widened."""
+        runs = [[weights[0]]]
+        for before, weight in pairwise(weights):
+            runs += [] if weight.is_like(before) else [[]]
+            runs[-1].append(weight)
+        return runs
 
     def _with(self, codes: Tensor, factors: list[Factor]) -> "Weight":
         count = len(self.scales)

@@ -60,7 +60,7 @@ class Decoder:
 
     def __call__(self, forward: Forward) -> Tensor:
         """Write the step's KV to the cache, and return the logits of the rows that want them."""
-        return self.logits(self.run_layers(self.embed(forward), forward), forward)
+        return self.logits(self.run_layers(self.embed(forward), forward), forward.rows.logit_rows)
 
     def embed(self, forward: Forward) -> Tensor:
         x = self.kernels.embed(self._embedding, forward.rows.tokens)
@@ -91,8 +91,8 @@ class Decoder:
             return self.kernels.normalize(taps, self._norm).clone()
         return self.drafter_ends.merge(taps, forward)
 
-    def logits(self, x: Tensor, forward: Forward) -> Tensor:
-        x = x.index_select(0, forward.rows.logit_rows)
+    def logits(self, x: Tensor, logit_rows: Tensor) -> Tensor:
+        x = x.index_select(0, logit_rows)
         x = self.kernels.normalize(self._streams.collapse(x) if self._streams else x, self._norm)
         logits = self.kernels.logits(x, self._head)
         if cap := self.spec.logit_cap:  # tanh(z) equals 2 * sigmoid(2z) - 1.

@@ -49,6 +49,7 @@ class AttentionSpec(MixerSpec):
     head_dim: int
     qkv: LinearSpec
     scale: float  # of the scores
+    soft_cap: float | None = None  # The scaled scores become cap * tanh(scores / cap).
     head_norms: tuple[NormSpec, NormSpec] | None = None  # on each query head and each key head
     row_norms: tuple[NormSpec, NormSpec] | None = None  # on all query heads and all key heads
     value_norm: NormSpec | None = None  # on each value head

@@ -11,7 +11,6 @@ from baton.model.part_specs import (
     AttentionSpec,
     BlockSpec,
     CompressorSpec,
-    ExpertsSpec,
     MixerSpec,
     PartSpec,
     StreamsSpec,
@@ -126,13 +125,6 @@ class ModelSpec:
     @property
     def has_only_attention(self) -> bool:
         return all(isinstance(mixer, AttentionSpec) for mixer in self.mixers)
-
-    @property
-    def has_fixed_launches(self) -> bool:
-        """Whether a pass launches the same kernels for any batch, so a CUDA graph can record it."""
-        parts = (part for layer in self.layers for part in layer.parts)
-        has_experts = any(isinstance(part, ExpertsSpec) for part in parts)
-        return self.has_only_attention and not (has_experts or self.drafter)
 
     @property
     def short_context(self) -> int | None:

@@ -10,7 +10,17 @@ from baton.core.protocol.limits import Limits
 from baton.core.protocol.step import NO_BLOCK, Snapshot
 from baton.kernels.steps import Batch, Ints
 from baton.runner.rollback import Drafted
-from baton.runner.stage import BASE, Pass, Variant
+from baton.runner.stage import Pass
+
+
+class Variant(Struct, frozen=True):
+    """The variant of the model that a sequence runs on."""
+
+    adapter_slot: int | None = None
+    is_long: bool = False  # The sequence is beyond the model's `short_context`.
+
+
+BASE = Variant()
 
 
 class StateUse(Struct, frozen=True):
@@ -75,13 +85,23 @@ def make_pass(spans: list[Span], tables: BlockTables) -> Pass:
         block_tables=tables.gather([s.seat for s in spans], max(lengths)),
         logit_rows=np.array(rows, np.int32),
     )
-    work = Pass(batch, [span.variant for span in spans])
-    return _add_states(work, spans) if spans[0].state else work
+    if any(span.variant != BASE for span in spans):
+        batch = _add_variants(batch, [span.variant for span in spans])
+    return _add_states(batch, spans) if spans[0].state else Pass(batch)
 
 
-def _add_states(work: Pass, spans: list[Span]) -> Pass:
+def _add_variants(batch: Batch, variants: list[Variant]) -> Batch:
+    def unless_zero(values: list[int]) -> Ints:
+        return np.array(values if any(values) else [], np.int32)
+
+    adapters = [0 if v.adapter_slot is None else v.adapter_slot + 1 for v in variants]
+    are_long = [int(variant.is_long) for variant in variants]
+    return replace(batch, adapters=unless_zero(adapters), are_long=unless_zero(are_long))
+
+
+def _add_states(batch: Batch, spans: list[Span]) -> Pass:
     sources, rows, targets, drafted = [], [], [], []
-    for index, (span, first_row) in enumerate(zip(spans, work.batch.row_starts, strict=False)):
+    for index, (span, first_row) in enumerate(zip(spans, batch.row_starts, strict=False)):
         assert span.state is not None
         sources.append(span.state.source)
         rows += [first_row + save.position - 1 - span.start for save in span.state.saves]
@@ -91,9 +111,9 @@ def _add_states(work: Pass, spans: list[Span]) -> Pass:
                 Drafted(index, span.seat, span.state.num_accepted, span.state.num_drafts)
             )
     batch = replace(
-        work.batch,
+        batch,
         state_sources=np.array(sources, np.int32),
         state_rows=np.array(rows, np.int32),
         state_targets=np.array(targets, np.int32).reshape(-1, len(sources[0])),
     )
-    return Pass(batch, work.variants, drafted)
+    return Pass(batch, drafted)

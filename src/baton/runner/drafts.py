@@ -101,13 +101,12 @@ class ModelDrafter(Drafter):
             logits = self.model.begin(list(spans.values())).finish()
             ends = {i: s.start + len(s.tokens) for i, s in spans.items() if s.logit_rows}
             if not ends:
-                self.model.decoder.kernels.download([])
+                self.model.decoder.kernels.download([])()
                 break
             rows = [(replace(wants[i][0].sampling, logprobs=None), ends[i]) for i in ends]
             spans = {}
-            for i, token in zip(
-                ends, sample(self.model.decoder.kernels, logits, rows), strict=True
-            ):
+            tokens = sample(self.model.decoder.kernels, logits, rows).read()
+            for i, token in zip(ends, tokens, strict=True):
                 state, num_drafts = wants[i]
                 kept = [] if self._has_state else drafts[i].copy()
                 self._read[state.seat] = (len(state.tokens), kept)
@@ -124,7 +123,7 @@ class ModelDrafter(Drafter):
     def warm_up(self, lengths: list[tuple[SeatState, int]]) -> None:
         spans = [self._span(state, 0, [0] * length, True) for state, length in lengths]
         rows = [(state.sampling, 0) for state, _ in lengths]
-        sample(self.model.decoder.kernels, self.model.begin(spans).finish(), rows)
+        sample(self.model.decoder.kernels, self.model.begin(spans).finish(), rows).read()
 
     def _catch_up(self, wants: Wants) -> dict[int, Span]:
         """A sequence that keeps up lacks one token, or two if all its drafts hit."""

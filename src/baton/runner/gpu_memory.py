@@ -40,9 +40,15 @@ def measure_peak(
     at_rest = torch.cuda.memory_reserved(device)
     Runner(decoder, limits, kv_dtype, 1, draft_decoder, group).warm_up()
     for_steps = torch.cuda.max_memory_reserved(device) - at_rest
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_unused(device)
     return at_rest + int(for_steps * _FRAGMENTATION) + _COPY_BYTES + DRIVER_BYTES
+
+
+def free_unused(device: torch.device) -> None:
+    """A runner and its graphs refer to each other, so only the garbage collector frees them."""
+    gc.collect()
+    with torch.cuda.device(device):  # A new thread would open a context on GPU 0.
+        torch.cuda.empty_cache()
 
 
 @contextmanager

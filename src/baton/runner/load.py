@@ -22,7 +22,7 @@ from baton.model.spec import ModelSpec
 from baton.model.weights import Weights
 from baton.runner.gpu_memory import explain_out_of_memory, measure_peak
 from baton.runner.gpus import count_gpus
-from baton.runner.preflight import check_draft, check_model, shard_of
+from baton.runner.preflight import check_deterministic, check_draft, check_model, shard_of
 from baton.runner.ranks.group import Group
 from baton.runner.runner import Runner
 from baton.runner.sizing import count_threads, fit_limits
@@ -70,6 +70,9 @@ def load_runner(
     return_free_memory()  # Decoding the tensors leaves hundreds of megabytes in the heap.
     dtype = _name(_weight_dtype(settings, weights, device))
     fingerprint = weights.fingerprint | {"weights": weights.close(), "dtype": dtype}
+    fingerprint["deterministic"] = "on" if settings.deterministic else "off"
+    if settings.deterministic:  # Other kernels, or another card, would give other bits.
+        fingerprint["kernels"] = runner.decoder.kernels.name
     return runner, fingerprint | spec.fingerprint | runner.cache_spec.fingerprint
 
 
@@ -86,18 +89,9 @@ def start_runner(
     dtype = _weight_dtype(settings, weights, device)
     kv_dtype = _name(_choose(settings.kv_cache_dtype, torch.float16 if on_cpu else dtype))
     with explain_out_of_memory(device):
-        kernels = select_kernels(
-            settings.kernels, device, dtype, count_threads(settings), neighbours.cores
-        )
-        if kv_dtype == "int8" and kernels.name == "cuda":
-            raise SetupError(
-                "The cuda kernels do not support --kv-cache-dtype int8. Leave it out, or use the "
-                "slow --kernels reference."
-            )
-        if kernels.name == "cuda" and not spec.has_only_attention:
-            log.warning(
-                "On a GPU, latent attention and recurrent layers run on the slow reference kernels."
-            )
+        kernels = _select_kernels(settings, device, dtype, neighbours)
+        if settings.deterministic and kernels.name.startswith("cuda"):
+            check_deterministic(spec)
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
         shard = shard_of(settings, member=neighbours.member)
         count = methodcaller("count_bytes", held_dtype, packs_codes=kernels.packs_codes)
@@ -110,7 +104,7 @@ def start_runner(
             decoder = Decoder(spec, kernels, weights, dtype, shard)
         draft_decoder = draft and _load_decoder(settings, draft[0], kernels, draft[1], dtype, WHOLE)
         if group:
-            group.connect(device)
+            group.connect(kernels)
         if not on_cpu:
             peak_bytes = measure_peak(decoder, limits, kv_dtype, draft_decoder, group)
             limits = fit(model_bytes + draft_bytes, peak_bytes - model_bytes - draft_bytes)
@@ -131,7 +125,7 @@ def load_shard(
 ) -> Decoder:
     """Load the share of a rank other than rank 0, which has no runner."""
     dtype = _weight_dtype(settings, weights, device)
-    kernels = select_kernels(settings.kernels, device, dtype, count_threads(settings))
+    kernels = _select_kernels(settings, device, dtype, ALONE)
     return _load_decoder(settings, spec, kernels, weights, dtype, shard)
 
 
@@ -143,6 +137,15 @@ def find_device(name: str) -> torch.device:
     if index >= num_gpus:
         raise SetupError(f"There is no device {name}: torch sees {num_gpus} GPUs.")
     return torch.device("cuda", index)
+
+
+def _select_kernels(
+    settings: Settings, device: torch.device, dtype: torch.dtype, neighbours: Neighbours
+) -> Backend:
+    cores, num_threads = neighbours.cores, count_threads(settings)
+    return select_kernels(
+        settings.kernels, device, dtype, num_threads, cores, settings.deterministic
+    )
 
 
 def _load_decoder(

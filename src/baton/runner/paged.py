@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -14,22 +13,23 @@ from baton.core.protocol.step import Adapter
 from baton.errors import SetupError
 from baton.model.adapters import AdapterFiles
 from baton.model.decoder import Decoder
+from baton.model.parts.forward import never
 from baton.runner.batches import BlockTables, Span, make_pass
 from baton.runner.ranks.blame import BusyClock
 from baton.runner.ranks.exchange import ExpertExchange
 from baton.runner.ranks.group import Group
-from baton.runner.ranks.messages import Allocate, EndStep, JoinExchange, PutAdapter, RunBatch
-from baton.runner.stage import Pass, Stage, never
+from baton.runner.ranks.messages import Allocate, EndStep, JoinExchange, PutAdapter, RunBatch, Start
+from baton.runner.stage import Pass, Stage
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class PendingStep(Generic[_T]):
-    """Work that has left this rank. More may begin while it is in a pipeline's later stages."""
+    """Work that a GPU or a pipeline's later stages are still doing. More may begin meanwhile."""
 
     finish: Callable[[], _T]  # on the step thread, after `wait`
-    wait: Callable[[], None] = lambda: None  # on any one thread, in the order of the steps
+    wait: Callable[[], object] = lambda: None  # on any one thread, in the order of the steps
 
 
 class PagedModel:
@@ -49,11 +49,14 @@ class PagedModel:
         self._group = group
         spec = decoder.shard.cache(decoder.spec, kv_dtype)
         if is_draft:
-            spec, limits = spec.in_first_table(), replace(limits, num_host_blocks=0)
+            spec, limits = spec.in_first_table(), replace(limits, num_host_blocks=0, max_loras=0)
         self._stage = Stage(decoder, spec, limits, num_blocks)
-        self.pool = self._stage.pool  # this rank's
+        self.pool, self.sampled = self._stage.pool, self._stage.sampled  # this rank's
+        self.drafter_hidden: Tensor | None = None  # what a trained drafter takes from the last pass
         if group:
             group.call_all(Allocate(limits, kv_dtype, num_blocks))
+            group.tell_all(Start())
+        self._stage.start(group.peers if group else None)
 
     def begin(
         self, spans: list[Span], is_abandoned: Callable[[], bool] = never
@@ -63,29 +66,22 @@ class PagedModel:
         An abandoned pass stops after its present layer, unless other ranks take part in it.
         """
         work = make_pass(spans, self._tables)
-        if self._group is None:
-            logits = self._stage.run_whole(work, is_abandoned)
-            return PendingStep(lambda: logits)
-        self._group.tell_all(RunBatch.of(work))
-        x, forward = self._stage.run_share(work, self._group.peers)
-        if self.decoder.shard.num_stages == 1:
-            return PendingStep(partial(self.decoder.logits, x, forward))
-        x = torch.empty_like(x)
-        return PendingStep(
-            partial(self.decoder.logits, x, forward), partial(self._group.peers.take_back, x)
-        )
-
-    def drafter_hidden(self) -> Tensor:
-        """What a trained drafter takes from each row of the last pass."""
-        assert self._stage.newest is not None
-        return self.decoder.drafter_hidden(self._stage.newest)
-
-    def run_drafter(self, spans: list[Span], hidden: Tensor) -> Tensor:
-        work = make_pass(spans, self._tables)
-        work = Pass(work.batch, work.variants, is_draft=True)
         if self._group:
             self._group.tell_all(RunBatch.of(work))
-        return self._stage.run_drafter(work, self._group.peers if self._group else None, hidden)
+        logits, hidden = self._stage.run(work, is_abandoned)
+        if logits is not None:
+            self.drafter_hidden = hidden
+            return PendingStep(lambda: logits)
+        assert self._group is not None and hidden is not None
+        x, wait = self._group.peers.take_back(hidden)
+        logit_rows = self.decoder.kernels.upload(work.batch.logit_rows)
+        return PendingStep(partial(self.decoder.logits, x, logit_rows), wait)
+
+    def run_drafter(self, spans: list[Span], hidden: Tensor) -> Tensor:
+        work = Pass(make_pass(spans, self._tables).batch, is_draft=True)
+        if self._group:
+            self._group.tell_all(RunBatch.of(work))
+        return self._stage.run_drafter(work, hidden)
 
     def join_exchange(self, store: str, host: str, clock: BusyClock) -> None:
         """Connect each rank to the ranks of the other members that have its tensor shard."""

@@ -8,7 +8,7 @@ from baton.errors import SetupError
 from baton.model.builders.drafters import is_eagle3
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config, read_eagle3
-from baton.model.part_specs import CompressedSpec, LatentSpec
+from baton.model.part_specs import CompressedSpec, LatentSpec, RecurrentSpec
 from baton.model.shards import Shard
 from baton.model.spec import DrafterSpec, ModelSpec
 from baton.settings import Settings
@@ -48,6 +48,20 @@ def check_model(settings: Settings, checkpoint: Checkpoint) -> ModelSpec:
         )
     _check_kv_dtype(settings, checkpoint, spec)
     return spec
+
+
+def check_deterministic(spec: ModelSpec) -> None:
+    """Refuse the layers whose GPU kernels depend on the chunks in which their tokens come."""
+    for mixer in spec.mixers:
+        is_sparse = isinstance(mixer, CompressedSpec) or (
+            isinstance(mixer, LatentSpec) and mixer.is_sparse
+        )
+        if is_sparse or isinstance(mixer, RecurrentSpec):
+            kind = "sparse attention" if is_sparse else "recurrent layers"
+            raise SetupError(
+                f"On a GPU, --deterministic does not support a model with {kind}. Leave the flag "
+                "out, or use --device cpu."
+            )
 
 
 def check_draft(settings: Settings, target: Checkpoint) -> tuple[Checkpoint, ModelSpec] | None:

@@ -1,9 +1,18 @@
-"""Runs the engine's steps on the model."""
+"""Runs the engine's steps on the model.
 
+On a GPU the runner *runs ahead*: it launches a step before it has read the tokens of the one
+before. Those tokens stay on the device, where the new step finds them. Penalties and grammars do
+need them on the host, but only for sampling. So the runner first launches the forward pass, and
+reads the tokens and lists its edits while the device is busy with that. If such a token ends its
+sequence, the new step has computed one row too many, whose result is dropped.
+"""
+
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,14 +29,15 @@ from baton.core.protocol.step import (
     Token,
 )
 from baton.model.decoder import Decoder
+from baton.model.parts.forward import never
 from baton.runner.batches import BlockTables, Span
 from baton.runner.drafts import Drafter, ModelDrafter, NgramDrafter
 from baton.runner.grammars import Grammars, Mask
+from baton.runner.logits import Edits
 from baton.runner.paged import PagedModel, PendingStep
 from baton.runner.ranks.group import Group
-from baton.runner.sampler import sample
+from baton.runner.sampler import Sampled, sample
 from baton.runner.seats import SeatState
-from baton.runner.stage import never
 from baton.runner.trained_drafts import TrainedDrafter
 
 
@@ -56,9 +66,20 @@ class _Rows:
             use = self.state.use_state(self.slice, self.start, end, len(self.drafts))
         return Span(self.state.seat, self.start, tokens, logit_rows, self.state.variant, use)
 
-    def skip_sampling(self) -> None:
-        self.samples = False
-        self.tokens.pop()
+    @property
+    def gives_token(self) -> bool:
+        return self.samples and not (self.is_deferred or self.error)
+
+
+@dataclass(slots=True)
+class _Begun:
+    """A step whose sampling has been launched."""
+
+    parts: list[_Rows]
+    passed: list[tuple[SeatState, Span]]
+    sampled: Sampled
+    is_abandoned: Callable[[], bool]
+    results: list[Result] | None = None  # once the host has read the tokens
 
 
 class Runner:
@@ -79,6 +100,11 @@ class Runner:
         self.grammars = Grammars()
         num_blocks = num_blocks or limits.num_blocks
         self._seats: dict[int, SeatState] = {}
+        self._unread: deque[_Begun] = deque()
+        # The members of an expert group serve each other at the end of each step.
+        self.runs_ahead = (
+            decoder.kernels.is_asynchronous and limits.lookahead and limits.num_members == 1
+        )
         self._tables = BlockTables(limits)
         self._model = PagedModel(decoder, self._tables, limits, kv_dtype, num_blocks, group)
         self.pool = self._model.pool
@@ -102,7 +128,8 @@ class Runner:
 
         All other state of a seat is made when a sequence takes it, and has no size to get wrong.
         """
-        return self._tables.seat_buffers | self._drafter.seat_buffers
+        own = {"sampled tokens": len(self._model.sampled)}
+        return own | self._tables.seat_buffers | self._drafter.seat_buffers
 
     def run(self, step: Step) -> list[Result]:
         """On return, the step's KV is written."""
@@ -119,9 +146,10 @@ class Runner:
         for seat in (*step.released, *(new.seat for new in step.admitted)):
             self._release(seat)
         for new in step.admitted:
-            self._seats[new.seat] = SeatState(new, self.grammars)
+            self._seats[new.seat] = SeatState(new, self.grammars, self.decoder.spec.vocab_size)
         if is_abandoned():
             return PendingStep(lambda: [Result()] * len(step.slices))
+        self._read_steps(keep=int(self.may_run_ahead(step)))
         self.grammars.begin_step()
         parts = [self._resolve(s) for s in step.slices]
         live = [part for part in parts if part.tokens]
@@ -130,20 +158,28 @@ class Runner:
             results = [_accept(part, []) for part in parts]
             return PendingStep(lambda: results)
         self._draft(live)
-        spans = [part.plan_span() for part in live]
-        forward = self._model.begin(spans, is_abandoned)
+        passed = [(part.state, part.plan_span()) for part in live]
+        forward = self._model.begin([span for _, span in passed], is_abandoned)
 
         @torch.no_grad()
-        def finish() -> list[Result]:
-            tokens = self._sample(forward.finish(), live)
-            results = [_accept(part, tokens) for part in parts]
-            if not is_abandoned():
-                self._drafter.observe(
-                    [(p.state, span) for p, span in zip(live, spans, strict=True)]
-                )
-            return results
+        def begin_sampling() -> _Begun:
+            begun = _Begun(parts, passed, self._sample(forward.finish(), live), is_abandoned)
+            self._unread.append(begun)
+            return begun
 
-        return PendingStep(finish, forward.wait)
+        if self.limits.pipeline_parallel_size > 1:  # The logits come after the last stage.
+            return PendingStep(lambda: self._finish(begin_sampling()), forward.wait)
+        begun = begin_sampling()
+        return PendingStep(lambda: self._finish(begun), begun.sampled.wait)
+
+    def may_run_ahead(self, step: Step) -> bool:
+        """Whether the step can begin before the host has the last step's tokens."""
+        if not (self.runs_ahead and self._unread) or self.decoder.spec.drafter:
+            return False
+        if any(s.num_drafts for s in step.slices) or any(p.drafts for p in self._unread[-1].parts):
+            return False
+        # A row whose mask comes too late is run again, which would spoil recurrent state.
+        return not any(p.slice.blocks.state and p.state.grammar for p in self._unread[-1].parts)
 
     @torch.no_grad()
     def end_step(self) -> float:
@@ -158,13 +194,14 @@ class Runner:
         blocks = Blocks((table,) * len(limits.windows), (0,) * limits.state_blocks)
         sampling = Sampling(temperature=1.0, logprobs=20)
 
-        def run(slices: list[Slice]) -> None:
+        def run(slices: list[Slice], adapter_slot: int | None = None) -> None:
             seats = (
                 NewSeat(
                     seat=s.seat,
                     tokens=[0] * (s.end + 1),
                     num_prompt_tokens=s.end,
                     sampling=sampling,
+                    adapter_slot=adapter_slot,
                 )
                 for s in slices
             )
@@ -180,8 +217,11 @@ class Runner:
         rehearse(limits.max_running, num_tokens)
         num_rows = min(limits.max_logit_rows, longest)
         run([Slice(0, blocks, 0, num_rows, num_prompt_logprobs=num_rows)])
-        while num_tokens:  # cuBLAS loads other kernels for other sizes.
+        run([Slice(0, blocks, 0, min(num_tokens, longest), samples=True)], adapter_slot=0)
+        while num_tokens:  # Products of other sizes take other kernels.
             rehearse(1, num_tokens)
+            if 1 < num_tokens < limits.max_running:
+                rehearse(num_tokens, num_tokens)
             num_tokens //= 2
         self.run(Step(released=tuple(self._seats)))
 
@@ -191,22 +231,48 @@ class Runner:
         self._tables.clear(seat)
         self._drafter.release(seat)
 
+    def _read_steps(self, keep: int = 0) -> None:
+        """Wait for the tokens of all begun steps but the `keep` newest."""
+        while len(self._unread) > keep:
+            self._finish(self._unread[0])
+
+    @torch.no_grad()
+    def _finish(self, begun: _Begun) -> list[Result]:
+        if begun.results is None:
+            oldest = self._unread.popleft()
+            assert oldest is begun, "steps finish in order"
+            tokens = begun.sampled.read()
+            for part in begun.parts:
+                part.state.num_unread -= part.gives_token
+            begun.results = [_accept(part, tokens) for part in begun.parts]
+            if not begun.is_abandoned():
+                self._drafter.observe(begun.passed)
+        return begun.results
+
     def _resolve(self, s: Slice) -> _Rows:
         state = self._seats[s.seat]
         if state.has_ended:
             return _Rows(s, state, s.start, [], samples=False)
         self._tables.update(s.seat, s.blocks.tables)
         state.state_blocks = s.blocks.state
+        if state.num_unread:
+            return _Rows(s, state, len(state.tokens), [~s.seat], s.samples)
         start = min(s.start, len(state.tokens) - 1)
         part = _Rows(s, state, start, state.tokens[start : start + s.num_tokens], s.samples)
-        if s.samples and state.grammar:
-            if mask := self.grammars.next_mask(state.grammar, state.tokens):
+        if s.samples and not self._find_mask(part):
+            part.samples = False
+            part.tokens.pop()
+        return part
+
+    def _find_mask(self, part: _Rows) -> bool:
+        """False if the sequence has a grammar, and its next mask is not ready or has failed."""
+        if (grammar := part.state.grammar) and not part.masks:
+            if mask := self.grammars.next_mask(grammar, part.state.tokens):
                 part.masks = [mask]
             else:
-                part.skip_sampling()
                 part.is_deferred = mask is None
                 part.error = None if part.is_deferred else Failure.GRAMMAR
-        return part
+        return not (part.is_deferred or part.error)
 
     def _draft(self, parts: list[_Rows]) -> None:
         if not (parts := [part for part in parts if part.samples and part.slice.num_drafts]):
@@ -223,12 +289,14 @@ class Runner:
         vocab_size, stop_ids = self.decoder.spec.vocab_size, state.stop_ids
         return list(takewhile(lambda id: 0 <= id < vocab_size and id not in stop_ids, drafts))
 
-    def _sample(self, logits: Tensor, parts: list[_Rows]) -> list[Token]:
+    def _sample(self, logits: Tensor, parts: list[_Rows]) -> Sampled:
         """A token for each row of logits. A draft's row is sampled as if the draft were true."""
         kernels = self.decoder.kernels
         rows: list[tuple[Sampling, int]] = []
         given: dict[int, int] = {}
-        edits = []
+        edits, keeps_raw, last_rows = Edits(), False, {}
+        if any(part.state.processor and part.state.num_unread for part in parts):
+            self._read_steps()
         for part in parts:
             state, part.first_logit_row = part.state, len(rows)
             first = part.start + 1
@@ -236,18 +304,26 @@ class Runner:
                 given[len(rows)] = token
                 rows.append((Sampling(logprobs=state.sampling.logprobs or 0), 0))
             if part.samples:
-                if state.processor:
-                    edits.append((len(rows), state.processor, part))
+                if state.processor and not state.has_ended and self._find_mask(part):
+                    state.processor.list_edits(
+                        edits, len(rows), state.tokens, part.drafts, part.masks
+                    )
+                    keeps_raw |= state.sampling.logprobs is not None
+                if part.gives_token:
+                    state.num_unread += 1
+                    last_rows[state.seat] = len(rows)
                 end = part.start + len(part.tokens)
                 rows += [(state.sampling, at) for at in range(end, end + 1 + len(part.drafts))]
-        if not rows:
-            kernels.download([])  # Without tokens to wait for, wait for the KV.
-            return []
-        keeps_raw = any(part.state.sampling.logprobs is not None for _, _, part in edits)
+        if not rows:  # Without tokens to wait for, the step waits for its KV.
+            no_ids = logits.new_empty(0)
+            return Sampled(no_ids, kernels.download([no_ids]), {})
         edited = logits.clone() if keeps_raw else logits
-        for row, processor, part in edits:
-            processor.apply(kernels, edited[row:], part.state.tokens, part.drafts, part.masks)
-        return sample(kernels, edited, rows, raw=logits, given=given)
+        edits.apply(kernels, edited)
+        sampled = sample(kernels, edited, rows, raw=logits, given=given)
+        if self.runs_ahead and last_rows:
+            seats, own = kernels.upload(np.array([[*last_rows], [*last_rows.values()]]))
+            self._model.sampled[seats] = sampled.ids[own]
+        return sampled
 
 
 def _accept(part: _Rows, tokens: list[Token]) -> Result:
@@ -260,7 +336,7 @@ def _accept(part: _Rows, tokens: list[Token]) -> Result:
         if tokens[last].id != draft:
             break
         last += 1
-    sampled, error = tuple(tokens[first : last + part.samples]), part.error
+    sampled, error = tuple(tokens[first : last + part.gives_token]), part.error
     if any(token.id == NO_TOKEN for token in (*prompt_logprobs, *sampled[-1:])):
         sampled, error = sampled[:-1], Failure.NOT_FINITE
     result = Result(sampled, len(part.drafts), prompt_logprobs, error, part.is_deferred)

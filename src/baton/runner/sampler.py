@@ -1,6 +1,8 @@
 """Turns logits into tokens and log-probabilities."""
 
 import struct
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import xxhash
@@ -13,13 +15,32 @@ _MIN_TEMPERATURE = 1e-5  # Below this, sampling is greedy.
 _MIN_TOP_P = 1e-30  # Smaller values would round to zero in float32.
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """Tokens that the device may still be computing."""
+
+    ids: Tensor  # on the device
+    wait: Callable[[], list[Tensor]]  # for the ids and the scores, in host memory
+    num_tops: dict[int, int]  # for each row with log-probabilities, how many alternatives
+
+    def read(self) -> list[Token]:
+        ids, *scores = self.wait()
+        tokens = [Token(token) for token in ids.tolist()]
+        own, ranks, top_ids, top = ([r for t in scores[i::4] for r in t.tolist()] for i in range(4))
+        for i, (row, num_top) in enumerate(self.num_tops.items()):
+            if tokens[row].id != NO_TOKEN:
+                alternatives = tuple(zip(top_ids[i], top[i], strict=True))[:num_top]
+                tokens[row] = Token(tokens[row].id, own[i], alternatives, ranks[i])
+        return tokens
+
+
 def sample(
     kernels: Backend,
     logits: Tensor,
     rows: list[tuple[Sampling, int]],
     raw: Tensor | None = None,
     given: dict[int, int] | None = None,
-) -> list[Token]:
+) -> Sampled:
     """One token for each row of `logits`, given its parameters and the token's position.
 
     If a logits processor has edited `logits`, `raw` holds the originals, from which the
@@ -40,22 +61,15 @@ def sample(
         where, known = (kernels.upload(np.array(list(part))) for part in (given, given.values()))
         ids[where] = known.to(ids.dtype).where(ids[where] != NO_TOKEN, NO_TOKEN)
     num_tops = {row: s.logprobs for row, (s, _) in enumerate(rows) if s.logprobs is not None}
-    # On a CPU each row is scored alone, so that torch sums it and breaks its ties in the same way
-    # whatever else is in the batch. On a GPU that would be several launches for each row.
-    groups = [[row] for row in num_tops] if logits.is_cpu or not num_tops else [list(num_tops)]
+    # A row that is scored alone is summed, and has its ties broken, in the same way whatever else
+    # is in the batch. On a GPU that costs several launches for each row.
+    is_alone = kernels.is_deterministic or logits.is_cpu or not num_tops
+    groups = [[row] for row in num_tops] if is_alone else [list(num_tops)]
     scores = []
     for group in groups:
         chosen = kernels.upload(np.array(group))
         scores += _score(raw[chosen], ids[chosen], max(num_tops[row] for row in group))
-    ids, *scores = kernels.download([ids, *scores])
-
-    tokens = [Token(token) for token in ids.tolist()]
-    own, ranks, top_ids, top = ([row for t in scores[i::4] for row in t.tolist()] for i in range(4))
-    for i, (row, num_top) in enumerate(num_tops.items()):
-        if tokens[row].id != NO_TOKEN:
-            alternatives = tuple(zip(top_ids[i], top[i], strict=True))[:num_top]
-            tokens[row] = Token(tokens[row].id, own[i], alternatives, ranks[i])
-    return tokens
+    return Sampled(ids, kernels.download([ids, *scores]), num_tops)
 
 
 def _is_greedy(sampling: Sampling) -> bool:

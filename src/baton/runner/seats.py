@@ -1,25 +1,25 @@
 """What a runner knows of the sequence in a seat."""
 
 from baton.core.protocol.step import NewSeat, Result, Sampling, Slice, Snapshot
-from baton.runner.batches import StateUse
+from baton.runner.batches import StateUse, Variant
 from baton.runner.grammars import Grammars
 from baton.runner.logits import LogitsProcessor, edits_logits
-from baton.runner.stage import Variant
 
 
 class SeatState:
     """It has its own copy of the tokens, since it is ahead of the engine by the steps in flight."""
 
-    def __init__(self, new: NewSeat, grammars: Grammars) -> None:
+    def __init__(self, new: NewSeat, grammars: Grammars, vocab_size: int) -> None:
         self.seat = new.seat
         self.tokens = new.tokens.copy()
+        self.num_unread = 0  # Tokens that follow those; they are sampled, but still on the device.
         self.sampling = sampling = new.sampling or Sampling()
         self.stop_ids = new.stop_ids
         self.variant = Variant(new.adapter_slot, new.is_long)
         self.has_ended = False
         self.state_blocks: tuple[int, ...] = ()
         self._state_position: int | None = None  # where the last pass left the recurrent state
-        self.processor = LogitsProcessor(new) if edits_logits(sampling) else None
+        self.processor = LogitsProcessor(new, vocab_size) if edits_logits(sampling) else None
         self.grammar = None
         if sampling.grammar:
             self.grammar = grammars.start(sampling.grammar, new.num_prompt_tokens)

@@ -1,136 +1,146 @@
 """What one rank holds: its layers, and their paged KV cache."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from msgspec import Struct
 from torch import Tensor
 
 from baton.cache_spec import CacheSpec
 from baton.core.protocol.limits import Limits
-from baton.kernels.steps import Batch, Plan, StepShape
+from baton.kernels.steps import Batch, Graph, Outputs, PassPlan, StepShape
 from baton.model.adapters import AdapterFiles
 from baton.model.decoder import Decoder
-from baton.model.parts.forward import Forward
+from baton.model.parts.forward import DraftRows, Forward, never
 from baton.runner.pool import KVPool
 from baton.runner.ranks.collectives import Collectives
 from baton.runner.ranks.exchange import ExpertExchange
 from baton.runner.rollback import Drafted, Rollback
 
 
-class Variant(Struct, frozen=True, array_like=True):
-    """The variant of the model that a sequence runs on."""
-
-    adapter_slot: int | None = None
-    is_long: bool = False  # The sequence is beyond the model's `short_context`.
-
-
-BASE = Variant()
-
-
-def never() -> bool:
-    return False
-
-
 @dataclass(frozen=True)
 class Pass:
-    """All that a rank needs to run its share of a forward pass."""
+    """All that a rank needs to run its share of a forward pass.
+
+    In place of a token that the host has not read yet, the batch has `~seat`, which is negative.
+    """
 
     batch: Batch
-    variants: list[Variant]  # for each sequence
     drafted: list[Drafted] = field(default_factory=list)  # only with recurrent state
     is_draft: bool = False  # It runs only the layer of a trained drafter.
 
 
 class Stage:
     def __init__(self, decoder: Decoder, spec: CacheSpec, limits: Limits, num_blocks: int) -> None:
-        self._decoder, self._kernels = decoder, decoder.kernels
+        self._decoder, self._kernels, self._limits = decoder, decoder.kernels, limits
         self.pool = KVPool(self._kernels, spec, limits, num_blocks)
         self.exchange: ExpertExchange | None = None  # once its group has formed
-        self._has_state = spec.state_bytes > 0
+        # For each seat, the token that rank 0 has sampled last.
+        self.sampled = torch.zeros(limits.num_seats, dtype=torch.int64, device=self._kernels.device)
+        self._state_memory = self.pool.memory if spec.state_bytes else None
         self._rollback = Rollback(self._kernels, self.pool.memory)
-        self._is_abandoned: Callable[[], bool] = never  # of the pass that is running
-        self.newest: Forward | None = None  # the model's last pass, if a drafter needs its taps
-        self._bound = None  # It runs steps without adapters; on a GPU it replays CUDA graphs.
-        if decoder.shard.num_ranks == 1 and decoder.spec.has_fixed_launches:
-            largest = StepShape(
-                limits.max_num_batched_tokens,
-                limits.max_running,
-                limits.max_blocks_per_seat,
-                decoder.spec.vocab_size,
-            )
-            self._bound = self._kernels.bind(self._run_plans, self.pool.caches, largest)
+        self._peers: Collectives | None = None
+        self._load_graph: Callable[[Batch], Graph | None] = lambda batch: None
+        num_received = limits.max_num_batched_tokens if decoder.shard.stage else 0
+        self._received = self._new_rows(num_received, decoder.spec.stream_width)
+
+    def start(self, peers: Collectives | None) -> None:
+        """Record any CUDA graphs. That runs collectives, so all ranks must call this together."""
+        self._peers, limits = peers, self._limits
+        if limits.num_members > 1:
+            return  # The host must know how many rows go to each member in an expert exchange.
+        largest = StepShape(
+            num_rows=limits.max_num_batched_tokens,
+            num_sequences=limits.max_running,
+            num_tables=len(limits.windows),
+            table_width=limits.max_blocks_per_seat,
+            state_blocks=limits.state_blocks,
+            num_adapters=limits.max_loras,
+        )
+        caches, memory = self.pool.caches, self._state_memory
+        self._load_graph = self._kernels.record(self._compute, caches, memory, largest)
 
     def put_adapter(self, slot: int, files: AdapterFiles) -> None:
         self._decoder.put_adapter(slot, files.factors(self._decoder.spec))
 
-    def run_whole(self, work: Pass, is_abandoned: Callable[[], bool] = never) -> Tensor:
-        """Run a model that is not sharded, and return the logits."""
-        # Stopping early would leave the drafts of some layers unkept.
-        self._is_abandoned = never if work.drafted else is_abandoned
-        if self._bound and all(variant == BASE for variant in work.variants):
-            return self._bound(work.batch)
-        return self._decoder(self._plan(work))
-
-    def run_share(self, work: Pass, peers: Collectives) -> tuple[Tensor, Forward]:
-        """Run this rank's layers on the previous stage's activations, and pass the result on."""
-        decoder, forward = self._decoder, self._plan(work)
-        if decoder.shard.tensor_size > 1:
-            forward = replace(forward, sum_shards=peers.sum_shards)
-        if decoder.shard.rank == 0:
-            x = decoder.embed(forward)
+    def run(self, work: Pass, is_abandoned: Callable[[], bool] = never) -> Outputs:
+        """Run this rank's layers. In a pipeline, their output goes on to the next stage."""
+        batch, peers = work.batch, self._peers
+        graph = None if work.drafted else self._load_graph(batch)
+        caches, memory = self.pool.caches, self._state_memory
+        plan = graph.plan if graph else self._kernels.plan_pass(batch, caches, memory)
+        if batch.tokens.min() < 0:
+            self._fill_in(plan.rows.tokens)
+        if peers:
+            peers.receive(self._received[: len(batch.tokens)])
+        if graph:
+            outputs = graph.replay()
+        elif work.drafted:  # Stopping early would leave the drafts of some layers unkept.
+            outputs = self._compute(plan, self._rollback.prepare(batch, work.drafted))
         else:
-            x = self._new_rows(work, decoder.spec.stream_width)
-        peers.take_input(x)
-        peers.pass_on(x := decoder.run_layers(x, forward))
-        return x, forward
+            outputs = self._compute(plan, is_abandoned=never if peers else is_abandoned)
+        if peers and outputs.hidden is not None:
+            peers.pass_on(outputs.hidden)
+        return outputs
 
-    def run_drafter(
-        self, work: Pass, peers: Collectives | None, hidden: Tensor | None = None
-    ) -> Tensor:
+    def run_drafter(self, work: Pass, hidden: Tensor | None = None) -> Tensor:
         """Only rank 0 has the hidden states. Returns the layer's outputs for the logit rows."""
-        decoder, forward = self._decoder, self._plan(work)
+        decoder = self._decoder
+        forward = self._forward(self._kernels.plan_pass(work.batch, self.pool.caches))
         if hidden is None:
-            x = self._new_rows(work, decoder.drafter.num_inputs)
+            x = self._new_rows(len(work.batch.tokens), decoder.drafter.num_inputs)
         else:
             x = decoder.drafter_ends.prepare(hidden, forward)
-        if peers:
-            forward = replace(forward, sum_shards=peers.sum_shards)
-            peers.take_input(x)
-        return decoder.drafter(x, forward)
+        return decoder.drafter(self._share(x), forward)
 
-    def _new_rows(self, work: Pass, width: int) -> Tensor:
-        kernels = self._kernels
-        return torch.empty(
-            len(work.batch.tokens), width, dtype=kernels.dtype, device=kernels.device
-        )
+    def _compute(
+        self,
+        plan: PassPlan,
+        draft_rows: DraftRows | None = None,
+        is_abandoned: Callable[[], bool] = never,
+    ) -> Outputs:
+        """The part of a pass that a CUDA graph can record."""
+        decoder, shard, num_rows = self._decoder, self._decoder.shard, len(plan.rows.tokens)
+        forward = self._forward(plan, draft_rows, is_abandoned)
+        if shard.stage:
+            x = self._received[:num_rows]
+        elif shard.rank:
+            x = self._share(self._new_rows(num_rows, decoder.spec.stream_width))
+        else:
+            x = self._share(decoder.embed(forward))
+        x = decoder.run_layers(x, forward)
+        if shard.num_stages > 1:
+            return Outputs(hidden=x)
+        if shard.rank:
+            return Outputs()
+        has_taps = decoder.spec.drafter and not is_abandoned()
+        hidden = decoder.drafter_hidden(forward) if has_taps else None
+        return Outputs(decoder.logits(x, plan.rows.logit_rows), hidden)
 
-    def _run_plans(self, plans: Sequence[Plan]) -> Tensor:
-        return self._decoder(Forward(plans, is_abandoned=self._is_abandoned))
-
-    def _plan(self, work: Pass) -> Forward:
-        batch, variants, memory = work.batch, work.variants, self.pool.memory
-
-        def rows_of(chosen: list[bool]) -> Tensor:
-            return self._kernels.upload(
-                np.flatnonzero(np.repeat(chosen, np.diff(batch.row_starts)))
-            )
-
-        slots = sorted({v.adapter_slot for v in variants if v.adapter_slot is not None})
-        are_long = [variant.is_long for variant in variants]
-        has_state = self._has_state and not work.is_draft
-        has_drafts = has_state and work.drafted
-        forward = Forward(
-            plans=self._kernels.plan_all(batch, self.pool.caches),
-            state=self._kernels.plan_state(batch, memory) if has_state else None,
-            draft_rows=self._rollback.prepare(batch, work.drafted) if has_drafts else None,
-            adapter_rows=[(s, rows_of([v.adapter_slot == s for v in variants])) for s in slots],
+    def _forward(
+        self,
+        plan: PassPlan,
+        draft_rows: DraftRows | None = None,
+        is_abandoned: Callable[[], bool] = never,
+    ) -> Forward:
+        return Forward(
+            **vars(plan),
+            draft_rows=draft_rows,
+            sum_shards=self._peers.sum_shards if self._peers else Forward.sum_shards,
             exchange=self.exchange,
-            is_abandoned=self._is_abandoned,
-            long_rows=rows_of(are_long) if any(are_long) else None,
+            is_abandoned=is_abandoned,
         )
-        if self._decoder.spec.drafter and not work.is_draft:
-            self.newest = forward
-        return forward
+
+    def _fill_in(self, tokens: Tensor) -> None:
+        """A failed sample counts as token 0 here. Its sequence ends when the host reads it."""
+        sampled = self.sampled[(~tokens).clamp(min=0)].clamp(min=0)
+        self._share(tokens.copy_(tokens.where(tokens >= 0, sampled)))
+
+    def _share(self, x: Tensor) -> Tensor:
+        """Give every tensor shard of the first stage the `x` of rank 0."""
+        if self._peers:
+            self._peers.broadcast(x)
+        return x
+
+    def _new_rows(self, num_rows: int, width: int) -> Tensor:
+        return torch.empty(num_rows, width, dtype=self._kernels.dtype, device=self._kernels.device)

@@ -51,9 +51,10 @@ class TrainedDrafter(Drafter):
                 spans.append(Span(span.seat, span.start, following, last, span.variant))
                 rows += range(first, first + count)
         if spans:
-            outputs = self._model.run_drafter(spans, self._model.drafter_hidden()[self._at(rows)])
+            assert self._model.drafter_hidden is not None
+            outputs = self._model.run_drafter(spans, self._model.drafter_hidden[self._at(rows)])
             self._outputs[self._at([span.seat for span in spans if span.logit_rows])] = outputs
-            self._kernels.download([])
+            self._kernels.download([])()
 
     def propose(self, wants: Wants) -> list[list[int]]:
         """Each draft is sampled with the random numbers that the model will use in its place."""
@@ -67,7 +68,7 @@ class TrainedDrafter(Drafter):
                 for s, _ in wants
             ]
             spans, kept = [], []
-            for index, token in enumerate(sample(self._kernels, logits, rows)):
+            for index, token in enumerate(sample(self._kernels, logits, rows).read()):
                 (state, count), position = wants[index], rows[index][1]
                 drafts[state].append(token.id)
                 if token.id >= 0 and len(drafts[state]) < count:

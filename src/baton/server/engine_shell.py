@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, assert_never
 
 import torch
@@ -106,8 +105,11 @@ class EngineShell:
         self._copy_thread = ThreadPoolExecutor(1, "copy")
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING, "grammar")
         self._adapter_threads = ThreadPoolExecutor(runner.limits.max_loras, "adapter")
-        is_pipeline = settings.pipeline_parallel_size > 1
-        self._wait_thread = ThreadPoolExecutor(1, "wait") if is_pipeline else None
+        # While this thread waits for a step, the step thread can begin the next.
+        overlaps_steps = runner.runs_ahead or settings.pipeline_parallel_size > 1
+        self._wait_thread = ThreadPoolExecutor(1, "wait") if overlaps_steps else None
+        self._begun: dict[int, tuple[PendingStep[list[Result]], float]] = {}  # with their times
+        self._finished_at = 0.0  # the last step
         self._loop = asyncio.get_running_loop()
         self._abandoned: set[int] = set()  # ids of steps in flight
         if group:
@@ -159,24 +161,33 @@ class EngineShell:
     def _begin(self, step: Step) -> None:
         if self._has_lost_member:
             return  # The step before this one will never end.
+        if self._runner.runs_ahead and not self._runner.may_run_ahead(step):
+            for id in list(self._begun):  # Their tokens need not wait for this step's drafts.
+                self._finish(id)
         began_at = time.monotonic()
         with self._clock.running():
             pending = self._runner.begin(step, lambda: step.id in self._abandoned)
-        finish = partial(self._finish, step.id, pending, began_at)
+        self._begun[step.id] = pending, began_at
         if self._wait_thread:
-            self._wait_thread.submit(self._guard, self._wait, pending, finish)
+            self._wait_thread.submit(self._guard, self._wait, step.id, pending)
         else:
-            finish()
+            self._finish(step.id)
 
-    def _wait(self, pending: PendingStep[list[Result]], finish: Callable[[], None]) -> None:
+    def _wait(self, id: int, pending: PendingStep[list[Result]]) -> None:
         pending.wait()
-        self._step_thread.submit(self._guard, finish)
+        self._step_thread.submit(self._guard, self._finish, id)
 
-    def _finish(self, id: int, pending: PendingStep[list[Result]], began_at: float) -> None:
+    def _finish(self, id: int) -> None:
+        if id not in self._begun:
+            return  # The next step needed its tokens, and has finished it already.
+        pending, began_at = self._begun.pop(id)
         with self._clock.running():
             results = pending.finish()
             withheld_s = self._runner.end_step()
-        duration_s = time.monotonic() - began_at
+        if self._runner.runs_ahead:  # The device began this step only when the last one had ended.
+            began_at = max(began_at, self._finished_at)
+        self._finished_at = time.monotonic()
+        duration_s = self._finished_at - began_at
         done = StepDone(results, duration_s, core_share=max(0.01, 1 - withheld_s / duration_s))
         self._loop.call_soon_threadsafe(self._end_step, id, done)
 

@@ -80,9 +80,9 @@ _GATEWAY_NAMES = (
     *("update_timeout", "load_timeout"),
 )
 
-# Peers compare the first four. The gateway enforces the others too, so no role could lift them.
+# Peers compare the first five. The gateway enforces the others too, so no role could lift them.
 _COMMON = (
-    *("kv_transport", "dtype", "quantization", "kv_cache_dtype"),
+    *("kv_transport", "dtype", "quantization", "kv_cache_dtype", "deterministic"),
     *("queue_timeout", "request_timeout", "update_timeout", "load_timeout"),
 )
 
@@ -171,6 +171,12 @@ class Settings(BaseModel):
     )
     kv_cache_dtype: Literal[DType, "int8"] = _setting(
         "Compute", "auto", "auto is float16 on a CPU and the weights' dtype on a GPU."
+    )
+    deterministic: bool = _setting(
+        "Compute",
+        False,
+        "On a GPU, give the same bits whatever else runs, at some cost in speed. The CPU kernels "
+        "always do.",
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = _setting(
         "Compute",

@@ -10,7 +10,7 @@ from msgspec import Struct
 from baton.core.protocol.messages import Hello, find_mismatch
 from baton.transport.frames import Frames, LinkError
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 _WRONG_SECRET = "the cluster secrets differ"
 
 _T = TypeVar("_T")

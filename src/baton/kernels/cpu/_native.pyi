@@ -154,6 +154,7 @@ def attend(
     num_kv_heads: int,
     head_dim: int,
     scale: float,
+    soft_cap: float,
     window: int,
     q_norm: _Floats | None,
     q_eps: float,

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -48,6 +47,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
     dtype = torch.float32
     can_map_weights = True
     packs_codes = True
+    is_deterministic = True
 
     def __init__(self, num_threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or _native.instruction_sets()[0]
@@ -90,10 +90,7 @@ class CpuKernels(Kernels[CpuMatrix, "_native.Experts", CpuPlan]):
         return self._packer.pack(Weight.of(weight), None, bias)
 
     def pack_stacked(self, weights: Sequence[Weight], bias: Tensor | None = None) -> CpuMatrix:
-        runs = [[weights[0]]]
-        for before, weight in pairwise(weights):
-            runs += [] if weight.is_like(before) else [[]]
-            runs[-1].append(weight)
+        runs = Weight.split_unlike(weights)
         sizes = [sum(weight.num_outputs for weight in run) for run in runs]
         biases = [None] * len(runs) if bias is None else bias.split(sizes)
         each = list(map(self.pack, map(Weight.join, runs), biases))
@@ -337,6 +334,7 @@ def _options(heads: Heads) -> tuple[Any, ...]:
         heads.num_kv_heads,
         heads.head_dim,
         heads.scale,
+        heads.soft_cap or 0.0,
         sys.maxsize if heads.window is None else heads.window,
         *_unpack(heads.q_norm),
         *_unpack(heads.k_norm),
@@ -359,9 +357,8 @@ def _entries(entries: Entries) -> Any:
 
 
 def _states(plan: StatePlan, offset: int) -> Any:
-    batch = plan.batch
-    moves = batch.state_sources, batch.state_rows, batch.state_targets
-    return as_array(plan.memory), offset, batch.row_starts, batch.lengths, *moves
+    moves = plan.row_starts, plan.lengths, plan.state_sources, plan.state_rows, plan.state_targets
+    return as_array(plan.memory), offset, *(tensor.numpy() for tensor in moves)
 
 
 def _unpack(norm: Norm | None) -> tuple[NDArray[np.float32] | None, float]:

@@ -1,18 +1,23 @@
 """Turns a batch into lists of work, packed into one array so that one copy uploads them.
 
-Whatever varies between steps reaches a kernel through these lists or as the size of its grid.
-No argument varies, so Triton has nothing to specialise on and never compiles for a request.
+Whatever varies between steps reaches a kernel through these lists, as the size of its grid, or as
+an argument on which Triton is told not to specialise. So Triton never compiles for a request.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.cuda.language import ceil_div
-from baton.kernels.steps import Batch, Cache, Ints, Plan
+from baton.kernels.steps import Batch, Cache, Ints, PassPlan, Plan, StatePlan
+
+_Plan = TypeVar("_Plan", "CudaPlan", StatePlan, "AdapterPlan")
+_STATE_LISTS = ("row_starts", "lengths", "state_sources", "state_rows", "state_targets")
 
 _Rows = tuple[int, int, int, int]  # first row, rows, first position, start in `tables`
 
@@ -37,129 +42,174 @@ Each part writes up to `PART_ROWS` partial results, one for each of its rows.
 ALIGNMENT = 4  # Triton compiles a second kernel for a pointer that is not a multiple of 16 bytes.
 
 
-class Lists(NamedTuple):
-    """A step's work. In each list a zero means nothing to do, so zeros can pad it."""
+ADAPTER_ROWS = 16  # The rows of each adapter are gathered into tiles of this many.
 
-    tokens: Ints
-    positions: Ints
-    slot_mapping: Ints  # the cache slot for each row's KV, plus one so that zero means padding
-    logit_rows: Ints
-    tiles: Ints
-    parts: Ints
-    merges: Ints
-    tables: Ints  # The block tables come last, because no kernel's grid depends on their size.
+Lists = dict[str, Ints]
+"""A step's work, by the names of the plans' fields. In each list a zero means nothing to do.
 
-
-class Sizes(NamedTuple):
-    """The length of each of the `Lists` but `tables`. A CUDA graph's bucket is one of these."""
-
-    tokens: int
-    positions: int
-    slot_mapping: int
-    logit_rows: int
-    tiles: int
-    parts: int
-    merges: int
+The block tables come last, because no kernel's grid depends on their size. They are interleaved, as
+[sequence, block, table], so that each table's first entry has a fixed address.
+"""
 
 
 @dataclass(frozen=True)
 class CudaPlan(Plan):
-    """The lists on the device."""
-
-    slot_mapping: Tensor
+    table_starts: Tensor  # for each row, where its sequence begins in `tables`, plus one
     tiles: Tensor
     parts: Tensor
     merges: Tensor
     tables: Tensor
 
-
-def list_work(batch: Batch, cache: Cache, device_info: DeviceInfo) -> Lists:
-    positions = batch.positions()
-    chunks: list[_Rows] = []
-    decodes: list[_Rows] = []
-    row_starts, width = batch.row_starts.tolist(), batch.block_tables.shape[2]
-    for i, length in enumerate(batch.lengths.tolist()):
-        row, num_rows = row_starts[i], row_starts[i + 1] - row_starts[i]
-        rows = (row, num_rows, length - num_rows, i * width)
-        (decodes if num_rows <= DECODE_ROWS else chunks).append(rows)
-    parts, merges = _cut_contexts(_cut_rows(decodes, PART_ROWS), _num_spare(cache, device_info))
-    return Lists(
-        tokens=batch.tokens,
-        positions=positions,
-        slot_mapping=_map_slots(batch, positions, cache),
-        logit_rows=batch.logit_rows,
-        tiles=_cut_chunks(chunks),
-        parts=parts,
-        merges=merges,
-        tables=batch.block_tables[cache.table],
-    )
+    def planes(self, layer: int) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The keys, and any values, key scales and value scales."""
+        own = {name: plane[layer] for name, plane in self.cache.planes.items()}
+        scales = own.get("key scales"), own.get("value scales")
+        return self.cache.keys[layer], own.get("values"), *scales
 
 
-def move_work(lists: Lists, batch: Batch, cache: Cache) -> Lists:
-    """The same work on another cache."""
-    slot_mapping = _map_slots(batch, lists.positions, cache)
-    return lists._replace(slot_mapping=slot_mapping, tables=batch.block_tables[cache.table])
+@dataclass(frozen=True)
+class AdapterPlan:
+    adapter_rows: Tensor  # for each tile, its rows plus one
+    adapter_slots: Tensor  # for each tile, its slot plus one
+    max_rank: int
 
 
-def exact_sizes(lists: Lists) -> Sizes:
-    return Sizes(*(array.size for array in lists[:-1]))
+class Bucket(NamedTuple):
+    """The most that a step may have of each thing, if it is to fit a CUDA graph.
 
-
-def bucket_for(
-    num_rows: int, num_sampled: int, num_chunks: int, cache: Cache, device_info: DeviceInfo
-) -> Sizes:
-    """Sizes that fit any step within these counts, however long its contexts are.
-
-    `num_sampled` bounds both the rows that want logits and the rows of decodes.
+    Neither the card nor the contexts' lengths matter, so all tensor shards choose the same bucket.
     """
-    num_sampled, num_spare = min(num_sampled, num_rows), _num_spare(cache, device_info)
-    num_tiles = num_chunks + num_rows // TILE_ROWS if num_chunks else 0
-    return Sizes(
-        tokens=num_rows,
-        positions=num_rows,
-        slot_mapping=num_rows,
-        logit_rows=num_sampled,
-        tiles=num_tiles * WORK_FIELDS,
-        parts=min(num_sampled + num_spare, num_sampled * MAX_PARTS) * WORK_FIELDS,
-        merges=min(num_sampled, num_spare // 2 * PART_ROWS) * MERGE_FIELDS,
-    )
+
+    num_rows: int
+    num_adapters: int
+    num_chunks: int
+    num_sampled: int  # bounds both the rows that want logits and the rows of decodes
+    num_saves: int  # of recurrent state
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Bucket":
+        counts = np.diff(batch.row_starts)
+        decodes = counts[counts <= DECODE_ROWS]
+        return cls(
+            num_rows=len(batch.tokens),
+            num_adapters=len(set(batch.adapters.tolist()) - {0}),
+            num_chunks=len(counts) - len(decodes),
+            num_sampled=max(len(batch.logit_rows), int(decodes.sum())),
+            num_saves=len(batch.state_rows),
+        )
 
 
-def starts(sizes: Sizes) -> list[int]:
+class Planner:
+    """Plans passes over these caches. `state_memory` is the pool, if there are recurrent layers."""
+
+    def __init__(
+        self, caches: Sequence[Cache], state_memory: Tensor | None, device_info: DeviceInfo
+    ) -> None:
+        self._caches, self._state_memory = caches, state_memory
+        self._splits = not device_info.is_deterministic
+        # This many parts fill the GPU, since each KV head of a part is a program.
+        num_kv_heads = caches[0].keys.shape[3] if caches else 1
+        self._num_spare = ceil_div(device_info.num_decode_programs, num_kv_heads)
+
+    def list_work(self, batch: Batch) -> Lists:
+        chunks: list[_Rows] = []
+        decodes: list[_Rows] = []
+        row_starts, width = batch.row_starts.tolist(), batch.block_tables.shape[2]
+        for i, length in enumerate(batch.lengths.tolist()):
+            row, num_rows = row_starts[i], row_starts[i + 1] - row_starts[i]
+            rows = (row, num_rows, length - num_rows, i * width)
+            (decodes if self._splits and num_rows <= DECODE_ROWS else chunks).append(rows)
+        parts, merges = _cut_contexts(_cut_rows(decodes, PART_ROWS), self._num_spare)
+        table_starts = np.arange(len(batch.lengths), dtype=np.int32) * width + 1
+        lists = {
+            "tokens": batch.tokens,
+            "positions": batch.positions(),
+            "logit_rows": batch.logit_rows,
+            "is_long": batch.for_each_row(batch.are_long),
+            "table_starts": batch.for_each_row(table_starts),
+            "tiles": _cut_chunks(chunks),
+            "parts": parts,
+            "merges": merges,
+            **_gather_adapters(batch),
+        }
+        if self._state_memory is not None:
+            lists |= {name: getattr(batch, name) for name in _STATE_LISTS}
+            lists["save_starts"] = batch.save_starts()
+        return lists | {"tables": batch.block_tables.transpose(1, 2, 0)}
+
+    def size_lists(self, bucket: Bucket, state_blocks: int) -> dict[str, int]:
+        """The length of each list but the tables, such that any step of the bucket fits."""
+        num_rows, num_adapters, num_chunks, num_sampled, num_saves = bucket
+        num_tiles = num_chunks + num_rows // TILE_ROWS if num_chunks else 0
+        num_parts = min(num_sampled + self._num_spare, num_sampled * MAX_PARTS)
+        num_merges = min(num_sampled, self._num_spare // 2 * PART_ROWS)
+        if not self._splits:
+            num_tiles, num_parts, num_merges = num_tiles + num_sampled, 0, 0
+        num_gathered = min(num_rows, num_adapters + num_rows // ADAPTER_ROWS) if num_adapters else 0
+        num_sequences = num_chunks + num_sampled
+        return dict.fromkeys(("tokens", "positions", "is_long", "table_starts"), num_rows) | {
+            "logit_rows": num_sampled,
+            "tiles": num_tiles * WORK_FIELDS,
+            "parts": num_parts * WORK_FIELDS,
+            "merges": num_merges * MERGE_FIELDS,
+            "adapter_rows": num_gathered * ADAPTER_ROWS,
+            "adapter_slots": num_gathered,
+            "row_starts": num_sequences + 1,
+            "save_starts": num_sequences + 1,
+            "lengths": num_sequences,
+            "state_sources": num_sequences * state_blocks,
+            "state_rows": num_saves,
+            "state_targets": num_saves * state_blocks,
+        }
+
+    def unpack(
+        self, packed: Tensor, sizes: dict[str, int], num_tables: int, max_rank: int
+    ) -> PassPlan:
+        """The plans, as views of the packed lists. `max_rank` bounds the adapters' ranks."""
+        starts = find_starts(sizes)
+        lists = {name: packed[starts[name] : starts[name] + size] for name, size in sizes.items()}
+
+        def build(kind: type[_Plan], **others: object) -> _Plan:
+            own = {f.name: lists[f.name] for f in fields(kind) if f.name not in others}
+            return kind(**own, **others)  # type: ignore[arg-type]
+
+        tables, state = packed[starts["tables"] :], None
+        plans = [
+            build(CudaPlan, cache=cache, tables=tables[cache.table :: num_tables])
+            for cache in self._caches
+        ]
+        if (memory := self._state_memory) is not None:
+            sources = lists["state_sources"].view(sizes["lengths"], -1)
+            state = build(StatePlan, memory=memory, state_sources=sources)
+        adapters = build(AdapterPlan, max_rank=max_rank) if sizes["adapter_slots"] else None
+        return PassPlan(plans, state, adapters, lists["is_long"] if sizes["is_long"] else None)
+
+
+def exact_sizes(lists: Lists) -> dict[str, int]:
+    return {name: array.size for name, array in lists.items() if name != "tables"}
+
+
+def find_starts(sizes: dict[str, int]) -> dict[str, int]:
     """Where each list begins in the packed array."""
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + ceil_div(size, ALIGNMENT) * ALIGNMENT)
-    return offsets
+    aligned = (size + -size % ALIGNMENT for size in sizes.values())
+    return dict(zip([*sizes, "tables"], accumulate(aligned, initial=0), strict=True))
 
 
-def pack(lists: Lists, sizes: Sizes) -> Ints:
-    offsets = starts(sizes)
-    packed = np.zeros(offsets[-1] + lists.tables.size, np.int32)
-    for array, start in zip(lists, offsets, strict=True):
-        packed[start : start + array.size] = array.ravel()
+def pack(lists: Lists, sizes: dict[str, int]) -> Ints:
+    starts = find_starts(sizes)
+    packed = np.zeros(starts["tables"] + lists["tables"].size, np.int32)
+    for name, array in lists.items():
+        packed[starts[name] : starts[name] + array.size] = array.ravel()
     return packed
 
 
-def unpack(packed: Tensor, sizes: Sizes, cache: Cache) -> CudaPlan:
-    *offsets, tables_start = starts(sizes)
-    lists = {
-        name: packed[start : start + size]
-        for name, start, size in zip(Sizes._fields, offsets, sizes, strict=True)
-    }
-    return CudaPlan(cache=cache, tables=packed[tables_start:], **lists)
-
-
-def _map_slots(batch: Batch, positions: Ints, cache: Cache) -> Ints:
-    sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
-    block_size = cache.keys.shape[2]
-    blocks: Ints = batch.block_tables[cache.table, sequences, positions // block_size]
-    return blocks * block_size + positions % block_size + 1
-
-
-def _num_spare(cache: Cache, device_info: DeviceInfo) -> int:
-    """How many parts fill the GPU, given that each KV head of a part is a program."""
-    return ceil_div(device_info.num_decode_programs, cache.keys.shape[3])
+def _gather_adapters(batch: Batch) -> Lists:
+    of_rows, rows, slots = batch.for_each_row(batch.adapters), list[int](), list[int]()
+    for slot in set(batch.adapters.tolist()) - {0}:
+        rows += (np.flatnonzero(of_rows == slot) + 1).tolist()
+        rows += [0] * (-len(rows) % ADAPTER_ROWS)
+        slots += [slot] * (len(rows) // ADAPTER_ROWS - len(slots))
+    return {"adapter_rows": np.array(rows, np.int32), "adapter_slots": np.array(slots, np.int32)}
 
 
 def _cut_rows(sequences: list[_Rows], most: int) -> list[_Rows]:

@@ -12,7 +12,8 @@ from baton.kernels.cuda.language import await_inputs, ceil_div, padded
 from baton.kernels.cuda.plan import CudaPlan
 from baton.kernels.interface import Heads
 
-_HEADS_PER_PROGRAM = 16
+_PAIRS_PER_PROGRAM = 1024
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this rounds a float32 to a whole number.
 
 
 def rotate_and_write(
@@ -24,13 +25,19 @@ def rotate_and_write(
     device_info: DeviceInfo,
 ) -> None:
     q_norm, k_norm = heads.q_norm, heads.k_norm
-    num_all_heads = heads.num_heads + 2 * heads.num_kv_heads
-    _rotate_and_write[(len(qkv), ceil_div(num_all_heads, _HEADS_PER_PROGRAM))](
+    keys, values, key_scales, value_scales = plan.planes(layer)
+    num_all_heads, tile_half = qkv.shape[1] // heads.head_dim, padded(heads.head_dim // 2)
+    tile_heads = max(1, min(16, _PAIRS_PER_PROGRAM // tile_half))
+    _rotate_and_write[(len(qkv), ceil_div(num_all_heads, tile_heads))](
         qkv,
-        plan.cache.keys[layer],
-        plan.cache.values[layer],
+        keys,
+        values,
+        key_scales,
+        value_scales,
         rotation,
-        plan.slot_mapping,
+        plan.positions,
+        plan.table_starts,
+        plan.tables,
         q_gain=q_norm.weight if q_norm else None,
         k_gain=k_norm.weight if k_norm else None,
         q_eps=q_norm.eps if q_norm else None,
@@ -38,24 +45,29 @@ def rotate_and_write(
         num_heads=heads.num_heads,
         num_kv_heads=heads.num_kv_heads,
         half=heads.head_dim // 2,
-        block_size=plan.cache.keys.shape[2],
-        block_stride=plan.cache.keys.stride(1),
+        block_size=keys.shape[1],
+        block_stride=keys.stride(0),
+        table_stride=plan.tables.stride(0),
         writes=heads.writes,
         num_pairs=0 if rotation is None else rotation.shape[1] // 2,
-        tile_heads=_HEADS_PER_PROGRAM,
-        tile_half=padded(heads.head_dim // 2),
+        tile_heads=tile_heads,
+        tile_half=tile_half,
         overlap=device_info.overlaps_launches,
         launch_pdl=device_info.overlaps_launches,
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["tables"])
 def _rotate_and_write(
     qkv: tl.tensor,
     keys: tl.tensor,
-    values: tl.tensor,
+    values: tl.tensor | None,
+    key_scales: tl.tensor | None,
+    value_scales: tl.tensor | None,
     rotation: tl.tensor | None,
-    slot_mapping: tl.tensor,
+    positions: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
     q_gain: tl.tensor | None,
     k_gain: tl.tensor | None,
     q_eps: tl.constexpr,
@@ -65,6 +77,7 @@ def _rotate_and_write(
     half: tl.constexpr,
     block_size: tl.constexpr,
     block_stride: tl.constexpr,
+    table_stride: tl.constexpr,
     writes: tl.constexpr,
     num_pairs: tl.constexpr,
     tile_heads: tl.constexpr,
@@ -77,10 +90,13 @@ def _rotate_and_write(
     """
     await_inputs(overlap)
     row = tl.program_id(0).to(tl.int64)
+    table_start, position = tl.load(table_starts + row) - 1, tl.load(positions + row)
+    if table_start < 0:  # The row only pads a CUDA graph's bucket.
+        return
     head = tl.program_id(1) * tile_heads + tl.arange(0, tile_heads)[:, None]
     i = tl.arange(0, tile_half)[None, :]
     first_value: tl.constexpr = num_heads + num_kv_heads
-    num_all_heads: tl.constexpr = first_value + num_kv_heads
+    num_all_heads: tl.constexpr = first_value + (0 if values is None else num_kv_heads)
     is_query, is_value = head < num_heads, head >= first_value
     is_key = (head >= num_heads) & (head < first_value)
     inside = (head < num_all_heads) & (i < half)
@@ -92,7 +108,6 @@ def _rotate_and_write(
     source = qkv + (row * num_all_heads + head) * (2 * half)
     a = tl.load(source + at_a, inside, 0.0).to(tl.float32)
     b = tl.load(source + at_b, inside, 0.0).to(tl.float32)
-    slot = tl.load(slot_mapping + row).to(tl.int64) - 1
     if q_gain is not None:
         a, b = _normalize_heads(a, b, is_query, q_gain, q_eps, at_a, at_b, i < half, half)
     if k_gain is not None:
@@ -103,14 +118,16 @@ def _rotate_and_write(
         sin = tl.load(rotation + (2 * row + 1) * num_pairs + i, turns, 0.0)
         turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
 
-    inside &= slot >= 0  # A row that only pads a CUDA graph's bucket has no slot.
-    _store_heads(source, at_a, at_b, turned_a, turned_b, inside & is_query)
+    tl.store(source + at_a, turned_a, inside & is_query)
+    tl.store(source + at_b, turned_b, inside & is_query)
     if writes:
-        place = slot // block_size * block_stride + slot % block_size * num_kv_heads * (2 * half)
-        key = keys + place + (head - num_heads) * (2 * half)
-        value = values + place + (head - first_value) * (2 * half)
-        _store_heads(key, at_a, at_b, turned_a, turned_b, inside & is_key)
-        _store_heads(value, at_a, at_b, a, b, inside & is_value)
+        block = tl.load(tables + (table_start + position // block_size) * table_stride).to(tl.int64)
+        slot, at = position % block_size * num_kv_heads + head, (at_a, at_b, i < half)
+        place = (block, slot - num_heads, is_key)
+        _write(keys, key_scales, place, at, turned_a, turned_b, 2 * half, block_stride)
+        if values is not None:
+            place = (block, slot - first_value, is_value & (head < num_all_heads))
+            _write(values, value_scales, place, at, a, b, 2 * half, block_stride)
 
 
 @triton.jit
@@ -131,8 +148,24 @@ def _normalize_heads(
 
 
 @triton.jit
-def _store_heads(
-    target: tl.tensor, at_a: tl.tensor, at_b: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor
+def _write(
+    plane: tl.tensor,
+    scales: tl.tensor | None,
+    place: tl.tuple,
+    at: tl.tuple,
+    a: tl.tensor,
+    b: tl.tensor,
+    head_dim: tl.constexpr,
+    block_stride: tl.constexpr,
 ) -> None:
-    tl.store(target + at_a, a, mask)
-    tl.store(target + at_b, b, mask)
+    """Write the chosen heads to the cache. In int8, each head is scaled so that its peak is 127."""
+    block, slot, chosen = place
+    at_a, at_b, exists = at
+    if scales is not None:
+        peak = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), axis=1, keep_dims=True)
+        tl.store(scales + block * (block_stride // 4) + slot, peak / 127, chosen)
+        factor = 127 / tl.maximum(peak, 1e-30)
+        a, b = (a * factor + _ROUNDER) - _ROUNDER, (b * factor + _ROUNDER) - _ROUNDER
+    target = plane + block * block_stride + slot * head_dim
+    tl.store(target + at_a, a, chosen & exists)
+    tl.store(target + at_b, b, chosen & exists)

@@ -68,6 +68,8 @@ def _normalize(
     row = tl.load(x + start + column, inside, 0.0).to(tl.float32)
     if addend is not None:
         row += tl.load(addend + start + column, inside, 0.0).to(tl.float32)
+        # The norm takes the rounded sum, as it does when a pipeline stage has ended in between.
+        row = row.to(x.dtype.element_ty).to(tl.float32)
         tl.store(x + start + column, row, inside)
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row) / width + eps)

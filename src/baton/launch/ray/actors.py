@@ -23,6 +23,8 @@ from baton.system import raise_file_limit
 from baton.transport.listener import bind_or_any, url_of
 
 _LAST_WORDS_S = 0.5  # for Ray to send a call's result before the process exits
+# By default Ray hides all cards but a rank's own, and NCCL then cannot use NVLink to the others.
+_SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
 def start_actor(kind: type, place: PlacementGroup, rank: int, **options: Any) -> Any:
@@ -31,9 +33,20 @@ def start_actor(kind: type, place: PlacementGroup, rank: int, **options: Any) ->
     return actor.options(
         num_cpus=bundle["CPU"],
         num_gpus=bundle.get("GPU", 0),
+        runtime_env={"env_vars": _SHOW_ALL_GPUS} if "GPU" in bundle else None,
         scheduling_strategy=PlacementGroupSchedulingStrategy(place, rank),
         **options,
     ).remote()
+
+
+def with_own_gpu(settings: dict[str, Any]) -> dict[str, Any]:
+    """An actor's settings, with the card that Ray has given it as their device."""
+    if not (ids := ray.get_gpu_ids()):
+        return settings
+    # If the node limits the visible cards, Ray names a card by its entry in that list.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    index = visible.split(",").index(str(ids[0])) if visible else ids[0]
+    return settings | {"device": f"cuda:{index}"}
 
 
 async def measure_nodes(place: PlacementGroup) -> list[Node]:
@@ -81,7 +94,8 @@ class WorkerActor:
         start_logging(id, values["log_level"], values["log_format"])
         raise_file_limit()
         try:
-            work = _work(id, role, Settings(**values), self._sock, place, neighbours, start)
+            settings = Settings(**with_own_gpu(values))
+            work = _work(id, role, settings, self._sock, place, neighbours, start)
             uvloop.new_event_loop().run_until_complete(work)
         except SetupError as error:
             return str(error)
@@ -94,7 +108,7 @@ class RankActor:
     def follow(self, args: Any) -> None:
         from baton.launch.rank import follow
 
-        follow(args)
+        follow(msgspec.structs.replace(args, settings=with_own_gpu(args.settings)))
 
 
 class RayRank:

@@ -31,6 +31,7 @@ class Attention:
             k_norm=k_norm,
             sinks=load.own_vector(spec.sinks, spec.num_heads) if spec.sinks else None,
             writes=spec.kv_layer is None,
+            soft_cap=spec.soft_cap,
         )
         self._rotary = load.rotary(spec.rope) if spec.rope else None
         self._value_norm = load.any_norm(spec.value_norm)

@@ -64,7 +64,7 @@ class Experts:
         self._spec = spec
         self._kernels = kernels = load.kernels
         count = spec.num_experts
-        # The router keeps the checkpoint's dtype, since rounding it would change its choices.
+        # The router does not follow --dtype on the CPU, since rounding would change its choices.
         router = load.take(f"{_ROUTER}.weight", count, spec.hidden_size)
         bias = load.take(f"{_ROUTER}.bias", count) if spec.has_biases else None
         self._router = kernels.keep(partial(kernels.pack, router, bias))

@@ -1,12 +1,12 @@
 """What the parts share during one forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from baton.kernels.steps import Plan, Rows, StatePlan
+from baton.kernels.steps import PassPlan, StatePlan
 
 Advance = Callable[[Tensor, StatePlan], Tensor]
 """Takes a recurrent layer's state through rows of its projected inputs."""
@@ -20,21 +20,17 @@ class DraftRows:
     inputs: dict[Advance, Tensor] = field(default_factory=dict)
 
 
+def never() -> bool:
+    return False
+
+
 @dataclass(frozen=True)
-class Forward:
-    plans: Sequence[Plan]  # one for each paged group of the rank's cache
-    state: StatePlan | None = None  # if the rank has recurrent layers
+class Forward(PassPlan):
     draft_rows: DraftRows | None = None
-    adapter_rows: Sequence[tuple[int, Tensor]] = ()  # each adapter slot in use, with its rows
-    long_rows: Tensor | None = None  # the rows of sequences beyond the model's `short_context`
     sum_shards: Callable[[Tensor], Tensor] = lambda term: term  # over the tensor shards
     # With expert parallelism, this gets the outputs of each row's experts. See `ExpertExchange`.
     exchange: Callable[[Any, Tensor, Tensor], Tensor] | None = None
-    is_abandoned: Callable[[], bool] = lambda: False  # Then the remaining layers are skipped.
+    is_abandoned: Callable[[], bool] = never  # Then the remaining layers are skipped.
     # What several layers need of each row, such as its rotation, by whatever computes it.
     shared: dict[object, Tensor] = field(default_factory=dict)
     taps: dict[int, Tensor] = field(default_factory=dict)  # for a drafter: some layers' inputs
-
-    @property
-    def rows(self) -> Rows:
-        return self.state or self.plans[0]

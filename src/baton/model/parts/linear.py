@@ -1,6 +1,5 @@
 """A matrix product, with its LoRA adapters and its sum over the tensor shards."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +14,6 @@ from baton.model.shards import WHOLE, Shard
 from baton.model.tensor_specs import LinearSpec, Split
 
 
-@dataclass(frozen=True)
-class _LowRank:
-    """An adapter adds b(a(x)) to the product."""
-
-    a: Any
-    b: Any
-
-
 class Linear:
     """With an activation, the outputs are an up projection and any gate, which it combines."""
 
@@ -33,7 +24,7 @@ class Linear:
         self._activation = activation
         self._kernels, self._shard, self._prefix = load.kernels, load.shard, load.prefix
         self._is_partial_sum = spec.split is Split.INPUTS and load.shard.tensor_size > 1
-        self._adapters: dict[int, _LowRank] = {}  # by slot
+        self._adapters = load.kernels.new_adapter_slots()
         self._outputs = find_outputs(spec, load.shard)
         reads = {name: load.weight(f"{name}.weight", *shape) for name, shape in spec.shapes.items()}
         bias = load_bias(spec, load) if spec.has_bias else None
@@ -43,15 +34,15 @@ class Linear:
         self._matrix = self._kernels.keep(lambda: self._pack(reads, bias))
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor:
-        if forward.adapter_rows:
-            y = self._multiply_with_adapters(x, forward)
-        else:
+        if forward.adapters is None:
             y = self._kernels.linear(x, self._matrix, self._activation)
+        else:
+            y = self._adapters.linear(x, self._matrix, self._activation, forward.adapters)
         return forward.sum_shards(y) if self._is_partial_sum else y
 
     def put_adapter(self, slot: int, factors: Factors) -> None:
         """Fuse the projections' factors: stack the A matrices, and make B block-diagonal."""
-        self._adapters.pop(slot, None)  # Free the old adapter before the new one takes memory.
+        self._adapters.clear(slot)  # Free the old adapter before the new one takes memory.
         shapes = self._spec.shapes
         if not any(self._prefix + name in factors for name in shapes):
             return
@@ -64,7 +55,7 @@ class Linear:
         rows = torch.block_diag(*b_parts).split([len(b) for b in b_parts])
         by_name = dict(zip(shapes, rows, strict=True))
         b = torch.cat([by_name[name][outputs] for name, outputs in self._outputs])
-        self._adapters[slot] = _LowRank(*map(self._kernels.pack, (torch.cat(a_parts), b)))
+        self._adapters.put(slot, torch.cat(a_parts), b)
 
     def _pack(self, reads: dict[str, ReadWeight], bias: Tensor | None) -> Any:
         wholes = {name: self._own_inputs(read()) for name, read in reads.items()}
@@ -72,19 +63,6 @@ class Linear:
         if self._activation and self._activation.is_gated:
             return self._kernels.pack_gated(weights[0], weights[1], bias)
         return self._kernels.pack_stacked(weights, bias)
-
-    def _multiply_with_adapters(self, x: Tensor, forward: Forward) -> Tensor:
-        linear, updates = self._kernels.linear, []
-        for slot, rows in forward.adapter_rows:
-            if adapter := self._adapters.get(slot):
-                inner = linear(x[rows], adapter.a).clone()  # The next call may reuse its buffer.
-                updates.append((rows, linear(inner, adapter.b).clone()))
-        if not updates:
-            return linear(x, self._matrix, self._activation)
-        y = linear(x, self._matrix)
-        for rows, update in updates:
-            y[rows] += update
-        return y if self._activation is None else self._kernels.apply(y, self._activation)
 
     def _own_inputs(self, weight: Weight) -> Weight:
         return self._shard.cut_inputs(weight) if self._is_partial_sum else weight

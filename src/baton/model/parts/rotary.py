@@ -13,16 +13,16 @@ class Rotary:
         self._kernels = kernels
         self._magnitude = rope.magnitude
         self._frequencies = _frequencies(rope, rope.divisors).to(kernels.device)
-        self._long = _frequencies(rope, rope.long_divisors or rope.divisors).to(kernels.device)
+        long = rope.long_divisors
+        self._long = _frequencies(rope, long).to(kernels.device) if long else None
 
     def __call__(self, forward: Forward, offset: int = 0) -> Tensor:
         """For each row's position plus `offset`, each pair's cosine, and then the sines."""
         if (key := (self, offset)) not in forward.shared:
-            positions, long_rows = forward.rows.positions[:, None], forward.long_rows
-            positions = positions + offset if offset else positions
-            angles = positions * self._frequencies
-            if long_rows is not None:
-                angles[long_rows] = positions[long_rows] * self._long
+            positions, frequencies = forward.rows.positions[:, None], self._frequencies
+            if self._long is not None and forward.is_long is not None:
+                frequencies = self._long.where(forward.is_long[:, None] > 0, frequencies)
+            angles = (positions + offset if offset else positions) * frequencies
             rotation = self._kernels.cos_sin(angles)
             forward.shared[key] = rotation if self._magnitude == 1 else rotation * self._magnitude
         return forward.shared[key]

@@ -2,10 +2,16 @@
 
 One stuck rank soon makes all the others wait for it in a collective, so all of them look late. Each
 rank therefore times how long it has computed without waiting, and the longest time is blamed.
+
+On a GPU a collective returns at once, and it is the device that waits. The host then blocks
+wherever it next needs the device. So a rank counts as waiting for as long as its device has work
+left. The device of a rank that is stuck on the host soon runs dry.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+
+import torch
 
 from baton.awake import awake_time
 from baton.model.shards import Shard
@@ -19,12 +25,18 @@ class BusyClock:
     """
 
     def __init__(self) -> None:
+        self._is_device_idle: Callable[[], bool] = lambda: True
         self._began_at: float | None = None
 
     @property
     def busy_s(self) -> float:
         began_at = self._began_at
-        return 0.0 if began_at is None else awake_time() - began_at
+        return 0.0 if began_at is None or not self._is_device_idle() else awake_time() - began_at
+
+    def watch(self, device: torch.device) -> None:
+        """Call this on the step thread, before the first collective."""
+        if device.type == "cuda":
+            self._is_device_idle = torch.cuda.current_stream(device).query
 
     def start(self) -> None:
         self._began_at = awake_time()

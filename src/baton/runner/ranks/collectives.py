@@ -1,15 +1,17 @@
 """The tensors that ranks exchange, over gloo on CPUs and NCCL on GPUs."""
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed
 from torch import Tensor
 
+from baton.kernels.interface import Backend
 from baton.model.shards import Shard
 from baton.runner.ranks.blame import BusyClock
 
@@ -31,10 +33,13 @@ class Collectives:
     """
 
     def __init__(
-        self, shard: Shard, store: object, host: str, device: torch.device, clock: BusyClock
+        self, shard: Shard, store: object, host: str, kernels: Backend, clock: BusyClock
     ) -> None:
         self._shard, self._clock = shard, clock
-        self._device = device
+        self._device = device = kernels.device
+        self._adds_in_order = device.type == "cpu" or kernels.is_deterministic
+        self._sending: Any = None  # on a GPU, the last send
+        clock.watch(device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
         def join(name: str, rank: int, size: int) -> Any:
@@ -53,39 +58,64 @@ class Collectives:
         if last and shard.rank == 0:
             self._result = join("result", 1, 2)
 
-    def take_input(self, x: Tensor) -> None:
-        with self._waiting():
-            if self._input is not None:
-                self._input.recv([x], 0, 0).wait()
-            elif self._shards is not None:
+    def broadcast(self, x: Tensor) -> None:
+        """From the stage's first tensor shard to the others."""
+        if self._shards is not None:
+            with self._waiting():
                 self._shards.broadcast([x]).wait()
 
     def sum_shards(self, term: Tensor) -> Tensor:
-        assert self._shards is not None
+        if self._shards is None:
+            return term
         with self._waiting():
-            if term.is_cuda:
+            if not self._adds_in_order:
                 self._shards.allreduce([term]).wait()
                 return term
-            # Gloo's allreduce adds in an order that depends on a row's place in the batch.
+            # An allreduce adds in an order that depends on a row's place in the batch.
             terms = [torch.empty_like(term) for _ in range(self._shard.tensor_size)]
             self._shards.allgather([terms], [term]).wait()
         return sum(terms[1:], terms[0])
 
-    def pass_on(self, x: Tensor) -> None:
-        if self._output is not None:
+    def receive(self, x: Tensor) -> None:
+        """From the previous stage, if there is one."""
+        if self._input is not None:
             with self._waiting():
-                self._output.send([x], 1, 0).wait()
+                self._input.recv([x], 0, 0).wait()
 
-    def take_back(self, x: Tensor) -> None:
-        """Wait for the last stage's output. Rank 0 calls this off its step thread."""
+    def pass_on(self, x: Tensor) -> None:
+        """To the next stage, if there is one, or from the last stage back to rank 0."""
+        if self._output is None:
+            return
+        with self._waiting():
+            if self._stream is None:
+                self._output.send([x], 1, 0).wait()
+                return
+            # NCCL's `wait` holds up all later work of the stream until the next stage is ready,
+            # including the sampling of an earlier step. So only the next send waits for this one.
+            if self._sending is not None:
+                self._sending.wait()
+            self._sending = self._output.send([x.clone()], 1, 0)
+
+    def take_back(self, like: Tensor) -> tuple[Tensor, Callable[[], None]]:
+        """A tensor for the last stage's output, and a function that waits until it is there.
+
+        Rank 0 calls that function off its step thread. On a GPU the receive has its own stream and
+        its own memory, so that it need not wait for the steps' stream. That stream may hold the
+        next step's send, which in turn can end only after this receive.
+        """
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            x = torch.empty_like(like)
+        if self._stream is not None:
+            x.record_stream(torch.cuda.current_stream())
+        return x, partial(self._receive_result, x)
+
+    def _receive_result(self, x: Tensor) -> None:
         assert self._result is not None
         try:
             if self._stream is None:
                 self._result.recv([x], 0, 0).wait()
                 return
             torch.cuda.set_device(self._device)
-            # The step thread's stream may still be using the memory that `x` was given.
-            self._stream.wait_stream(torch.cuda.default_stream())
             with torch.cuda.stream(self._stream):
                 self._result.recv([x], 0, 0).wait()
             self._stream.synchronize()

@@ -43,6 +43,7 @@ class ExpertExchange:
         self._member, self._num_experts = shard.member, share.num_experts
         self._owned = [shard.experts_of(m, share.num_experts) for m in range(shard.num_members)]
         self._no_rows = torch.empty(0, share.width, dtype=kernels.dtype, device=kernels.device)
+        clock.watch(kernels.device)
         store_host, _, port = store.rpartition(":")
         with self._waiting():
             client = dist.TCPStore(store_host, int(port), None, False, TIMEOUT)

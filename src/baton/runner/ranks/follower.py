@@ -11,7 +11,7 @@ from baton.core.protocol.events import ReadDone, RestoreKV, StoreKV, Transfer
 from baton.model.checkpoint import Checkpoint
 from baton.model.weights import Weights
 from baton.runner.endpoints import open_endpoint
-from baton.runner.gpu_memory import explain_out_of_memory
+from baton.runner.gpu_memory import explain_out_of_memory, free_unused
 from baton.runner.load import find_device, load_shard
 from baton.runner.preflight import check_model, shard_of
 from baton.runner.ranks import messages
@@ -30,6 +30,7 @@ from baton.runner.ranks.messages import (
     RankCall,
     RankMessage,
     RunBatch,
+    Start,
 )
 from baton.runner.stage import Stage
 from baton.settings import Settings
@@ -61,7 +62,7 @@ class Follower:
         decoder, connect = self._decoder, messages.receive(connection)
         assert isinstance(connect, Connect)
         store = dist.TCPStore(self._leader, connect.store_port, None, False, TIMEOUT)
-        peers = Collectives(decoder.shard, store, self._host, self._device, self._clock)
+        peers = Collectives(decoder.shard, store, self._host, decoder.kernels, self._clock)
         while True:
             message = messages.receive(connection)
             with self._clock.running():
@@ -69,8 +70,11 @@ class Follower:
 
     def _take_part(self, message: RankMessage, peers: Collectives) -> None:
         if isinstance(message, RunBatch):
-            run = self._stage.run_drafter if message.is_draft else self._stage.run_share
-            run(message.work, peers)
+            run = self._stage.run_drafter if message.is_draft else self._stage.run
+            run(message.work)
+        elif isinstance(message, Start):
+            with explain_out_of_memory(self._device):
+                self._stage.start(peers)
         elif isinstance(message, JoinExchange):
             # A follower that has reached rank 0 over loopback is on its machine.
             host = message.worker_host if ip_address(self._host).is_loopback else self._host
@@ -100,6 +104,8 @@ class Follower:
     def _answer(self, call: RankCall) -> Done:
         match call:
             case Allocate():
+                if vars(self).pop("_stage", None):  # That was the trial which measured memory.
+                    free_unused(self._device)
                 spec = self._decoder.shard.cache(self._decoder.spec, call.kv_dtype)
                 with explain_out_of_memory(self._device):
                     self._stage = Stage(self._decoder, spec, call.limits, call.num_blocks)

@@ -7,8 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-import torch
-
+from baton.kernels.interface import Backend
 from baton.runner.preflight import shard_of
 from baton.runner.ranks import messages
 from baton.runner.ranks.blame import BusyClock, name_stuck_rank
@@ -72,12 +71,12 @@ class Group:
             self._channels = listener.accept_all(ranks, self._monitor.check_processes)
         self._monitor.watch([channels.steps for channels in self._channels], self._timeout_s)
 
-    def connect(self, device: torch.device) -> None:
+    def connect(self, kernels: Backend) -> None:
         """Wait until the followers have loaded their weights, then set up the collectives."""
         self._monitor.wait_until_loaded()
         store, port = open_store(self._host.address)
         self.tell_all(Connect(port))
-        self.peers = Collectives(self.shard, store, self._host.address, device, self.step_clock)
+        self.peers = Collectives(self.shard, store, self._host.address, kernels, self.step_clock)
 
     def open_pools(self, worker_host: str) -> list[RankPool]:
         """Let other workers read the followers' pools, and return how they can."""

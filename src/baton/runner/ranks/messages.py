@@ -12,7 +12,7 @@ from baton.core.protocol.limits import Limits
 from baton.kernels.steps import Batch
 from baton.model.adapters import AdapterFiles
 from baton.runner.rollback import Drafted
-from baton.runner.stage import Pass, Variant
+from baton.runner.stage import Pass
 from baton.transport.kv.endpoint import RankPool
 
 Purpose = Literal["steps", "calls", "transfers"]
@@ -49,6 +49,10 @@ class Connect(_Message, frozen=True):
     store_port: int
 
 
+class Start(_Message, frozen=True):
+    """All ranks have their pools, and now record their CUDA graphs together."""
+
+
 class JoinExchange(_Message, frozen=True):
     store: str
     worker_host: str  # where the other members reach rank 0's machine
@@ -60,7 +64,6 @@ class EndStep(_Message, frozen=True):
 
 class RunBatch(_Message, frozen=True):
     arrays: dict[str, tuple[str, tuple[int, ...], bytearray]]  # by field: dtype, shape and bytes
-    variants: list[Variant]
     drafted: list[Drafted]
     is_draft: bool
 
@@ -68,7 +71,7 @@ class RunBatch(_Message, frozen=True):
     def of(cls, work: Pass) -> "RunBatch":
         fields = vars(work.batch).items()
         arrays = {name: (a.dtype.str, a.shape, bytearray(a.tobytes())) for name, a in fields}
-        return cls(arrays, work.variants, work.drafted, work.is_draft)
+        return cls(arrays, work.drafted, work.is_draft)
 
     @property
     def work(self) -> Pass:
@@ -76,7 +79,7 @@ class RunBatch(_Message, frozen=True):
             name: np.frombuffer(data, dtype).reshape(shape)
             for name, (dtype, shape, data) in self.arrays.items()
         }
-        return Pass(Batch(**arrays), self.variants, self.drafted, self.is_draft)
+        return Pass(Batch(**arrays), self.drafted, self.is_draft)
 
 
 # On the connection for steps: from a follower.
@@ -120,7 +123,7 @@ class Done(_Message, frozen=True):
 
 RankCall = Allocate | OpenPool | PutAdapter | StoreKV | RestoreKV
 _Report = RankHeartbeat | Loaded | Failed
-StepMessage = Connect | JoinExchange | RunBatch | EndStep
+StepMessage = Connect | Start | JoinExchange | RunBatch | EndStep
 RankMessage = Joining | StepMessage | _Report | RankCall | Done | Transfer | ReadDone
 _DECODER = msgspec.msgpack.Decoder(RankMessage)
 

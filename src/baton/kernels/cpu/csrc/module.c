@@ -235,10 +235,11 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     PyObject *qkv, *q_norm, *k_norm, *sinks, *rotations, *out;
     int layer, num_heads, num_kv_heads, head_dim, writes;
     long long window;
-    float scale, q_eps, k_eps;
-    if (!PyArg_ParseTuple(args, "O&O&iiiifLOfOfOpOOO", to_context, &context, to_plan, &plan, &layer,
-                          &num_heads, &num_kv_heads, &head_dim, &scale, &window, &q_norm, &q_eps,
-                          &k_norm, &k_eps, &sinks, &writes, &rotations, &qkv, &out))
+    float scale, soft_cap, q_eps, k_eps;
+    if (!PyArg_ParseTuple(args, "O&O&iiiiffLOfOfOpOOO", to_context, &context, to_plan, &plan,
+                          &layer, &num_heads, &num_kv_heads, &head_dim, &scale, &soft_cap, &window,
+                          &q_norm, &q_eps, &k_norm, &k_eps, &sinks, &writes, &rotations, &qkv,
+                          &out))
         return NULL;
     const Cache *cache = &plan->cache;
     Arrays arrays = {0};
@@ -250,6 +251,7 @@ static PyObject *attend(PyObject *module, PyObject *args) {
     require(&arrays, window > 0, "The window (%lld) must be positive.", window);
     require(&arrays, !cache->is_latent || window > INT32_MAX, "A latent cache has no window.");
     Attention job = {plan, layer, num_heads, window, .scale = scale, .only_reads = !writes};
+    job.soft_cap = soft_cap;
     int64_t num_rows = plan->num_rows, q_width = num_heads * cache->head_dim;
     int64_t qkv_width = heads_per_row(&job) * cache->head_dim;
     job.q_norm = borrow_norm(&arrays, q_norm, q_eps, head_dim);

@@ -159,6 +159,7 @@ typedef struct {
     const Plan *plan;
     int64_t layer, num_heads, window, num_pairs;
     float scale;
+    float soft_cap;  // 0, or the scores become soft_cap * tanh(scores / soft_cap)
     Norm q_norm, k_norm;
     const float *sinks;      // NULL, or [num_heads]
     const float *rotations;  // [num_rows][2 * num_pairs]: the cosines, then the sines

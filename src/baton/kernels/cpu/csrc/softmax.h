@@ -10,6 +10,7 @@ typedef struct {
     int64_t first, end;  // the positions that it sees
     float peak;          // its largest score so far
     float total;         // the sum of exp(score - peak)
+    float soft_cap;
     float *out;
 } Query;
 
@@ -24,6 +25,10 @@ typedef struct {
 static void online_softmax(Query *query, float *scores, int first, int end, float *mixed,
                            int64_t width) {
     int low = first / LANES * LANES, high = (end - 1) / LANES * LANES;
+    float cap = query->soft_cap;
+    if (cap)  // tanh(z) equals 2 * sigmoid(2z) - 1.
+        for (int i = low; i <= high; i += LANES)
+            store(scores + i, times_sigmoid(splat(2 * cap), load(scores + i) * (2 / cap)) - cap);
     vec unseen = splat(-INFINITY);
     store(scores + low, choose(lane_indices() + low < first, unseen, load(scores + low)));
     store(scores + high, choose(lane_indices() + high >= end, unseen, load(scores + high)));
@@ -103,6 +108,7 @@ static void start_tile(QueryTile *tile, const Attention *attention, int64_t kv_h
             // A sink is a score that was seen before all others, with a value of zero.
             .peak = attention->sinks ? attention->sinks[head] : -INFINITY,
             .total = attention->sinks ? 1 : 0,
+            .soft_cap = attention->soft_cap,
             .out = attention->out + (row * attention->num_heads + head) * head_dim,
         };
         const float *query = find_head(attention, row, head);
