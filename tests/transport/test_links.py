@@ -189,3 +189,23 @@ def test_an_address_has_one_spelling():
     for bad in ("", "https://host", "host:port", "http://host/v1", "host:99999", "a..b:1", "a b"):
         with pytest.raises(ValueError, match="is not an address"):
             parse_url(bad)
+
+
+async def test_a_fault_in_one_connection_leaves_the_port_open():
+    handled = asyncio.Queue()
+
+    async def fail(connection):
+        handled.put_nowait(connection)
+        raise RuntimeError("a bug")
+
+    with bind("127.0.0.1", 0) as sock:
+        listen(sock)
+        accepting = asyncio.create_task(split_port(sock, fail, fail))
+        for _ in range(2):
+            _, writer = await asyncio.open_connection(*sock.getsockname())
+            writer.write(b"GET")
+            assert (await handled.get()).fileno() == -1, "it was not closed"
+            writer.close()
+        assert not accepting.done()
+        accepting.cancel()
+        await asyncio.wait([accepting])
