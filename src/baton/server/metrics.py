@@ -200,7 +200,7 @@ class Metrics:
                 add("baton:kv_held_bytes", text, count * block_bytes, **of, kind=kind)
             received = counters.blocks_received * block_bytes
             add("baton:handoff_bytes_total", "Blocks that handoffs have filled.", received, **of)
-            num_blocks = limits.num_blocks // len(limits.windows)
+            num_blocks = limits.num_kv_blocks
             pool = {"block_size": limits.block_size, "num_gpu_blocks": num_blocks}
             add(
                 "vllm:cache_config_info",

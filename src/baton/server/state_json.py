@@ -115,7 +115,7 @@ def _render_limits(limits: Limits, timeouts: Timeouts) -> dict[str, Any]:
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
         "block_size": limits.block_size,
-        "num_kv_blocks": limits.num_blocks // len(limits.windows),
+        "num_kv_blocks": limits.num_kv_blocks,
         "max_inflight_loads": limits.max_inflight_loads,
         "max_queued_requests": limits.max_queued_requests,
         "min_remote_tokens": limits.min_remote_tokens,

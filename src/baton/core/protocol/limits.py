@@ -68,6 +68,11 @@ class Limits(Struct, frozen=True, kw_only=True):
         return self.longest_sequence(self.window_lead)
 
     @property
+    def num_kv_blocks(self) -> int:
+        """The pool as users count it, in blocks that each hold all layers."""
+        return self.num_blocks // len(self.windows)
+
+    @property
     def max_blocks_per_seat(self) -> int:
         """The length of the longest block table."""
         return self.blocks_for(min(self.max_model_len, self.pool_tokens))

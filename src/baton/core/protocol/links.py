@@ -37,6 +37,11 @@ class Link:
     redial_s: float = _FIRST_REDIAL_S
 
     @property
+    def is_untried(self) -> bool:
+        """Whether the first dial is still under way, so that nothing is known of the peer."""
+        return not self.is_up and self.problem is None
+
+    @property
     def is_up(self) -> bool:
         return self.state == "up"
 

@@ -44,7 +44,6 @@ from baton.core.protocol.limits import Limits
 from baton.core.protocol.messages import Heartbeat, Role, SetRole
 from baton.core.protocol.pressure import Demand, Pressure
 from baton.core.router.placement import Worker
-from baton.core.router.streams import Streams
 
 _MARGIN = 0.85  # "Clearly less" is at most this share,
 _WIDE_MARGIN = 0.5  # and "far less" at most this.
@@ -102,7 +101,6 @@ class Balancer:
         self,
         context: Context[RouterEffect],
         workers: dict[str, Worker],
-        streams: Streams,
         switch: Callable[[Worker, Role, str], None],
     ) -> None:
         """`switch` gives a worker and its group a role, and logs the reason that it is given."""
@@ -168,7 +166,9 @@ class Balancer:
         if now < self._next_look_at or self._find_expected():
             return
         serving = [worker for worker in workers if _is_serving(worker)]
-        if all(worker.role != "decode" for worker in serving) or any(map(_is_unheard, workers)):
+        if all(worker.role != "decode" for worker in serving) or any(
+            worker.link.is_untried for worker in workers
+        ):
             return
         window_s = max(_pressure(worker).window_s for worker in serving)
         self._next_look_at = now + _LOOK_EVERY * window_s
@@ -238,14 +238,9 @@ def _pressure(worker: Worker) -> Pressure:
     return worker.link.heartbeat.pressure
 
 
-def _is_unheard(worker: Worker) -> bool:
-    """Whether the first dial is under way. The worker may have any role, and a new one."""
-    return not worker.link.is_up and worker.link.problem is None
-
-
 def _is_coming(worker: Worker) -> bool:
     is_starting = worker.link.is_starting or worker.status == "starting"
-    return _is_unheard(worker) or (is_starting and worker.role == "decode")
+    return worker.link.is_untried or (is_starting and worker.role == "decode")
 
 
 def _rank(worker: Worker) -> tuple[str, str]:

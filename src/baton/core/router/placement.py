@@ -208,8 +208,7 @@ class Worker:
         """Whether the worker will be restarted, or may be alive and only lack a connection."""
         link = self.link
         was_staying = link.heartbeat is not None and not self.is_terminating
-        is_untried = not link.is_up and link.problem is None
-        is_unreached = is_untried or (link.was_just_up and was_staying)
+        is_unreached = link.is_untried or (link.was_just_up and was_staying)
         return self.is_expected or (is_unreached and not self.is_leaving)
 
     @property
@@ -235,6 +234,11 @@ class Worker:
             return False
         return all(own.link.is_up or own.is_expected for own in self.find_group(workers))
 
+    @property
+    def _capacity(self) -> int:
+        assert self.limits is not None
+        return min(self.limits.max_model_len, self.limits.pool_tokens)
+
     def find_group(self, workers: Iterable["Worker"]) -> list["Worker"]:
         """This worker, and those with which it shares its experts."""
         if not (group := self.group):
@@ -244,9 +248,7 @@ class Worker:
 
     def max_tokens_for(self, stream: Stream) -> int:
         """How much of the stream's output fits here. A restart may have left a smaller pool."""
-        assert self.limits is not None
-        capacity = min(self.limits.max_model_len, self.limits.pool_tokens)
-        return min(stream.max_tokens, capacity - len(stream.generation.prompt))
+        return min(stream.max_tokens, self._capacity - len(stream.generation.prompt))
 
     def find_obstacle(self, stream: Stream) -> str | None:
         """Why this worker cannot continue the stream. None if no reason is known."""
@@ -281,10 +283,8 @@ class Worker:
 
     def has_room_for(self, stream: Stream, *, whole: bool = False) -> bool:
         """Whether the stream's next token fits here or, with `whole`, its whole reply."""
-        assert self.limits is not None
-        capacity = min(self.limits.max_model_len, self.limits.pool_tokens)
         num_more = stream.generation.max_tokens if whole else 1
-        return num_more is not None and stream.length + num_more <= capacity
+        return num_more is not None and stream.length + num_more <= self._capacity
 
     def count_uncached(self, stream: Stream) -> int:
         count = stream.length

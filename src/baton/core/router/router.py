@@ -101,9 +101,7 @@ class Router:
         )
         self._reloads = Reloads(context, timeouts, self.workers, self._note_reload)
         self.rollout = Rollout(context, timeouts, self.workers, replica, self.calls, self._reloads)
-        self.balancer = (
-            Balancer(context, self.workers, streams, self._switch) if auto_balance else None
-        )
+        self.balancer = Balancer(context, self.workers, self._switch) if auto_balance else None
         self._timeouts = timeouts
         self._is_gateway = isinstance(policy, ClusterPolicy)
         self._draining = False

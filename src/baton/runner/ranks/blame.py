@@ -52,6 +52,16 @@ class BusyClock:
         finally:
             self.stop()
 
+    @contextmanager
+    def waiting(self, on_failure: type[Exception]) -> Iterator[None]:
+        """Stop the clock during a collective. torch reports a lost peer as a RuntimeError."""
+        self.stop()
+        try:
+            yield
+        except RuntimeError as error:
+            raise on_failure(str(error)) from error
+        self.start()
+
 
 def name_stuck_rank(busy_s: Mapping[Shard, float], step_timeout_s: float) -> str:
     """A sentence for the log."""

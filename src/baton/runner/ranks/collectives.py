@@ -1,8 +1,8 @@
 """The tensors that ranks exchange, over gloo on CPUs and NCCL on GPUs."""
 
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ class Collectives:
     def __init__(
         self, shard: Shard, store: object, host: str, kernels: Backend, clock: BusyClock
     ) -> None:
-        self._shard, self._clock = shard, clock
+        self._shard, self._waiting = shard, partial(clock.waiting, RankLost)
         self._device = device = kernels.device
         self._adds_in_order = device.type == "cpu" or kernels.is_deterministic
         self._sending: Any = None  # on a GPU, the last send
@@ -121,15 +121,6 @@ class Collectives:
             self._stream.synchronize()
         except RuntimeError as error:
             raise RankLost(str(error)) from error
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self._clock.stop()
-        try:
-            yield
-        except RuntimeError as error:
-            raise RankLost(str(error)) from error
-        self._clock.start()
 
 
 def open_store(host: str) -> tuple[Any, int]:

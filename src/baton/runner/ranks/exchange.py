@@ -16,8 +16,7 @@ With tensor parallelism, the ranks with the same tensor shard form an exchange o
 """
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,7 +37,7 @@ class ExpertExchange:
     def __init__(self, decoder: Decoder, store: str, host: str, clock: BusyClock) -> None:
         """This blocks until all members have connected to `store`, which is HOST:PORT."""
         self.waited_s = 0.0  # the time that other members have added to this one's steps
-        self._shares, self._clock = decoder.expert_shares, clock
+        self._shares, self._waiting = decoder.expert_shares, partial(clock.waiting, MemberLost)
         shard, kernels, share = decoder.shard, decoder.kernels, next(iter(self._shares.values()))
         self._member, self._num_experts = shard.member, share.num_experts
         self._owned = [shard.experts_of(m, share.num_experts) for m in range(shard.num_members)]
@@ -91,12 +90,3 @@ class ExpertExchange:
         for layer in layers.unique().tolist():
             chosen = (layers == layer).nonzero().flatten()
             rows[chosen] = self._shares[layer].run(rows[chosen], ids[chosen].to(rows.device))
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self._clock.stop()
-        try:
-            yield
-        except RuntimeError as error:
-            raise MemberLost(str(error)) from error
-        self._clock.start()
