@@ -296,13 +296,13 @@ class Kernels(ABC, Generic[Matrix, ExpertSet, OwnPlan]):
         """Combine the two halves of each row, as `linear` does with an activation."""
 
     def apply(self, y: Tensor, activation: Activation | None) -> Tensor:
-        """The activation of what `linear` has given without one."""
+        """Apply an activation to a result of `linear` that was computed without it."""
         if activation is None:
             return y
         return self.activate(y if activation.is_gated else y.repeat(1, 2), activation)
 
     def sigmoid(self, x: Tensor) -> Tensor:
-        """In a new tensor. `x` need not be contiguous."""
+        """Returns a new tensor. `x` need not be contiguous."""
         return x.sigmoid()
 
     @abstractmethod

@@ -24,7 +24,7 @@ class Batch:
     logit_rows: Ints  # the rows whose logits are wanted; may be empty
     # A sequence's recurrent state starts from its source's blocks, or from zero at position 0.
     state_sources: Ints = field(default_factory=lambda: np.empty((0, 0), np.int32))
-    # The state after each of these rows, which never fall, is saved in the blocks of its target.
+    # The state after each of these rows is saved in its target's blocks. The rows are sorted.
     state_rows: Ints = field(default_factory=lambda: np.empty(0, np.int32))
     state_targets: Ints = field(default_factory=lambda: np.empty((0, 0), np.int32))
     # These two have an entry for each sequence, or are empty if all entries would be zero.

@@ -93,7 +93,7 @@ class Weight:
         return self._form() == other._form()
 
     def to(self, device: torch.device) -> "Weight":
-        """A copy, so that no file stays mapped for it."""
+        """Always copies, so that the checkpoint's file need not stay mapped."""
         order = None if self.order is None else self.order.to(device)
         return replace(self._map(lambda tensor: tensor.to(device, copy=True)), order=order)
 

@@ -67,7 +67,7 @@ class AdapterFiles:
         return xxhash.xxh3_128_hexdigest(self.weights, xxhash.xxh32_intdigest(self.options))
 
     def factors(self, spec: ModelSpec) -> Factors:
-        """In float32, with the adapter's scale in B."""
+        """The A and B matrices in float32. B is multiplied by the adapter's scale."""
         try:
             options = json.loads(self.options)
             tensors = safetensors.torch.load(self.weights)

@@ -42,7 +42,7 @@ class Decoder:
         layers = [index for index in shard.layers(spec) if index < len(spec.layers)]
         own = [(i, block) for i in layers for block in spec.layers[i].blocks]
         self._blocks = [Block(block, load.for_layer(i)) for i, block in own]
-        self._taps: list[int] = []  # the number of blocks before each
+        self._taps: list[int] = []  # the number of blocks before each layer that a drafter reads
         if spec.drafter:
             load_drafter = load.for_layer(len(spec.layers))
             self.drafter = DrafterLayer(spec.drafter, load_drafter)

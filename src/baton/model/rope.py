@@ -106,7 +106,7 @@ def _long_rope(rope: Rope, options: Options) -> Rope:
 
 
 def _blend(rope: Rope, factor: float, shares: list[float]) -> Rope:
-    """Each frequency goes its share of the way, from 0 to 1, to being `factor` times lower."""
+    """Interpolate each frequency between itself (share 0) and itself / `factor` (share 1)."""
     clipped = (min(max(share, 0), 1) for share in shares)
     return replace(rope, divisors=tuple(1 / (1 - share + share / factor) for share in clipped))
 

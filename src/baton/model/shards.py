@@ -113,7 +113,7 @@ class Shard:
         return None if mixers else f"stage {self.stage} would have only MLPs"
 
     def layers(self, spec: ModelSpec) -> range:
-        """Any drafter's layer is among them."""
+        """This stage's layers, including that of a trained drafter."""
         count = len(spec.all_layers) // self.num_stages
         return range(self.stage * count, (self.stage + 1) * count)
 
@@ -129,7 +129,7 @@ class Shard:
         return by_layer[None] + largest // self.tensor_size
 
     def experts_of(self, member: int, count: int) -> slice:
-        """A member's share of so many experts."""
+        """The experts that a member holds, out of `count`."""
         return slice(count * member // self.num_members, count * (member + 1) // self.num_members)
 
     def part_of(self, length: int, start: int = 0) -> slice:

@@ -113,7 +113,7 @@ class ModelSpec:
 
     @property
     def stream_width(self) -> int:
-        """Of what passes from one layer to the next."""
+        """The width of a row as it passes from one layer to the next."""
         return self.hidden_size * (self.streams.count if self.streams else 1)
 
     def fit_block_size(self, wanted: int) -> int:
@@ -134,7 +134,7 @@ class ModelSpec:
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        """All that decides the output, besides the weights and the dtypes."""
+        """Every option that affects the output, apart from the weights and the dtypes."""
         positions = (f"{mixer.rope}, window {mixer.window}" for mixer in self.mixers)
         computation = replace(self, max_positions=0, tied_embeddings=False, names=TensorNames())
         computation = replace(computation, mtp=None)

@@ -33,7 +33,7 @@ class Projection:
 
     name: str
     sections: tuple[int, ...]  # the number of outputs of each
-    num_rounds: int = 1  # The sections take so many turns, such as one for each head.
+    num_rounds: int = 1  # The sections repeat this often, such as once for each head.
     replicated: tuple[int, ...] = ()  # Every tensor shard has all of these sections.
 
 

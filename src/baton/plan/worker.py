@@ -7,7 +7,7 @@ from collections import deque
 from itertools import accumulate
 from typing import Any
 
-from baton.core.engine.costs import StepCosts, Terms, terms_of
+from baton.core.engine.costs import StepCosts, Terms, terms_without_drafts
 from baton.core.engine.engine import Engine
 from baton.core.protocol.events import (
     AbandonStep,
@@ -34,7 +34,7 @@ class TimedToken(Token, frozen=True, array_like=True):
     at_s: float = 0.0
 
 
-_SAMPLED, _UNSAMPLED = Result((Token(0),)), Result()
+_UNSAMPLED = Result()
 
 
 class _KnownCosts(StepCosts):
@@ -151,7 +151,7 @@ class TimedWorker(Process):
 
     def _begin_step(self) -> None:
         slices, costs = self._steps[0].slices, self._costs
-        terms = terms_of(slices, [_SAMPLED if s.samples else _UNSAMPLED for s in slices])
+        terms = terms_without_drafts(slices)
         position_s = costs.pair_s + costs.context_s
         self._step_s = costs.predict(terms) + self._num_moved * position_s
         num_repeats = self.engine.scheduler.count_repeats(MAX_REPEATS)

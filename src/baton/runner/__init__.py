@@ -1,1 +1,1 @@
-"""A step in, its tokens out."""
+"""Runs each of the engine's steps on the model, and returns the sampled tokens."""

@@ -35,7 +35,7 @@ class Drafter(ABC):
         """Forget the sequence that was in this seat."""
 
     def observe(self, passed: list[tuple[SeatState, Span]]) -> None:  # noqa: B027
-        """The model has run these spans, and the seats have the tokens that came of them."""
+        """Called after the model has run these spans, and their seats have the sampled tokens."""
 
     def warm_up(self, lengths: list[tuple[SeatState, int]]) -> None:  # noqa: B027
         """Take the memory that drafting for sequences of these lengths needs."""
@@ -43,7 +43,7 @@ class Drafter(ABC):
 
 @dataclass
 class _Index:
-    # By an n-gram's hash, where its last use ends. A collision costs only a missed draft.
+    # Maps an n-gram's hash to the end of its last use. A collision costs only a missed draft.
     ends: dict[int, int] = field(default_factory=dict)
     num_read: int = 0
 
@@ -70,7 +70,7 @@ class NgramDrafter(Drafter):
         index.num_read = len(tokens) - 1
         for size in _NGRAM_SIZES:
             if end := index.ends.get(hash(tuple(tokens[-size:]))):
-                # Running into the present means that the text repeats with that period.
+                # A match that runs past the end of the text repeats, so the drafts wrap around.
                 return list(islice(cycle(tokens[end : end + num_drafts]), num_drafts))
         return []
 

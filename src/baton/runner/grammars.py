@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 SLOW_MASK_S = 0.01
 MASKS_PER_STEP_S = 0.05
-_IDLE_STEP_S = 0.005  # It is short, since other steps may be queued behind it.
+_IDLE_STEP_S = 0.005  # A step waits only this long for a mask, since others are queued.
 _DECAY = 0.5  # One fast mask does not make a slow grammar count as fast.
 
 Mask = bytes
@@ -53,7 +53,7 @@ class GrammarState:
 
     def __init__(self, grammar: CompiledGrammar, num_prompt_tokens: int) -> None:
         self.grammar = grammar
-        self.pending: Future[Mask] | None = None  # While it is set, the matcher is that job's.
+        self.pending: Future[Mask] | None = None  # That job owns the matcher until it ends.
         self.num_read = num_prompt_tokens
         self._matcher: LLMatcher | None = None
 

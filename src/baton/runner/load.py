@@ -100,7 +100,7 @@ def start_runner(
         fit = partial(fit_limits, settings, spec, device, kv_dtype, draft=draft and draft[0])
         limits = fit(model_bytes // neighbours.num_sharing_weights + draft_bytes)
         if not (decoder := _map_decoder(settings, spec, kernels, weights, dtype, shard)):
-            limits = fit(model_bytes + draft_bytes)  # A copy of its own is charged in full.
+            limits = fit(model_bytes + draft_bytes)  # Private weights count in full.
             decoder = Decoder(spec, kernels, weights, dtype, shard)
         draft_decoder = draft and _load_decoder(settings, draft[0], kernels, draft[1], dtype, WHOLE)
         if group:

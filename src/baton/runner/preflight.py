@@ -99,7 +99,7 @@ def find_method(settings: Settings) -> str:
 
 
 def has_trained_drafter(settings: Settings) -> bool:
-    """A prefill worker runs only this kind, so a draft model need not be on its machine."""
+    """A prefill worker runs a trained drafter, but never needs the files of a draft model."""
     try:
         return find_method(settings) in ("mtp", "eagle3")
     except SetupError as error:

@@ -42,7 +42,7 @@ class Rollback:
         for sequence in drafted:
             self._newest.pop(sequence.seat, None)
             self._older.pop(sequence.seat, None)
-        for seat in self._newest:  # A view would keep the rows of all other sequences too.
+        for seat in self._newest:  # A view would keep all other sequences' rows in memory.
             self._older[seat] = {key: rows.clone() for key, rows in self._inputs_of(seat).items()}
         ends = batch.row_starts[1:]
         rows = [row for s in drafted for row in range(ends[s.index] - s.num_drafts, ends[s.index])]

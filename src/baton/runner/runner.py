@@ -94,7 +94,7 @@ class Runner:
         draft_decoder: Decoder | None = None,
         group: Group | None = None,
     ) -> None:
-        """A smaller `num_blocks` than the limits' makes a runner that is fit only to warm up."""
+        """Give `num_blocks` only for a trial runner, whose small pool is enough to warm up."""
         self.decoder = decoder
         self.limits = limits
         self.grammars = Grammars()
@@ -285,7 +285,7 @@ class Runner:
                 del part.drafts[len(part.masks) - 1 :]
 
     def _usable(self, drafts: list[int], state: SeatState) -> list[int]:
-        """A stop token needs no row: the row before it samples it, and nothing follows."""
+        """The drafts before any stop token, which needs no row because nothing follows it."""
         vocab_size, stop_ids = self.decoder.spec.vocab_size, state.stop_ids
         return list(takewhile(lambda id: 0 <= id < vocab_size and id not in stop_ids, drafts))
 

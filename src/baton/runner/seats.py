@@ -7,7 +7,7 @@ from baton.runner.logits import LogitsProcessor, edits_logits
 
 
 class SeatState:
-    """It has its own copy of the tokens, since it is ahead of the engine by the steps in flight."""
+    """The runner keeps its own copy of the tokens, since it is a few steps ahead of the engine."""
 
     def __init__(self, new: NewSeat, grammars: Grammars, vocab_size: int) -> None:
         self.seat = new.seat

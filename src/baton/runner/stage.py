@@ -75,7 +75,7 @@ class Stage:
             peers.receive(self._received[: len(batch.tokens)])
         if graph:
             outputs = graph.replay()
-        elif work.drafted:  # Stopping early would leave the drafts of some layers unkept.
+        elif work.drafted:  # Every layer must save its draft rows, so the pass cannot stop early.
             outputs = self._compute(plan, self._rollback.prepare(batch, work.drafted))
         else:
             outputs = self._compute(plan, is_abandoned=never if peers else is_abandoned)

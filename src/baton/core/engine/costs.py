@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ _MEMORY = 0.999  # what remains of an observation after each later one
 _DRIFT_WEIGHT = 0.2
 _RIDGE = 1e-6
 _NUM_RECENT = 4096
+_SAMPLED, _UNSAMPLED = Result((Token(0),)), Result()
 
 
 class Terms(NamedTuple):
@@ -44,6 +45,11 @@ def terms_of(slices: Iterable[Slice], results: Iterable[Result]) -> Terms:
         if result.num_drafted > draft_rounds:
             draft_rounds = result.num_drafted
     return Terms(rows, pairs, context, logit_rows, draft_rounds)
+
+
+def terms_without_drafts(slices: Sequence[Slice]) -> Terms:
+    """The terms of a step that has yet to run, if none of its drafts are run."""
+    return terms_of(slices, [_SAMPLED if s.samples else _UNSAMPLED for s in slices])
 
 
 def expect_result(s: Slice) -> Result:

@@ -11,12 +11,12 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from baton.core.engine.costs import Terms, terms_of
+from baton.core.engine.costs import Terms, terms_without_drafts
 from baton.core.engine.request import Request
 from baton.core.protocol.events import EngineEvent
 from baton.core.protocol.pressure import Demand, Pressure
 from baton.core.protocol.state import Phase
-from baton.core.protocol.step import Result, Slice, Token
+from baton.core.protocol.step import Slice
 
 if TYPE_CHECKING:
     from baton.core.engine.engine import Engine
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 _LASTING_WINDOWS = 8
 _SAMPLES_PER_WINDOW = 16
 _LONE_ROW = Terms(1, 1, 1, 1)
-_SAMPLED, _UNSAMPLED = Result((Token(0),)), Result()
 
 
 def window_for(peer_timeout_s: float) -> float:
@@ -124,8 +123,7 @@ class Gauge:
 
     def _predict(self, slices: Sequence[Slice]) -> float:
         """Drafts are left out, since they take only time that is to spare."""
-        results = [_SAMPLED if s.samples else _UNSAMPLED for s in slices]
-        return self._engine.costs.predict(terms_of(slices, results))
+        return self._engine.costs.predict(terms_without_drafts(slices))
 
 
 def _discount(step_s: float, fixed_s: float, fill: float) -> float:

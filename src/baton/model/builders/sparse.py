@@ -28,7 +28,7 @@ V4_RENAMES = (
 
 
 def indexer(config: build.Config, *, pairs_neighbours: bool) -> IndexerSpec:
-    """DeepSeek-V3.2's, which chooses among tokens."""
+    """DeepSeek-V3.2's indexer, which chooses single tokens to attend to."""
     name, width = "self_attn.indexer", config.index_head_dim
     if not config.q_lora_rank or width < config.qk_rope_head_dim:
         raise Unsupported(

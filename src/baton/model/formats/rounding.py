@@ -22,7 +22,7 @@ def quantize(matrix: Tensor, kind: str) -> Weight:
 
 
 def _int8(matrix: Tensor) -> Weight:
-    """Symmetric around zero."""
+    """The levels of a group are symmetric around zero."""
     groups = _into_groups(matrix, _INT8_GROUP)
     scale = (groups.abs().amax(-1) / 127).bfloat16()
     codes = _round(groups, scale, -127, 127).add_(128)

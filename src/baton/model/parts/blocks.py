@@ -1,4 +1,4 @@
-"""A block is a part with the norms around it. A model is a row of blocks on one residual stream."""
+"""A block is a part with the norms around it. A model's blocks all add to one residual stream."""
 
 from collections.abc import Callable
 from typing import Any

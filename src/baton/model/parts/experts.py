@@ -48,12 +48,12 @@ class ExpertShare:
         return total.to(x.dtype)
 
     def run(self, x: Tensor, ids: Tensor) -> Tensor:
-        """Each row through one expert. The ids count from the first expert of this share."""
+        """Run each row through one expert. The ids count from this share's first expert."""
         ids, ones = ids.int()[:, None], torch.ones(len(x), 1, device=x.device)
         return self._kernels.mix_experts(x, self._experts, self._activation, ids, ones)
 
     def _rehearse(self, x: Tensor, ids: Tensor) -> Tensor:
-        """A warm-up comes before the group forms. It takes as much memory as an exchange can."""
+        """Take the memory of the largest exchange, in a warm-up before the group has formed."""
         rows = x.repeat(ids.shape[1] * self._num_members, 1)
         outputs = self.run(rows, ids.flatten().repeat(self._num_members) % self._count)
         return outputs[: ids.numel()].view(*ids.shape, -1)

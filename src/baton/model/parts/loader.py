@@ -78,11 +78,11 @@ class Loader:
         return read_in_dtype
 
     def vector(self, name: str, size: int) -> Tensor:
-        """In float32, on the device."""
+        """A whole vector, in float32 on the device."""
         return self.take(name, size).to(self.kernels.device, torch.float32, copy=True)
 
     def own_vector(self, name: str, size: int) -> Tensor:
-        """This tensor shard's part of it."""
+        """This tensor shard's part of a vector."""
         return self.shard.cut(self.vector(name, size), 0).clone()
 
     def norm(self, spec: NormSpec) -> Norm:
@@ -105,7 +105,7 @@ class Loader:
         return lambda forward: Entries(cast(EntryPlan, forward.plans[group]), layer, width, ratio)
 
     def rotary(self, rope: Rope) -> Rotary:
-        """Layers with equal options share one, and so its cosines and sines."""
+        """Layers with equal options share a `Rotary`, so a pass computes its angles only once."""
         if rope not in self._rotaries:
             self._rotaries[rope] = Rotary(rope, self.kernels)
         return self._rotaries[rope]

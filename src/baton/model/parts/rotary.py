@@ -29,7 +29,7 @@ class Rotary:
 
 
 def _frequencies(rope: Rope, divisors: tuple[float, ...] | None) -> Tensor:
-    """In float32 throughout, because models were trained with its rounding."""
+    """Computed in float32, because the models were trained with float32's rounding."""
     exponents = torch.arange(rope.num_pairs, dtype=torch.float32) / rope.num_pairs
     frequencies: Tensor = 1.0 / rope.theta**exponents
     return frequencies / torch.tensor(divisors) if divisors else frequencies

@@ -25,7 +25,7 @@ class Streams:
         self._scales = scales.repeat_interleave(torch.tensor(self._sizes, device=scales.device))
 
     def collapse(self, x: Tensor) -> Tensor:
-        """What the head reads."""
+        """Mix the streams into the one vector that the head reads."""
         return self._read(x, self._project(x)[0])
 
     def run(self, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:

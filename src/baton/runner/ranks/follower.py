@@ -104,7 +104,7 @@ class Follower:
     def _answer(self, call: RankCall) -> Done:
         match call:
             case Allocate():
-                if vars(self).pop("_stage", None):  # That was the trial which measured memory.
+                if vars(self).pop("_stage", None):  # An earlier stage only measured memory.
                     free_unused(self._device)
                 spec = self._decoder.shard.cache(self._decoder.spec, call.kv_dtype)
                 with explain_out_of_memory(self._device):

@@ -55,7 +55,7 @@ class Group:
 
     @property
     def has_busy_follower(self) -> bool:
-        """A follower that only waits counts as busy since its last heartbeat, which is shorter."""
+        """An idle follower also counts as busy, but only for the time since its last heartbeat."""
         return max(self._monitor.busy_s.values()) > self._timeout_s / 4
 
     def start(self, settings: Settings, member: int = 0) -> None:
