@@ -19,10 +19,10 @@ setup: .venv/installed
 serve: setup
 	$(BIN)/baton serve $(MODEL) $(ARGS)
 
-# Two at a time: many tests wait for a timeout or for a process to start. Without cached bytecode,
+# Three at a time, as many tests wait for a timeout or for a process. Without cached bytecode,
 # each of those processes would compile Baton again.
 test: setup $(if $(ARGS),$(if $(findstring dashboard,$(ARGS)),browser),browser)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 # The dashboard's tests use the machine's Chromium, or else Playwright's own.
 browser: setup

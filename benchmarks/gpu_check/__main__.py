@@ -27,8 +27,11 @@ def main() -> int:
     import transformers
     import triton  # type: ignore[import-untyped]  # It has no type information.
 
+    from benchmarks.gpu_check.interpreter import speed_up_interpreter
     from benchmarks.gpu_check.report import Report
 
+    if options.small:
+        speed_up_interpreter()
     transformers.logging.disable_progress_bar()
     device = torch.device("cpu" if options.small else "cuda:0")
     name = "Triton's interpreter" if options.small else torch.cuda.get_device_name(device)

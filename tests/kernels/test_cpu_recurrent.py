@@ -92,7 +92,10 @@ def test_the_output_matches_the_reference_and_keeps_its_bits(kernels, shape, is_
         ({"state_targets": [[-1, 0]]}, "no block -1"),
         ({"state_sources": [[0]], "state_targets": [[1]]}, "blocks are too few"),
         ({"state_targets": [[1]]}, "has size 1 in dimension 1"),
-        ({"state_rows": [1, 0], "state_targets": [[0, 1]] * 2}, "must not fall"),
+        (
+            {"state_rows": [1, 0], "save_starts": [0, 2], "state_targets": [[0, 1]] * 2},
+            "must not fall",
+        ),
         ({"row_starts": [0, 3]}, "x has size 2"),
     ],
 )
@@ -104,6 +107,6 @@ def test_a_bad_batch_is_refused(changes, message):
     kernels, convolution = CpuKernels(1), Convolution(torch.ones(4, 8), torch.ones(8), False, 0)
     plan = kernels.plan_state(batch, kernels.new_memory(4, 64))
     kernels.convolve(torch.ones(2, 8), convolution, plan)
-    bad = replace(batch, **{name: np.int32(values) for name, values in changes.items()})
+    bad = replace(plan, **{name: torch.tensor(v, dtype=torch.int32) for name, v in changes.items()})
     with pytest.raises(ValueError, match=message):
-        kernels.convolve(torch.ones(2, 8), convolution, replace(plan, batch=bad))
+        kernels.convolve(torch.ones(2, 8), convolution, bad)

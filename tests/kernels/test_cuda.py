@@ -9,6 +9,7 @@ from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings
 from benchmarks.gpu_check import kernels, models
+from benchmarks.gpu_check.interpreter import speed_up_interpreter
 from tests.client import token_prompt
 from tests.kernels.interpreter import process_with
 from tests.tiny import write_checkpoint
@@ -20,6 +21,7 @@ MODEL_CHECKS = models.CHECKS | models.TWO_RANKS
 @pytest.fixture(scope="module")
 def interpret():
     with process_with(TRITON_INTERPRET="1") as call:
+        call(speed_up_interpreter)
         yield call
 
 

@@ -88,7 +88,7 @@ def test_an_abort_that_leaves_the_peer_working_is_caught(plant):
         if not (isinstance(message, Cancel) and link.startswith("prefill")):
             send(context, link, message)
 
-    assert_caught(r"prefill-\d still works for")
+    assert_caught(r"prefill-\d still works for", hint=26)
 
 
 def test_admitting_more_requests_than_buffers_have_seats_is_caught(plant, without_audit):
@@ -113,7 +113,7 @@ def test_treating_abort_as_preemption_is_caught(plant):
         else:
             finish(scheduler, request, outcome, *tokens)
 
-    assert_caught(r"decode-\d still works for")
+    assert_caught(r"decode-\d still works for", hint=250)
 
 
 def test_an_abort_that_misses_queued_requests_is_caught(plant):
@@ -122,7 +122,7 @@ def test_an_abort_that_misses_queued_requests_is_caught(plant):
         if outcome.reason is not Reason.CANCELLED or request.phase is not Phase.WAITING:
             finish(scheduler, request, outcome, *tokens)
 
-    assert_caught("still works for")
+    assert_caught("still works for", hint=81)
 
 
 def test_a_set_of_aborted_ids_that_grows_for_ever_is_caught(plant):
@@ -154,7 +154,7 @@ def test_a_refusal_that_does_not_reach_decode_is_caught(plant, with_heartbeats, 
 
     if not with_heartbeats:
         plant(Receiver, "check_known")(lambda *arguments: None)
-    assert_caught(symptom)
+    assert_caught(symptom, hint=24)
 
 
 def free_at_once(drop_hold, pool, allocation, name):
@@ -206,7 +206,7 @@ def test_a_resume_that_repeats_a_token_is_caught(plant):
         del stream.output[-1:]
         resume(streams, stream)
 
-    assert_caught("got the wrong tokens")
+    assert_caught("got the wrong tokens", hint=36)
 
 
 def test_a_lost_wake_up_is_caught(plant):
@@ -224,7 +224,7 @@ def test_a_preempted_request_that_takes_its_own_blocks_for_cache_hits_is_caught(
     def _(cap_cached, request, num_tokens):
         request.num_cached = num_tokens
 
-    assert_caught("tokens cached, but shares")
+    assert_caught("tokens cached, but shares", hint=226)
 
 
 def test_keeping_the_rows_of_missed_drafts_is_caught(plant):
@@ -246,7 +246,7 @@ def test_caching_the_kv_of_a_missed_draft_shows_as_wrong_tokens(plant, without_a
             scheduler._cache.commit(request, len(request.tokens))
         finish(scheduler, request, outcome, tokens)
 
-    assert_caught("got the wrong tokens")
+    assert_caught("got the wrong tokens", hint=84)
 
 
 def test_a_draft_without_a_block_is_caught(plant, without_audit):
@@ -265,7 +265,7 @@ def test_reclaiming_a_handoff_without_telling_prefill_is_caught(plant):
                 patch.setattr(receiver._context, "send", lambda link, message: None)
             close(receiver, handoff, result)
 
-    assert_caught(r"prefill-\d still works for")
+    assert_caught(r"prefill-\d still works for", hint=26)
 
 
 def test_a_prefix_hash_without_the_adapter_shows_as_wrong_tokens(plant):
@@ -315,17 +315,17 @@ def test_a_restore_from_the_wrong_slot_shows_as_wrong_tokens(plant):
         prefix = match(cache, *arguments)
         return replace(prefix, host_slots=[slot - 1 for slot in prefix.host_slots])
 
-    assert_caught("got the wrong tokens")
+    assert_caught("got the wrong tokens", hint=32)
 
 
 def test_sizing_steps_in_tokens_alone_is_caught(plant):
     plant(StepCosts, "largest_step_within")(lambda *arguments: Terms(math.inf, math.inf, math.inf))
-    assert_caught("slow, but not stuck")
+    assert_caught("slow, but not stuck", hint=62)
 
 
 def test_counting_the_time_of_a_freeze_against_a_step_is_caught(plant):
     plant(Context, "set_time")(lambda set_time, context, now: setattr(context, "now", now))
-    assert_caught("slow, but not stuck")
+    assert_caught("slow, but not stuck", hint=55)
 
 
 def test_a_cached_prompt_that_waits_for_a_load_slot_is_caught(plant):
@@ -333,7 +333,7 @@ def test_a_cached_prompt_that_waits_for_a_load_slot_is_caught(plant):
     def _(note_queued, admission, request):
         request.handoff_block = b"" if request.may_hand_off else None
 
-    assert_caught("waits for a load slot needlessly")
+    assert_caught("waits for a load slot needlessly", hint=48)
 
 
 def test_resuming_on_other_weights_shows_as_wrong_tokens(plant):
@@ -342,7 +342,7 @@ def test_resuming_on_other_weights_shows_as_wrong_tokens(plant):
         stream.binding.version, stream.binding.fingerprint = None, None
         return find_obstacle(worker, stream)
 
-    assert_caught("got the wrong tokens")
+    assert_caught("got the wrong tokens", hint=79)
 
 
 def test_waiting_for_a_worker_that_cannot_come_is_caught(plant):
@@ -358,7 +358,7 @@ def test_waiting_for_a_worker_that_cannot_come_is_caught(plant):
 
 def test_resuming_with_more_tokens_than_a_smaller_pool_holds_is_caught(plant):
     plant(Worker, "max_tokens_for")(lambda max_tokens_for, worker, stream: stream.max_tokens)
-    assert_caught("Reason.INVALID.*which is not so")
+    assert_caught("Reason.INVALID.*which is not so", hint=36)
 
 
 def test_suggesting_a_prefill_worker_with_other_weights_is_caught(plant):
@@ -378,12 +378,12 @@ def test_keeping_the_kv_of_a_sequence_that_outgrows_long_ropes_short_context_is_
 
 def test_preempting_one_request_after_another_for_one_block_is_caught(monkeypatch):
     monkeypatch.setattr(BlockPool, "has_returning", False)
-    assert_caught("preempted while other memory was about to return")
+    assert_caught("preempted while other memory was about to return", hint=48)
 
 
 def test_preempting_the_most_urgent_request_is_caught(plant):
     plant(Scheduler, "_choose_victim")(lambda choose, scheduler: scheduler._table.holders[0])
-    assert_caught("was preempted before")
+    assert_caught("was preempted before", hint=30)
 
 
 def test_a_paused_prefill_worker_that_takes_fetches_is_caught(plant):
@@ -392,7 +392,7 @@ def test_a_paused_prefill_worker_that_takes_fetches_is_caught(plant):
         is_paused_prefill = (engine.role, engine.status) == ("prefill", "paused")
         return None if is_paused_prefill else refuse_fetches(engine)
 
-    assert_caught("is paused, and has a fetch")
+    assert_caught("is paused, and has a fetch", hint=21)
 
 
 def test_admitting_small_requests_past_one_that_does_not_fit_is_caught(plant):
@@ -402,7 +402,7 @@ def test_admitting_small_requests_past_one_that_does_not_fit_is_caught(plant):
         for request in [r for r in admission._waiting if not r.may_hand_off]:
             request.shortage = admission._try_admit(request, set())
 
-    assert_caught("was admitted before")
+    assert_caught("was admitted before", hint=54)
 
 
 def test_a_runner_that_is_not_told_of_a_seats_new_occupant_shows_as_wrong_tokens(plant):
@@ -429,7 +429,7 @@ def test_abandoning_a_step_that_another_request_needs_is_caught(plant):
             if f"step {step.id}" in allocation.holds:
                 in_flight._context.emit(AbandonStep(step.id))
 
-    assert_caught("got the wrong tokens|which is not so")
+    assert_caught("got the wrong tokens|which is not so", hint=66)
 
 
 def test_a_read_that_is_trusted_without_its_confirmation_shows_as_wrong_tokens(plant):
@@ -443,12 +443,12 @@ def test_a_read_that_is_trusted_without_its_confirmation_shows_as_wrong_tokens(p
         if handoff.num_taken > num_taken:
             commit(receiver, handoff, handoff.num_taken)
 
-    assert_caught("got the wrong tokens")
+    assert_caught("got the wrong tokens", hint=156)
 
 
 def test_staying_in_the_blocks_of_a_read_that_was_given_up_is_caught(plant):
     plant(Engine, "_requeue")(lambda requeue, engine, request: engine.receiver.settle(request))
-    assert_caught("uses blocks that a read may overwrite")
+    assert_caught("uses blocks that a read may overwrite", hint=73)
 
 
 def test_staying_in_the_blocks_of_a_late_read_shows_as_wrong_tokens(plant, without_audit):
@@ -463,7 +463,7 @@ def test_freeing_the_blocks_under_an_endless_read_is_caught_at_the_device(plant,
         read.blocks = ()
         strand(reads, read)
 
-    assert_caught("while a step or copy uses it")
+    assert_caught("while a step or copy uses it", hint=59)
 
 
 def test_waiting_for_an_endless_read_shows_as_a_hang(plant, without_audit):
@@ -484,7 +484,9 @@ def test_waiting_for_the_blocks_of_an_endless_read_shows_as_a_hang(plant):
 
 def test_sizing_steps_as_if_lent_cores_were_never_taken_back_is_caught(plant):
     plant(batching, "share_of")(lambda *arguments, **named: 1)
-    assert_caught("slow, but not stuck", lambda w: w.limits.num_sharing > 2 and w.row_s > 0.01)
+    assert_caught(
+        "slow, but not stuck", lambda w: w.limits.num_sharing > 2 and w.row_s > 0.01, hint=545
+    )
 
 
 def test_a_stale_snapshot_shows_as_wrong_tokens(plant, without_audit):
@@ -513,7 +515,7 @@ def test_a_state_that_advances_twice_after_a_handoff_shows_as_wrong_tokens(plant
     def _(find, snapshots, request, position):
         return request.allocation.blocks.state  # Later steps have advanced it past `position`.
 
-    assert_caught("got the wrong tokens")
+    assert_caught("got the wrong tokens", hint=75)
 
 
 def test_a_block_that_leaves_its_window_too_early_shows_as_wrong_tokens(

@@ -58,12 +58,12 @@ def test_reloading_all_workers_at_once_is_caught(plant):
             rollout._reloads.order(worker, target)
         roll(rollout, target, outdated)
 
-    assert_caught("reloads while", where=only_rolls)
+    assert_caught("reloads while", where=only_rolls, hint=801)
 
 
 def test_failing_requests_while_the_decode_worker_reloads_is_caught(monkeypatch):
     monkeypatch.setattr(Worker, "is_expected", property(lambda worker: worker.supervised))
-    assert_caught("UNAVAILABLE.*which is not so", where=only_rolls)
+    assert_caught("UNAVAILABLE.*which is not so", where=only_rolls, hint=1896)
 
 
 def test_a_roll_that_never_ends_is_caught(plant):
@@ -75,4 +75,4 @@ def test_a_roll_that_never_ends_is_caught(plant):
 
 def test_reloading_a_worker_that_dies_of_it_for_ever_is_caught(monkeypatch):
     monkeypatch.setattr(reloads, "MAX_LOAD_TRIES", 10**6)
-    assert_caught("in vain|has not ended|_awaited", where=only_rolls)
+    assert_caught("in vain|has not ended|_awaited", where=only_rolls, hint=1013)

@@ -56,7 +56,7 @@ def test_empty_steps_that_go_on_after_the_load_has_drained_are_caught(plant):
 
 def test_a_paused_member_that_misses_a_step_is_caught(plant):
     sit_out(plant, lambda engine: engine.is_paused)
-    assert_caught(SAT_OUT)
+    assert_caught(SAT_OUT, hint=91)
 
 
 def test_a_group_that_outlives_an_idle_member_is_caught(plant):
@@ -69,7 +69,7 @@ def test_an_aborted_step_that_skips_its_collective_is_caught(plant):
     def _(exchange, groups, worker, step, then):
         return then() if step.id in worker._abandoned else exchange(groups, worker, step, then)
 
-    assert_caught(STALLED)
+    assert_caught(STALLED, hint=40)
 
 
 def test_a_stuck_group_that_goes_on_looking_healthy_is_caught(plant):
@@ -93,4 +93,4 @@ def test_a_member_with_full_seats_that_stalls_the_others_is_caught(plant):
 
 def test_blaming_a_member_that_only_waits_is_caught(plant):
     plant(Lockstep, "judge_stall")(lambda judge, self, is_waiting: judge(self, is_waiting=False))
-    assert_caught("blames no culprit")
+    assert_caught("blames no culprit", hint=249)
