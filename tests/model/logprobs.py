@@ -18,9 +18,9 @@ _BLOCK_SIZE = 16
 
 
 def load_decoder(folder, **settings):
-    settings = Settings(
-        model=str(folder), device="cpu", threads=1, num_kv_blocks=64, max_model_len=100, **settings
-    )
+    # Measuring the free memory would take a sixth of a tiny model's load.
+    sizes = {"threads": 1, "num_kv_blocks": 64, "max_model_len": 100, "worker_memory": "4GiB"}
+    settings = Settings(model=str(folder), device="cpu", **sizes, **settings)
     return load_runner(settings, Checkpoint.find(settings.model))[0].decoder
 
 
