@@ -68,7 +68,9 @@ MORE = {
 @pytest.fixture(scope="module")
 def compiler(tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("triton"))
-    with process_with(TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache) as call:
+    with process_with(
+        TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1", TRITON_CACHE_DIR=cache
+    ) as call:
         yield call
 
 

@@ -122,7 +122,7 @@ def test_each_option_is_served_as_by_transformers_or_refused_by_name(tmp_path, f
         if (expected := write_model(tmp_path, changed)) is None:
             continue
         try:
-            if are_close(baton_logprobs(tmp_path), expected):
+            if are_close(baton_logprobs(tmp_path, weight_cache_size=0), expected):
                 served.add(name)
             else:
                 problems.append(f"With another {name}, the logprobs differ.")

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from baton.launch.rank import Rank
+from baton.launch.rank_threads import Rank
 from baton.runner.ranks import group, joining
 from tests import forks
 from tests.client import completion, token_prompt

@@ -1,12 +1,15 @@
-"""Imports transformers without torch. Baton uses transformers only for tokenizers and configs."""
+"""Shortens the imports with which each process starts."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 
 def import_transformers_without_torch() -> None:
-    """If transformers finds torch, it imports torch and much model code. That takes seconds, and a
-    gateway needs no torch at all.
+    """If transformers finds torch, it imports torch and much model code. That takes seconds, and
+    Baton uses transformers only for tokenizers and configs. A gateway needs no torch at all.
 
     torch can still be imported afterwards.
     """
@@ -17,3 +20,15 @@ def import_transformers_without_torch() -> None:
         import_module("transformers")
     finally:
         del sys.modules["torch"]
+
+
+@contextmanager
+def importing_quickly() -> Iterator[None]:
+    """Imports make many objects that live for ever, so the garbage collector may skip them."""
+    gc.disable()
+    try:
+        import_transformers_without_torch()
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -17,7 +17,7 @@ from baton.errors import SetupError
 from baton.host import Neighbours
 from baton.launch import output
 from baton.launch.console import Loading, announce
-from baton.launch.light_imports import import_transformers_without_torch
+from baton.launch.light_imports import importing_quickly
 from baton.server.restart import FIRST_START, Reloading, Start
 from baton.settings import Settings
 from baton.transport.listener import bind, is_loopback, url_of
@@ -43,10 +43,10 @@ async def run_worker(
     told = os.environ.pop(_RESTART_VARIABLE, None)
     this = json.decode(told, type=_Restart) if told else _Restart(settings.port, role)
     sock = bind(settings.host, this.port)  # A taken port fails before the slow imports.
-    import_transformers_without_torch()
-    from baton.launch.local_ranks import LocalRanks
-    from baton.server.front_end import run_until_stopped
-    from baton.server.worker import open_worker
+    with importing_quickly():
+        from baton.launch.local_ranks import LocalRanks
+        from baton.server.front_end import run_until_stopped
+        from baton.server.worker import open_worker
 
     host, port = "" if is_loopback(sock) else f"{socket.gethostname()}-", sock.getsockname()[1]
     id, is_up = f"{role}-{host}{port}", False
@@ -95,11 +95,11 @@ def _check_group(settings: Settings, neighbours: Neighbours) -> None:
 
 async def run_gateway(settings: Settings, urls: dict[Role, list[str]]) -> None:
     sock = bind(settings.host, settings.port)
-    import_transformers_without_torch()
-    from baton.api.served import ServedModel
-    from baton.model.checkpoint import Checkpoint
-    from baton.server.front_end import run_until_stopped
-    from baton.server.gateway import open_gateway
+    with importing_quickly():
+        from baton.api.served import ServedModel
+        from baton.model.checkpoint import Checkpoint
+        from baton.server.front_end import run_until_stopped
+        from baton.server.gateway import open_gateway
 
     model = ServedModel(settings, Checkpoint.find(settings.model, settings.revision))
     workers = [AddWorker(url, role) for role in urls for url in urls[role]]

@@ -15,7 +15,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.host import Neighbours, available_memory, total_memory
+from baton.launch.light_imports import importing_quickly
 from baton.launch.logs import start_logging
+from baton.launch.rank import follow
 from baton.launch.ray.memory import Node
 from baton.server.restart import Start
 from baton.settings import Settings
@@ -105,16 +107,14 @@ class WorkerActor:
 
 
 class RankActor:
-    def follow(self, args: Any) -> None:
-        from baton.launch.rank import follow
-
-        follow(msgspec.structs.replace(args, settings=with_own_gpu(args.settings)))
+    def follow(self, fields: dict[str, Any]) -> None:
+        follow(fields | {"settings": with_own_gpu(fields["settings"])})
 
 
 class RayRank:
     def __init__(self, args: Any, place: PlacementGroup) -> None:
         self._actor = start_actor(RankActor, place, args.rank)
-        self._ended = self._actor.follow.remote(args)
+        self._ended = self._actor.follow.remote(msgspec.to_builtins(args))
 
     def ending(self) -> str | None:
         return "has died" if ray.wait([self._ended], timeout=0)[0] else None
@@ -142,8 +142,9 @@ async def _work(
     neighbours: Neighbours,
     start: Start,
 ) -> None:
-    from baton.server.front_end import run_until_stopped
-    from baton.server.worker import open_worker
+    with importing_quickly():
+        from baton.server.front_end import run_until_stopped
+        from baton.server.worker import open_worker
 
     ranks = RayRanks(sock.getsockname()[0], place)
     opening = open_worker(
