@@ -92,5 +92,15 @@ def test_a_member_with_full_seats_that_stalls_the_others_is_caught(plant):
 
 
 def test_blaming_a_member_that_only_waits_is_caught(plant):
-    plant(Lockstep, "judge_stall")(lambda judge, self, is_waiting: judge(self, is_waiting=False))
+    plant(Lockstep, "judge_stall")(
+        lambda judge, self, id, is_waiting: judge(self, id, is_waiting=False)
+    )
     assert_caught("blames no culprit", hint=249)
+
+
+def test_blaming_a_member_for_a_step_that_has_just_ended_is_caught(plant):
+    @plant(Lockstep, "judge_stall")
+    def _(judge, lockstep, id, is_waiting):
+        judge(lockstep, None, is_waiting=is_waiting)
+
+    assert_caught("blames no culprit", hint=29808)

@@ -125,6 +125,7 @@ def test_an_interruption_after_every_single_event(scenario, interrupt):
         pytest.param(78313, id="new weights mend a group of which one member dies on loading"),
         pytest.param(90309, id="a worker exits when a request needs the blocks of an endless read"),
         pytest.param(48570, id="a last retry is not lost to a group that is already dying"),
+        pytest.param(29808, id="a step that ends while it is checked gets nobody blamed"),
         pytest.param(93816, id="requests wait for a group between two tries to load"),
         pytest.param(64564, id="a reply does not outgrow a stand-in that has the old weights"),
     ],

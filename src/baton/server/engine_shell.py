@@ -128,7 +128,7 @@ class EngineShell:
                 self._step_thread.submit(self._guard, self._connect, effect.store)
             case CheckStep():
                 is_busy = self._clock.busy_s > 0 or (self._group and self._group.has_busy_follower)
-                self._loop.call_soon(self.driver.feed, StepStalled(is_waiting=not is_busy))
+                self._loop.call_soon(self.driver.feed, StepStalled(not is_busy, effect.id))
             case StoreKV() | RestoreKV():
                 self._copy_thread.submit(self._guard, self._copy, effect)
             case ExpectReads() | OpenReader() | ReadKV() | CloseReader():

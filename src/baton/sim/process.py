@@ -226,7 +226,7 @@ class WorkerProcess(Process):
                 connect = partial(self._groups.connect, self, effect.store, connected)
                 world.after(world.jitter(_CONNECT_S), lambda: self.run(connect))
             case CheckStep():
-                self.run_soon(lambda: self.feed(StepStalled(self._is_waiting)))
+                self.run_soon(lambda: self.feed(StepStalled(self._is_waiting, effect.id)))
             case OpenReader():
                 self.reader.sources[effect.link] = self._pools[effect.description]
             case ReadKV():

@@ -173,7 +173,7 @@ class Engine:
             case GroupConnected():
                 self.lockstep.finish_forming()
             case StepStalled():
-                self.lockstep.judge_stall(is_waiting=event.is_waiting)
+                self.lockstep.judge_stall(event.id, is_waiting=event.is_waiting)
             case Tick():
                 self.context.deadlines.expire(now)
             case Drain():

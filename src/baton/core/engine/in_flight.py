@@ -162,7 +162,7 @@ class InFlight:
             return
         timeout_s = self._timeouts.step_s
         stuck = Exit(f"A {kind} has not ended in {timeout_s:g} s (--step-timeout).", is_stuck=True)
-        effect = CheckStep() if kind == "step" and self._is_in_group else stuck
+        effect = CheckStep(self.steps[0][0].id) if kind == "step" and self._is_in_group else stuck
         context.watch(timeout_s, (kind, None), lambda: context.emit(effect))
 
 

@@ -124,8 +124,10 @@ class Lockstep:
         if member := self.members.pop(link.name, None):
             self._end(f"Its group has lost {member.id}: {link.problem}.")
 
-    def judge_stall(self, *, is_waiting: bool) -> None:
+    def judge_stall(self, id: int | None, *, is_waiting: bool) -> None:
         """A step cannot end. If this member only waits, the culprit gets time to name itself."""
+        if id is not None and all(step.id != id for step, _ in self._in_flight.steps):
+            return  # The step has ended after all, and the next one has its own deadline.
         if not is_waiting:
             timeout = f"{self._timeouts.step_s:g} s (--step-timeout)"
             self._end(f"{self._own.id} is stuck: its step has not ended in {timeout}.", True)

@@ -110,6 +110,7 @@ class StepStalled(_Record, frozen=True):
     """The answer to `CheckStep`. It also comes unasked when an exchange with a member fails."""
 
     is_waiting: bool  # for another member of the group
+    id: int | None = None  # of the step that was checked, which may have ended since
 
 
 # Events for the router.
@@ -219,6 +220,8 @@ class ConnectGroup(_Record, frozen=True):
 
 class CheckStep(_Record, frozen=True):
     """A step of a group is overdue. Find out whether this worker computes, or only waits."""
+
+    id: int
 
 
 class CompileGrammar(_Record, frozen=True):
