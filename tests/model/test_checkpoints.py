@@ -1,7 +1,9 @@
 """Baton reads the same files and tensors of a checkpoint as transformers does."""
 
 import json
+import os
 import shutil
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -11,6 +13,7 @@ from baton.core.protocol.step import Token
 from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
+from baton.model.formats import safetensors_files
 from baton.model.weights import Weights
 from baton.runner.load import load_runner
 from baton.settings import Settings
@@ -144,3 +147,36 @@ def test_an_adapter_in_the_models_folder_is_named(tmp_path):
     write_adapter(tmp_path, write_checkpoint(tmp_path))
     with pytest.raises(SetupError, match=r"adapter_config.json.*--lora-modules"):
         load(tmp_path)
+
+
+def open_weights(model):
+    checkpoint = Checkpoint.find(str(model))
+    return Weights(checkpoint, read_config(checkpoint))
+
+
+def test_a_file_is_opened_again_only_when_much_of_it_has_been_read(tmp_path, monkeypatch):
+    def count_opens():
+        weights = open_weights(tmp_path)
+        with mock.patch.object(safetensors_files, "safe_open", wraps=safetensors.safe_open) as spy:
+            return weights.digest_all(), spy.call_count
+
+    size = (write_checkpoint(tmp_path, "mixtral") / "model.safetensors").stat().st_size
+    digests, num_opens = count_opens()
+    assert len(digests) > 40 and num_opens == 1
+    monkeypatch.setattr(safetensors_files, "_MAX_BYTES_PER_OPEN", size // 3)
+    assert count_opens() == (digests, 3)
+
+
+def test_a_file_that_is_cut_short_between_two_reads_is_named(tmp_path):
+    weights = open_weights(write_checkpoint(tmp_path))
+    weights.take("model.norm.weight", 64)
+    os.truncate(tmp_path / "model.safetensors", 5000)
+    with pytest.raises(SetupError, match=r"Cannot read .* in .*model\.safetensors"):
+        weights.digest_all()
+
+
+def test_a_loaded_model_leaves_its_files_unmapped(tmp_path):
+    settings = Settings(model=str(write_checkpoint(tmp_path)), device="cpu", num_kv_blocks=8)
+    runner, _ = load_runner(settings, Checkpoint.find(settings.model))
+    with open("/proc/self/maps") as maps:
+        assert runner and str(tmp_path) not in maps.read()

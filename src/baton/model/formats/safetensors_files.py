@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from baton.errors import SetupError
 from baton.model.formats import safetensors_decoders as decoders
@@ -16,6 +17,7 @@ from baton.model.formats.stored import DENSE_FORMATS, Parts, Stored, is_dense
 from baton.model.spec import TensorNames
 
 _DTYPES = {format: dtype for dtype, format in DENSE_FORMATS.items()}
+_MAX_BYTES_PER_OPEN = 32 << 20
 
 # Each entry is a pattern and a suffix. Group 1 plus the suffix is the matrix's name, and group 2 is
 # the part's name.
@@ -41,6 +43,35 @@ class _Header(NamedTuple):
         return self.dtype in _DTYPES and is_dense(self.name, _DTYPES[self.dtype])
 
 
+class _Reader:
+    """Reads tensors, and opens a file again only now and then.
+
+    Opening a file parses its whole header, which in a mixture of experts lists thousands of
+    tensors. But an open file keeps every page that has been read in this process's memory.
+    """
+
+    def __init__(self) -> None:
+        self._file: Any = None
+        self._identity: object = None
+        self._num_bytes = 0  # read since the file was opened
+
+    def read(self, headers: dict[str, _Header]) -> Parts:
+        return {part: self._read_one(header.path, header.name) for part, header in headers.items()}
+
+    def _read_one(self, path: Path, name: str) -> Tensor:
+        try:
+            status = path.stat()  # Reading an open file that has shrunk would kill the process.
+            identity = path, status.st_ino, status.st_size, status.st_ctime_ns
+            if identity != self._identity or self._num_bytes > _MAX_BYTES_PER_OPEN:
+                self._file = safe_open(path, framework="pt")
+                self._identity, self._num_bytes = identity, 0
+            tensor: Tensor = self._file.get_tensor(name)
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise SetupError(f"Cannot read {name} in {path}: {error}.") from error
+        self._num_bytes += tensor.nbytes
+        return tensor
+
+
 def list_tensors(files: list[Path], names: TensorNames, scheme: Scheme) -> dict[str, Stored]:
     """The tensors that are used, by their names in the spec."""
     headers = [header for file in files for header in _read_headers(file)]
@@ -55,13 +86,14 @@ def list_tensors(files: list[Path], names: TensorNames, scheme: Scheme) -> dict[
             whole, part = _split_name(header.name)
             wholes[whole][part] = header
     tensors: dict[str, Stored] = {}
+    reader = _Reader()
     for whole, parts in wholes.items():
         name = names.translate(whole)
         if name is None or name.endswith("rotary_emb.inv_freq"):
             continue  # Older checkpoints store frequencies that the config implies.
         if name in tensors:
             raise SetupError(f"The checkpoint has both {tensors[name].name} and {whole}.")
-        tensors[name] = _describe(whole, parts, scheme)
+        tensors[name] = _describe(whole, parts, scheme, reader)
     return tensors
 
 
@@ -72,9 +104,9 @@ def _split_name(name: str) -> tuple[str, str]:
     return name, "weight"
 
 
-def _describe(name: str, parts: dict[str, _Header], scheme: Scheme) -> Stored:
-    read, largest = partial(_read, parts), max(parts.values(), key=lambda p: math.prod(p.shape))
-    count = math.prod(largest.shape)
+def _describe(name: str, parts: dict[str, _Header], scheme: Scheme, reader: _Reader) -> Stored:
+    largest = max(parts.values(), key=lambda header: math.prod(header.shape))
+    read, count = partial(reader.read, parts), math.prod(largest.shape)
     if parts.keys() == {"weight"}:
         if not largest.is_dense:
             raise SetupError(
@@ -104,18 +136,6 @@ def _describe(name: str, parts: dict[str, _Header], scheme: Scheme) -> Stored:
 def _item_size(dtype: str) -> int:
     bits = re.search(r"\d+", dtype)
     return max(1, int(bits[0]) // 8) if bits else 1
-
-
-def _read(headers: dict[str, _Header]) -> Parts:
-    # A file that stayed open would keep every page read so far in this process's memory.
-    parts = {}
-    for part, header in headers.items():
-        try:
-            with safe_open(header.path, framework="pt") as file:
-                parts[part] = file.get_tensor(header.name)
-        except (SafetensorError, OSError, RuntimeError) as error:
-            raise SetupError(f"Cannot read {header.name} in {header.path}: {error}.") from error
-    return parts
 
 
 def _read_headers(path: Path) -> list[_Header]:
