@@ -18,7 +18,7 @@ import pytest
 from tests import forked
 from tests.client import Client, completion, eventually, token_prompt
 from tests.commands import Command, is_running, run, serve
-from tests.tiny import REAL_MODEL
+from tests.tiny import REAL_MODEL, write_checkpoint
 
 
 async def all_end(processes):
@@ -180,3 +180,9 @@ def test_an_unsupported_model_is_one_clear_line(tiny_model, tmp_path):
     file = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"kv_lora_rank": 8}))
     assert_one_line(run("serve", file.parent, "--port", 0), "latent attention")
+
+
+def test_deterministic_refuses_a_model_on_a_gpu_before_it_needs_the_weights(tmp_path):
+    (write_checkpoint(tmp_path, "lfm2") / "model.safetensors").unlink()
+    result = forked.run("serve", tmp_path, "--port", 0, "--device", "cuda:0", "--deterministic")
+    assert_one_line(result, "--deterministic does not support a model with recurrent layers")

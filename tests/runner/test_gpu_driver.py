@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.errors import SetupError
-from baton.launch.devices import share_devices
+from baton.launch.devices import means_gpu, share_devices
 from baton.runner.load import find_device
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12080). Please update.\nMore."
@@ -65,3 +65,12 @@ def test_a_gpu_that_works_is_taken(play):
     play(2)
     assert share_devices(["auto", "auto"]) == ["cuda:0", "cuda:1"]
     assert find_device("auto") == torch.device("cuda:0")
+    assert means_gpu("cuda") and means_gpu("cuda:1") and not means_gpu("cpu")
+
+
+def test_auto_means_a_gpu_only_if_torch_can_use_it(play, monkeypatch):
+    monkeypatch.setattr("baton.launch.devices.may_use_gpus", lambda requested: True)
+    play(1)
+    assert means_gpu("auto")
+    play(1, TOO_OLD)
+    assert not means_gpu("auto")

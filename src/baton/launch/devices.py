@@ -15,6 +15,11 @@ def may_use_gpus(requested: list[str]) -> bool:
     return any(d.startswith("cuda") or (d == "auto" and has_gpu_files) for d in requested)
 
 
+def means_gpu(device: str) -> bool:
+    """Whether a worker on this machine with this `--device` will run on a GPU."""
+    return may_use_gpus([device]) and share_devices([device]) != ["cpu"]
+
+
 def share_devices(
     requested: list[str], num_gpus: int | None = None, sizes: list[int] | None = None
 ) -> list[str]:

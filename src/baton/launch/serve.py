@@ -14,7 +14,7 @@ from baton.core.protocol.events import Drain
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.launch.console import announce
-from baton.launch.devices import may_use_gpus
+from baton.launch.devices import may_use_gpus, means_gpu
 from baton.launch.fleet import Fleet
 from baton.launch.fork_server import ForkServer
 from baton.launch.light_imports import import_transformers_without_torch
@@ -75,7 +75,7 @@ async def _serve(
         for _ in range(counts[role] * own.data_parallel_size // own.num_members)
         for spec in fleet.name_unit(role)
     ]
-    _check_model(checkpoint, specs)
+    _check_model(checkpoint, specs, is_local=forks is not None)
     if forks:
         checkpoint.weight_files()  # Download the weights once, and not in each worker.
     try:
@@ -88,14 +88,16 @@ async def _serve(
         fleet.stop()
 
 
-def _check_model(checkpoint: "Checkpoint", specs: list[WorkerSpec]) -> None:
+def _check_model(checkpoint: "Checkpoint", specs: list[WorkerSpec], *, is_local: bool) -> None:
     """Refuse a model before its weights are downloaded and before any worker starts."""
-    from baton.runner.preflight import check_draft, check_model, for_prefill
+    from baton.runner.preflight import check_deterministic, check_draft, check_model, for_prefill
 
     for role, settings in {spec.role: spec.settings for spec in specs}.items():
         own = for_prefill(settings) if role == "prefill" else settings
-        check_model(own, checkpoint)
+        model = check_model(own, checkpoint)
         check_draft(own, checkpoint)
+        if is_local and own.deterministic and means_gpu(own.device):
+            check_deterministic(model)
 
 
 def _share(settings: Settings, checkpoint: "Checkpoint", *, on_ray: bool) -> dict[str, Any]:

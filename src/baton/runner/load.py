@@ -53,6 +53,8 @@ def load_runner(
     """
     device = find_device(settings.device)
     spec, found = check_model(settings, checkpoint), check_draft(settings, checkpoint)
+    if settings.deterministic and "cuda" in (device.type, settings.kernels):
+        check_deterministic(spec)
     is_tied = spec.tied_embeddings
     spec, weights = open_model(settings, checkpoint, spec, on_progress)
     if is_tied and not spec.tied_embeddings:
@@ -90,8 +92,6 @@ def start_runner(
     kv_dtype = _name(_choose(settings.kv_cache_dtype, torch.float16 if on_cpu else dtype))
     with explain_out_of_memory(device):
         kernels = _select_kernels(settings, device, dtype, neighbours)
-        if settings.deterministic and kernels.name.startswith("cuda"):
-            check_deterministic(spec)
         held_dtype = kernels.dtype if kernels.name == "reference" else dtype
         shard = shard_of(settings, member=neighbours.member)
         count = methodcaller("count_bytes", held_dtype, packs_codes=kernels.packs_codes)
