@@ -18,7 +18,7 @@ from baton.plan.estimate import Estimate, estimate
 from baton.plan.intervals import Interval
 from baton.plan.measure import measure
 from baton.plan.profile import read_profile
-from baton.plan.trial import Question, Split, try_split
+from baton.plan.trial import Question, Split
 from tests.commands import Command
 from tests.tiny import REAL_MODEL
 
@@ -67,7 +67,7 @@ async def main(trace: Path, num_rounds: int) -> None:
                 url = await server.url()
                 profile = profile or await measure(f"{url}/v1", None)
                 real = figures(await run_really(url, workload))
-            planned = figures(try_split(Question(profile, name, workload.lanes[0], {}, 1e9), split))
+            planned = figures(estimate(Question(profile, name, workload.lanes[0], {}, 1e9), split))
             pairs = list(zip(planned, real, strict=True))
             ratios.setdefault(f"{split}, {name}", []).append([a / b for a, b in pairs])
             print(f"{split}, {name}:", ", ".join(f"{a:,.1f} for {b:,.1f}" for a, b in pairs))

@@ -15,7 +15,7 @@ from baton.plan.intervals import Interval, cut_batches, percentile_intervals, sh
 from baton.plan.rivals import find_rivals
 from baton.plan.rounds import Round
 from baton.plan.sensitivity import try_cost_errors
-from baton.plan.trial import Question, Split, try_split
+from baton.plan.trial import Question, Split, Trial, figures_of
 
 
 def ask(profile, rate, count=60, length=200, clients=None, **targets_ms):
@@ -65,7 +65,8 @@ def test_a_percentile_has_no_upper_bound_until_enough_values_lie_beyond_it():
 def test_an_estimate_has_the_figures_of_a_trial_inside_their_intervals(profile, rate, clients):
     question = ask(profile, rate, 120, clients=clients, ttft=800)
     result = estimate(question, Split(1, 1))
-    assert asdict(try_split(question, Split(1, 1))).items() <= asdict(result).items()
+    played = Trial(question, Split(1, 1)).play()
+    assert asdict(figures_of(question, played)).items() <= asdict(result).items()
     assert (result.intervals is None) == result.falls_behind == (rate == 50)
     for name in ("request_goodput", "attainment", "failed", "output_throughput"):
         if interval := getattr(result.intervals, name, None):

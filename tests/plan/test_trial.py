@@ -12,7 +12,11 @@ from baton.core.engine.costs import Terms
 from baton.plan import trial, worker
 from baton.plan.fit import fit_costs
 from baton.plan.profile import CacheShape, Costs, override, parse_overrides
-from baton.plan.trial import Question, Split, Trial, try_split
+from baton.plan.trial import Question, Split, Trial, figures_of
+
+
+def try_split(question, split):
+    return figures_of(question, Trial(question, split).play())
 
 
 def ask(profile, requests, *settings, clients=None, bandwidth=1e12):

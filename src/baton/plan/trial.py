@@ -79,10 +79,6 @@ class Figures(Summary, kw_only=True):
         return self.request_goodput or 0.0
 
 
-def try_split(question: Question, split: Split) -> Figures:
-    return figures_of(question, Trial(question, split).play())
-
-
 def figures_of(question: Question, run: Run) -> Figures:
     """A split that keeps up with a schedule has its goodput over that schedule's span.
 

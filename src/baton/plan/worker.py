@@ -7,7 +7,7 @@ from collections import deque
 from itertools import accumulate
 from typing import Any
 
-from baton.core.engine.costs import StepCosts, Terms, terms_without_drafts
+from baton.core.engine.costs import StepCosts, Terms, expect_terms
 from baton.core.engine.engine import Engine
 from baton.core.protocol.events import (
     AbandonStep,
@@ -151,7 +151,7 @@ class TimedWorker(Process):
 
     def _begin_step(self) -> None:
         slices, costs = self._steps[0].slices, self._costs
-        terms = terms_without_drafts(slices)
+        terms = expect_terms(slices, with_drafts=False)
         position_s = costs.pair_s + costs.context_s
         self._step_s = costs.predict(terms) + self._num_moved * position_s
         num_repeats = self.engine.scheduler.count_repeats(MAX_REPEATS)

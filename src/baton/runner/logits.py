@@ -108,28 +108,34 @@ class LogitsProcessor:
 
         A sequence with a grammar has a mask for each of these rows. Others have none.
         """
-        for token in tokens[self._num_read :]:
-            self._counts.add(token)
-        self._num_read = len(tokens)
-        counts = self._counts.fork() if drafts else self._counts
         for nth in range(1 + len(drafts)):
-            if nth:
-                counts.add(drafts[nth - 1])
             num_generated = len(tokens) + nth - self._num_prompt_tokens
             allowed = self._find_allowed(masks[nth] if masks else None, num_generated)
-            self._list_row(edits, row + nth, allowed, counts)
+            self._list_row(edits, row + nth, allowed)
+        if _has_penalty(self._sampling):
+            for token in tokens[self._num_read :]:
+                self._counts.add(token)
+            self._num_read = len(tokens)
+            self._list_penalties(edits, row, self._counts)
+            counts = self._counts.fork() if drafts else self._counts
+            for nth, draft in enumerate(drafts, 1):
+                counts.add(draft)
+                self._list_penalties(edits, row + nth, counts)
 
-    def _list_row(self, edits: Edits, row: int, allowed: _Bits | None, counts: _Counts) -> None:
+    def _list_penalties(self, edits: Edits, row: int, counts: _Counts) -> None:
+        if not counts.ids:
+            return
+        sampling, times = self._sampling, np.array(counts.counts, np.float32)
+        costs = (sampling.presence_penalty + sampling.frequency_penalty * times) * (times > 0)
+        places = row * self._vocab_size + np.array(counts.ids, np.int64)
+        edits.penalties.append((places, np.full_like(times, sampling.repetition_penalty), costs))
+
+    def _list_row(self, edits: Edits, row: int, allowed: _Bits | None) -> None:
         sampling, start = self._sampling, row * self._vocab_size
         if allowed is not None:
             edits.masks.append((np.array([row]), allowed[None]))
         if len(self._biases):
             edits.biases.append((start + self._bias_ids, self._biases))
-        if _has_penalty(sampling) and counts.ids:
-            times = np.array(counts.counts, np.float32)
-            costs = (sampling.presence_penalty + sampling.frequency_penalty * times) * (times > 0)
-            factors = np.full_like(times, sampling.repetition_penalty)
-            edits.penalties.append((start + np.array(counts.ids, np.int64), factors, costs))
         if sampling.min_p:
             depth = sampling.temperature * math.log(sampling.min_p)
             edits.floors.append((np.array([row]), np.array([[depth]], np.float32)))

@@ -17,7 +17,7 @@ import math
 from dataclasses import dataclass
 from operator import attrgetter
 
-from baton.core.engine.costs import FIRST_ROWS, StepCosts, Terms, expect_result, terms_of
+from baton.core.engine.costs import FIRST_ROWS, StepCosts, Terms, expect_terms, terms_of
 from baton.core.engine.kv_cache import KVCache
 from baton.core.engine.lockstep import Lockstep
 from baton.core.engine.request import Request, RequestTable
@@ -124,7 +124,7 @@ class Batcher:
         else:
             streams_per_prompt = num_streams / len(self._receiving) if self._receiving else math.inf
             gap_s = MAX_STRETCH * predict(Terms(1, 1, 1, 1))
-        step_s = predict(terms_of(slices.values(), map(expect_result, slices.values())))
+        step_s = predict(expect_terms(slices.values(), with_drafts=True))
         return weigh_streams(limits, streams_per_prompt, step_s, min(gap_s, self._longest_step_s))
 
     def observe(self, step: Step, done: StepDone) -> None:

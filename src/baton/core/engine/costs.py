@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from operator import mul
 from typing import NamedTuple
 
@@ -47,14 +47,12 @@ def terms_of(slices: Iterable[Slice], results: Iterable[Result]) -> Terms:
     return Terms(rows, pairs, context, logit_rows, draft_rounds)
 
 
-def terms_without_drafts(slices: Sequence[Slice]) -> Terms:
-    """The terms of a step that has yet to run, if none of its drafts are run."""
-    return terms_of(slices, [_SAMPLED if s.samples else _UNSAMPLED for s in slices])
-
-
-def expect_result(s: Slice) -> Result:
-    """What a slice usually gives, for the terms of a step that has yet to run."""
-    return Result((Token(0),) * s.samples, s.num_drafts)
+def expect_terms(slices: Collection[Slice], *, with_drafts: bool) -> Terms:
+    """The terms of a step that has yet to run, with all of its drafts or with none."""
+    results = [_SAMPLED if s.samples else _UNSAMPLED for s in slices]
+    if with_drafts:
+        results = [Result(r.tokens, s.num_drafts) for s, r in zip(slices, results, strict=True)]
+    return terms_of(slices, results)
 
 
 class StepCosts:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from baton.core.engine.costs import Terms, terms_without_drafts
+from baton.core.engine.costs import Terms, expect_terms
 from baton.core.engine.request import Request
 from baton.core.protocol.events import EngineEvent
 from baton.core.protocol.pressure import Demand, Pressure
@@ -123,7 +123,7 @@ class Gauge:
 
     def _predict(self, slices: Sequence[Slice]) -> float:
         """Drafts are left out, since they take only time that is to spare."""
-        return self._engine.costs.predict(terms_without_drafts(slices))
+        return self._engine.costs.predict(expect_terms(slices, with_drafts=False))
 
 
 def _discount(step_s: float, fixed_s: float, fill: float) -> float:

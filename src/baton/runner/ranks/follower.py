@@ -40,7 +40,6 @@ from baton.transport.kv.endpoint import Endpoint
 
 
 class Follower:
-    _stage: Stage
     _endpoint: Endpoint
 
     def __init__(self, args: RankArgs, host: str, clock: BusyClock, transfers: Connection) -> None:
@@ -56,6 +55,12 @@ class Follower:
         self.digests = weights.digests
         self._leader, self._host, self._clock = args.host, host, clock
         self._transfers, self._reporting = transfers, threading.Lock()
+        self._allocated: Stage | None = None
+
+    @property
+    def _stage(self) -> Stage:
+        assert self._allocated, "Rank 0 sends Allocate first."
+        return self._allocated
 
     @torch.no_grad()
     def run_steps(self, connection: Connection) -> None:
@@ -104,11 +109,12 @@ class Follower:
     def _answer(self, call: RankCall) -> Done:
         match call:
             case Allocate():
-                if vars(self).pop("_stage", None):  # An earlier stage only measured memory.
+                if self._allocated:  # An earlier stage only measured memory.
+                    self._allocated = None
                     free_unused(self._device)
                 spec = self._decoder.shard.cache(self._decoder.spec, call.kv_dtype)
                 with explain_out_of_memory(self._device):
-                    self._stage = Stage(self._decoder, spec, call.limits, call.num_blocks)
+                    self._allocated = Stage(self._decoder, spec, call.limits, call.num_blocks)
             case OpenPool():
                 door = OwnDoor(call.worker_host, self._host)
                 pool, index = self._stage.pool, self._decoder.shard.tensor_index
