@@ -9,12 +9,14 @@ import time
 
 # Speed comes first: kernels that another part has compiled would hide a gap in the warm-up.
 PARTS = ("speed", "kernels", "steps", "models", "handoff", "serving")
+ON_REQUEST = ("families",)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny shapes, interpreted on the CPU")
-    parser.add_argument("--only", choices=PARTS, action="append", help="run this part; repeats")
+    parts = PARTS + ON_REQUEST
+    parser.add_argument("--only", choices=parts, action="append", help="run this part; repeats")
     options = parser.parse_args()
 
     # Triton and the hub's client read these when they are imported.
@@ -41,7 +43,7 @@ def main() -> int:
     print(", ".join([name, *versions]), flush=True)
 
     report, began = Report(), time.monotonic()
-    for part in PARTS:
+    for part in parts:
         if part in (options.only or PARTS):
             print(f"\n## {part.capitalize()}", flush=True)
             part_began = time.monotonic()

@@ -20,7 +20,8 @@ from baton.runner.load import load_runner
 from baton.settings import Settings
 from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.server import call, serve
-from tests.tiny import VOCAB_SIZE, write_checkpoint
+from tests.tiny import write_checkpoint
+from tests.vocabulary import VOCAB_SIZE
 
 _TOLERANCE = 1e-3  # Of log-probabilities, in float32 on both sides.
 _PATTERN = "[0-9]{2,60}"

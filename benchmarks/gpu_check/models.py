@@ -21,11 +21,11 @@ from benchmarks.gpu_check.kernels.comparing import Check
 from benchmarks.gpu_check.report import Report
 from tests.client import token_prompt
 from tests.drafters import write_right_mtp
-from tests.gguf_files import write_gguf
 from tests.model.test_parity import assert_matches_transformers, generate
-from tests.quantized import write_quantized
+from tests.model.test_quantized import write
 from tests.servers import Servers
-from tests.tiny import VOCAB_SIZE, load_oracle, write_adapter, write_checkpoint
+from tests.tiny import load_oracle, write_adapter, write_checkpoint
+from tests.vocabulary import VOCAB_SIZE
 
 _PROMPT = random.Random(1).choices(range(VOCAB_SIZE), k=21)
 _SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 7, "logprobs": 2}
@@ -46,13 +46,16 @@ def check_family(family: str, device: torch.device) -> str:
     return "without graphs" if is_sparse else "in graphs"
 
 
-def check_format(format: str, family: str, device: torch.device) -> str:
+def check_format(format: str, family: str | None, device: torch.device) -> str:
     with tempfile.TemporaryDirectory() as folder, _watch(CudaKernels, "plan_pass") as without_graph:
-        if format == "GGUF":
-            model, twin = write_gguf(Path(folder), family)
+        model, twin = write(Path(folder), format, family)
+        sampled = _generate(model, device, without_graph)
+        if "NVFP4" in format:  # Its twin's weights are rounded to bfloat16, so it is no oracle.
+            expected = generate(model, "reference", _PROMPT, len(sampled), len(_PROMPT))
+            ours, theirs = ([dict(t.top_logprobs) for t in own] for own in (sampled, expected))
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=_TOLERANCE)
         else:
-            model, twin = write_quantized(Path(folder), format, family)
-        assert_matches_transformers(twin, _PROMPT, _generate(model, device, without_graph))
+            assert_matches_transformers(twin, _PROMPT, sampled)
     assert not without_graph.called
     return "in graphs"
 
@@ -62,7 +65,7 @@ def check_16_bits(family: str, format: str | None, device: torch.device) -> str:
     prompt = _PROMPT * 36 if device.type == "cuda" else _PROMPT[:7]
     with tempfile.TemporaryDirectory() as folder:
         if format:
-            model, twin = write_quantized(Path(folder), format, family)
+            model, twin = write(Path(folder), format, family)
         else:
             model = twin = write_checkpoint(Path(folder), family)
         own = {"device": str(device), "dtype": "bfloat16", "kv_cache_dtype": "bfloat16"}
@@ -178,6 +181,7 @@ def _generate(model: Path, device: torch.device, watch: mock.Mock) -> Any:
     """What the watch sees during the warm-up does not count."""
     warm_up = Runner.warm_up
     small = {"max_num_seqs": 2, "max_num_batched_tokens": 17}  # They make few graphs.
+    small |= {"max_model_len": 256}
     with mock.patch.object(Runner, "warm_up", lambda runner: (warm_up(runner), watch.reset_mock())):
         return generate(model, "cuda", _PROMPT, 2, 17, device=str(device), dtype="float32", **small)
 
@@ -196,7 +200,7 @@ def _assert_close(choices: list[Any], expected: list[Any], tolerance: float) -> 
 # Between them, these have every kind of layer.
 _FAMILIES = ["qwen2", "gemma2", "gemma4_text", "minimax_m2", "deepseek_v3", "deepseek_v32"]
 _FAMILIES += ["deepseek_v4", "qwen3_next", "nemotron_h", "lfm2"]
-_FORMATS = [("GGUF", "llama"), ("MXFP4", "gpt_oss"), ("GPTQ in act order", "llama")]
+_FORMATS = [("GGUF Q8_0", "llama"), ("MXFP4", "gpt_oss"), ("GPTQ in act order", "llama")]
 _FORMATS += [("FP8 blocks", "llama")]
 _IN_16_BITS = [("deepseek_v3", None), ("deepseek_v32", None), ("qwen3_next", None)]
 _IN_16_BITS += [("llama", "FP8 rows"), ("mixtral", "AWQ")]

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from baton.kernels.weight import Weight
 from benchmarks.gpu_check.workload import Workload
-from tests.tiny import BOS, EOS, build_tokenizer
+from tests.tiny import build_tokenizer
+from tests.vocabulary import BOS, EOS
 
 _FP8_MAX = 448
 

@@ -15,7 +15,8 @@ from baton.settings import Settings
 from benchmarks.gpu_check import traffic
 from benchmarks.gpu_check.report import Report
 from tests.steps import begin_at, next_step, planes_of, step_of
-from tests.tiny import VOCAB_SIZE, write_checkpoint
+from tests.tiny import write_checkpoint
+from tests.vocabulary import VOCAB_SIZE
 
 _TOLERANCE = 2e-4
 _DRAWN = Sampling(temperature=1.0, top_k=50, top_p=0.9, seed=3, logprobs=2)

@@ -15,7 +15,8 @@ from baton.runner.grammars import compile_grammar
 from baton.runner.paged import PendingStep
 from baton.runner.runner import Runner
 from tests.steps import begin_at, next_step, step_of
-from tests.tiny import EOS, build_tokenizer
+from tests.tiny import build_tokenizer
+from tests.vocabulary import EOS
 
 DIGITS = LLMatcher.grammar_from_regex("[0-9]+x")
 EDITED = [

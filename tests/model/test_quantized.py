@@ -24,21 +24,24 @@ EXACT, ROUNDED = 1e-4, 0.06
 
 BLOCKS = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"]
 K_QUANTS = ["Q4_K", "Q5_K", "Q6_K"]
+ALL_FORMATS = [*FORMATS, *(f"GGUF {name}" for name in BLOCKS + K_QUANTS)]
 
 
-def write(folder, format):
+def write(folder, format, family=None):
     if format in FORMATS:
-        return write_quantized(folder, format)
+        return write_quantized(folder, format, family)
     kind = Type[format.removeprefix("GGUF ")]
     wide = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
-    return write_gguf(folder, kind=kind, **wide if kind.name.endswith("_K") else {})
+    return write_gguf(
+        folder, family or "llama", kind=kind, **wide if kind.name.endswith("_K") else {}
+    )
 
 
 def error_of(actual, twin):
     return float((actual - oracle_logprobs(load_oracle(twin))).abs().mean())
 
 
-@pytest.mark.parametrize("format", [*FORMATS, *(f"GGUF {name}" for name in BLOCKS + K_QUANTS)])
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_logprobs_match_transformers_on_the_dequantized_weights(tmp_path, format):
     model, twin = write(tmp_path, format)
     tolerance = ROUNDED if "NVFP4" in format else EXACT
