@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.tiny import VOCAB_SIZE
+from tests.vocabulary import VOCAB_SIZE
 
 
 def token_prompt(length, seed=0):

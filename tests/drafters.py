@@ -10,7 +10,8 @@ import torch
 from transformers.modeling_layers import MtpModel
 
 from tests.quantized import change_config
-from tests.tiny import VOCAB_SIZE, load_oracle, make_config, randomize, write_checkpoint
+from tests.tiny import load_oracle, make_config, randomize, write_checkpoint
+from tests.vocabulary import VOCAB_SIZE
 
 DEEPSEEK_NAMES = {"post_norm": "shared_head.norm", "mtp_block.": ""}
 QWEN_NAMES = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}

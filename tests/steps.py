@@ -8,7 +8,7 @@ from baton.cache_spec import CacheSpec
 from baton.core.protocol.limits import Limits
 from baton.core.protocol.step import Blocks, NewSeat, Sampling, Slice, Step
 from baton.runner.runner import Runner
-from tests.tiny import EOS
+from tests.vocabulary import EOS
 
 LIMITS = Limits(
     max_model_len=128,

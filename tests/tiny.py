@@ -8,11 +8,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.vocabulary import BOS, EOS, SPECIAL_TOKENS, VOCAB_SIZE
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-SPECIAL_TOKENS = ["<s>", "</s>", "<turn>"]
-BOS, EOS = 0, 1
-VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"

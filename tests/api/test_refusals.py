@@ -10,7 +10,7 @@ from baton.api import grammar_trials
 from baton.api.body import parse_body
 from baton.api.dialects.completions import CompletionBody
 from baton.api.errors import ApiError
-from tests.tiny import VOCAB_SIZE
+from tests.vocabulary import VOCAB_SIZE
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 TOOL = {"type": "function", "function": {"name": "f"}}

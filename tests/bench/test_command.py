@@ -18,7 +18,7 @@ from tests.bench.mock import full_reply
 from tests.client import eventually
 from tests.commands import BATON
 from tests.forked import run, serve
-from tests.tiny import VOCAB_SIZE
+from tests.vocabulary import VOCAB_SIZE
 
 
 async def bench(*arguments):

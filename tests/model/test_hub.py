@@ -14,7 +14,8 @@ from baton.errors import SetupError
 from baton.model.checkpoint import Checkpoint
 from baton.model.tokenizer import Tokenizer
 from tests.commands import run
-from tests.tiny import VOCAB_SIZE, write_checkpoint
+from tests.tiny import write_checkpoint
+from tests.vocabulary import VOCAB_SIZE
 
 NAME, COMMIT = "baton/tiny", "c" * 40
 

@@ -11,7 +11,8 @@ from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings
 from tests.steps import scatter_blocks
-from tests.tiny import FAMILIES, REAL_MODEL, VOCAB_SIZE, load_oracle, write_checkpoint
+from tests.tiny import FAMILIES, REAL_MODEL, load_oracle, write_checkpoint
+from tests.vocabulary import VOCAB_SIZE
 
 TOLERANCE = 1e-3
 BACK_ENDS = ["reference", "cpu"]

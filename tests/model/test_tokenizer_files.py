@@ -11,7 +11,8 @@ from llguidance import LLMatcher
 from baton.model.checkpoint import Checkpoint
 from baton.model.formats import kimi_tokenizer
 from baton.model.tokenizer import Tokenizer
-from tests.tiny import CHAT_TEMPLATE, VOCAB_SIZE, write_checkpoint, write_sentencepiece_checkpoint
+from tests.tiny import CHAT_TEMPLATE, write_checkpoint, write_sentencepiece_checkpoint
+from tests.vocabulary import VOCAB_SIZE
 
 TEXT = "the baton is  passed on, é 日本"
 TEKKEN_SPECIALS = [

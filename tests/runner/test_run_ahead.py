@@ -21,7 +21,8 @@ from benchmarks.gpu_check import traffic
 from tests.client import token_prompt
 from tests.drafters import write_right_mtp
 from tests.steps import begin_at, next_step, step_of
-from tests.tiny import EOS, write_checkpoint
+from tests.tiny import write_checkpoint
+from tests.vocabulary import EOS
 
 
 @pytest.fixture

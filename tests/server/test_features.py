@@ -10,7 +10,8 @@ from llguidance import LLMatcher
 
 from baton.runner import grammars
 from tests.client import completion, eventually, token_prompt
-from tests.tiny import EOS, VOCAB_SIZE, write_checkpoint
+from tests.tiny import write_checkpoint
+from tests.vocabulary import EOS, VOCAB_SIZE
 
 PROMPT = token_prompt(50)
 LENGTH = 400

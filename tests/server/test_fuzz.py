@@ -9,7 +9,7 @@ import re
 from collections import Counter
 
 from tests.client import token_prompt
-from tests.tiny import VOCAB_SIZE
+from tests.vocabulary import VOCAB_SIZE
 
 NUM_REQUESTS = 6000
 ERROR = re.compile(r'"error":\{(?!"code":"context_length_exceeded")')

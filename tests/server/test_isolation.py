@@ -9,7 +9,8 @@ from baton.model.adapters import AdapterFiles
 from baton.model.parts.blocks import Block
 from baton.runner import grammars
 from tests.client import completion, token_prompt
-from tests.tiny import VOCAB_SIZE, write_adapter
+from tests.tiny import write_adapter
+from tests.vocabulary import VOCAB_SIZE
 
 
 @pytest.fixture
