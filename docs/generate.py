@@ -12,6 +12,7 @@ from baton.settings.definition import (
     group_of,
     may_differ_by_role,
     names_for,
+    show_default,
 )
 
 _PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -27,7 +28,7 @@ def settings() -> str:
 
 def _row(name: str) -> str:
     default = Settings.model_fields[name].default
-    shown = "" if default is None else "off" if default is False else f"`{default}`"
+    shown = "" if default is None else "off" if default is False else f"`{show_default(name)}`"
     users = [command for command in ("worker", "gateway") if name in names_for(command)]
     users = ["role", *users] if may_differ_by_role(name) else users
     marks = " ".join(user[0].upper() for user in users)

@@ -28,3 +28,9 @@ def test_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
                 assert anchor in anchors, f"{page.name}: {target}"
+
+
+def test_the_architecture_s_map_names_every_file_of_the_core():
+    page = (ROOT / "docs/architecture.md").read_text()
+    names = {file.name for file in ROOT.glob("src/baton/core/*/*.py")} - {"__init__.py"}
+    assert len(names) > 40 and [name for name in names if f"`{name}`" not in page] == []

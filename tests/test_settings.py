@@ -6,6 +6,7 @@ from baton import cli
 from baton.errors import SetupError
 from baton.launch.devices import share_devices
 from baton.launch.serve import serve
+from baton.settings.definition import describe, show_default
 from baton.settings.sources import load_configuration
 from tests.commands import run
 
@@ -315,3 +316,8 @@ def test_vllm_s_flags_override_a_file(parse, tmp_path):
     assert (settings.max_model_len, settings.speculative_model) == (None, None)
     assert settings.max_drafts == 7
     assert parse("serve", "--config", str(file), "--served-model-name", "a", "o/m").model == "o/m"
+
+
+def test_the_help_gives_choices_and_sizes_as_they_are_typed():
+    assert describe("quantization").endswith("One of int8, int4.")
+    assert show_default("weight_cache_size") == "64GiB"

@@ -116,7 +116,7 @@ FAMILIES = {
     ),
     "ministral3": ("ministral3", MINISTRAL_3),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-    "phi3": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 30}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 18}),
     # With a tied head, these random models would only repeat their last token.
     "gemma2": (
         "gemma2",

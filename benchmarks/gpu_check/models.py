@@ -201,7 +201,7 @@ def _assert_close(choices: list[Any], expected: list[Any], tolerance: float) -> 
 _FAMILIES = ["qwen2", "gemma2", "gemma4_text", "minimax_m2", "deepseek_v3", "deepseek_v32"]
 _FAMILIES += ["deepseek_v4", "qwen3_next", "nemotron_h", "lfm2"]
 _FORMATS = [("GGUF Q8_0", "llama"), ("MXFP4", "gpt_oss"), ("GPTQ in act order", "llama")]
-_FORMATS += [("FP8 blocks", "llama")]
+_FORMATS += [("FP8 blocks", "llama"), ("NVFP4", None)]
 _IN_16_BITS = [("deepseek_v3", None), ("deepseek_v32", None), ("qwen3_next", None)]
 _IN_16_BITS += [("llama", "FP8 rows"), ("mixtral", "AWQ")]
 

@@ -70,12 +70,12 @@ def with_parameters(parameters: Collection[inspect.Parameter]) -> Callable[[Comm
 
 def _parameter(name: str) -> inspect.Parameter:
     """Flags stay text, so that one definition checks them along with variables and YAML."""
-    from baton.settings.definition import Settings, describe, flag_of, group_of
+    from baton.settings.definition import Settings, describe, flag_of, group_of, show_default
     from baton.settings.vllm import SWITCHES
 
     if field := Settings.model_fields.get(name):
         is_switch = field.annotation is bool
-        default = "" if field.default is None or is_switch else f" Default: {field.default}."
+        default = "" if field.default is None or is_switch else f" Default: {show_default(name)}."
         option = typer.Option(
             flag_of(name),
             help=describe(name) + default,

@@ -1,5 +1,8 @@
 """The cuda back end in Triton's interpreter. `make gpu-check` runs the same checks on a GPU."""
 
+import inspect
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,11 +11,12 @@ from baton.kernels.select import select_kernels
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
 from baton.settings import Settings
-from benchmarks.gpu_check import kernels, models
+from benchmarks.gpu_check import families, kernels, models
 from benchmarks.gpu_check.interpreter import speed_up_interpreter
 from tests.client import token_prompt
 from tests.kernels.interpreter import process_with
-from tests.tiny import write_checkpoint
+from tests.model.test_quantized import ALL_FORMATS
+from tests.tiny import FAMILIES, write_checkpoint
 
 CPU = torch.device("cpu")
 MODEL_CHECKS = models.CHECKS | models.TWO_RANKS
@@ -33,6 +37,14 @@ def test_each_kernel_matches_the_reference(interpret, name):
 @pytest.mark.parametrize("name", MODEL_CHECKS)
 def test_a_tiny_model_runs_from_end_to_end(interpret, name):
     interpret(MODEL_CHECKS[name], CPU)
+
+
+def test_the_families_part_checks_every_family_and_format():
+    families.run(CPU, report := mock.Mock())
+    checks = {call.args[0]: call.args[1:] for call in report.check.call_args_list}
+    assert checks.keys() == {*FAMILIES, *ALL_FORMATS}
+    for check, *arguments in checks.values():
+        inspect.signature(check).bind(*arguments)
 
 
 def load_deterministic(model, kernels):

@@ -68,9 +68,9 @@ def test_a_gpu_that_works_is_taken(play):
     assert means_gpu("cuda") and means_gpu("cuda:1") and not means_gpu("cpu")
 
 
-def test_auto_means_a_gpu_only_if_torch_can_use_it(play, monkeypatch):
+def test_auto_means_a_gpu_only_if_torch_can_use_it(play, monkeypatch, caplog):
     monkeypatch.setattr("baton.launch.devices.may_use_gpus", lambda requested: True)
     play(1)
     assert means_gpu("auto")
     play(1, TOO_OLD)
-    assert not means_gpu("auto")
+    assert not means_gpu("auto") and not caplog.messages

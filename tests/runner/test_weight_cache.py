@@ -22,6 +22,7 @@ from baton.runner import weight_cache
 from baton.runner.load import load_runner
 from baton.runner.weight_cache import WeightCache
 from baton.settings import Settings
+from tests.quantized import change_config
 from tests.steps import begin_at, scatter_blocks, step_of
 from tests.tiny import write_checkpoint
 
@@ -77,6 +78,13 @@ def test_other_weights_and_another_dtype_get_files_of_their_own(run, model, fold
     assert first != run() == run(weight_cache_size=0)
     assert run(dtype="float16") == run(dtype="float16", weight_cache_size=0)
     assert len(list(folder.glob("*.packed"))) == 3
+
+
+def test_the_same_weights_under_another_config_get_a_file_of_their_own(run, model, folder):
+    first = run()
+    change_config(model, swiglu_limit=0.1)
+    assert first != run() == run(weight_cache_size=0)
+    assert len(list(folder.glob("*.packed"))) == 2
 
 
 @pytest.mark.parametrize(

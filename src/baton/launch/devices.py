@@ -1,6 +1,7 @@
 """Assigns this machine's GPUs to its workers."""
 
 from collections import Counter
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -17,7 +18,12 @@ def may_use_gpus(requested: list[str]) -> bool:
 
 def means_gpu(device: str) -> bool:
     """Whether a worker on this machine with this `--device` will run on a GPU."""
-    return may_use_gpus([device]) and share_devices([device]) != ["cpu"]
+    if device == "auto" and may_use_gpus([device]):
+        from baton.runner.gpus import count_gpus
+
+        with suppress(SetupError):  # `share_devices` warns of a GPU that torch cannot use.
+            return count_gpus(required=True) > 0
+    return device.startswith("cuda")
 
 
 def share_devices(

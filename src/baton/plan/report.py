@@ -55,7 +55,8 @@ def print_bandwidth(question: Question) -> None:
     num_bytes = num_slots * profile.kv_bytes_per_token + profile.cache.state_bytes
     send_ms = 1000 * num_bytes / question.kv_bytes_per_s
     rate = f"{question.kv_bytes_per_s / 1e9:.3g} GB/s"
-    print(f"At an assumed {rate}, sending the KV of as many takes {figure(send_ms)} ms.")
+    sending = f"sending the KV of {chunk:,} tokens takes {figure(send_ms)} ms"
+    print(f"At an assumed {rate}, {sending}.")
     if send_ms > _time_chunk_ms(profile):
         print("That is longer than computing it, so it decides the plan. Check --kv-bandwidth.")
 

@@ -164,13 +164,17 @@ class Settings(BaseModel):
         "Compute", "auto", "The back end; auto takes the device's own."
     )
     dtype: DType = _setting(
-        "Compute", "auto", "Of dense weights; auto is the checkpoint's, and 16 bits on a GPU."
+        "Compute",
+        "auto",
+        "The dtype of dense weights; auto is the checkpoint's, but at most 16 bits on a GPU.",
     )
     quantization: Literal["int8", "int4"] | None = _setting(
         "Compute", None, "Quantize 16-bit weights at load. A quantized checkpoint needs no flag."
     )
     kv_cache_dtype: Literal[DType, "int8"] = _setting(
-        "Compute", "auto", "auto is float16 on a CPU and the weights' dtype on a GPU."
+        "Compute",
+        "auto",
+        "The KV cache's dtype; auto is float16 on a CPU and the weights' dtype on a GPU.",
     )
     deterministic: bool = _setting(
         "Compute",
@@ -191,20 +195,23 @@ class Settings(BaseModel):
         "~/.cache/baton/weights.",
     )
     weight_cache_size: ByteSize = _setting(
-        "Compute", ByteSize(64 << 30), "The most that this folder holds; 0 turns sharing off."
+        "Compute", ByteSize(64 << 30), "The disk space for packed weights; 0 turns sharing off."
     )
     checkpoint_cache_size: ByteSize = _setting(
         "Compute",
         ByteSize(64 << 30),
-        "The most for copies of local checkpoints in that folder, from which a worker restarts "
-        "if the files change; 0 keeps none.",
+        "The disk space for copies of local checkpoints in --weight-cache-dir, from which a worker "
+        "restarts if the originals change; 0 keeps none.",
     )
     workers_per_device: Count = _setting(
         "Compute", 1, "How many workers share the device's cores and memory; `serve` counts them."
     )
 
     max_model_len: Annotated[int, Field(ge=2, lt=2**31)] | None = _setting(
-        "Capacity", None, "Prompt plus output; by default the model's, or what the pool holds."
+        "Capacity",
+        None,
+        "The most tokens of prompt and output; by default the model's limit, or what the KV pool "
+        "holds.",
     )
     max_num_seqs: Annotated[int, Field(ge=1, le=65536)] | None = _setting(
         "Capacity", None, "Requests running at once; by default 64 on a CPU and 256 on a GPU."
@@ -228,14 +235,16 @@ class Settings(BaseModel):
         "Capacity", 0.9, "The fraction of a GPU's memory that the workers on it use together."
     )
     max_inflight_loads: Annotated[int, Field(ge=1, le=65536)] = _setting(
-        "Capacity", 16, "Handoffs that a worker has open at once."
+        "Capacity", 16, "Handoffs and restores from host memory that a worker runs at once."
     )
     max_queued_requests: Count = _setting(
         "Capacity", 1024, "Requests that may wait at one worker; more get a 429."
     )
 
     min_remote_tokens: Count = _setting(
-        "Handoff", 64, "With fewer uncached prompt tokens, decode computes them itself."
+        "Handoff",
+        64,
+        "A prompt with fewer uncached tokens than this is computed by its decode worker.",
     )
     kv_transport: Literal["tcp", "nixl"] = _setting(
         "Handoff", "tcp", "What carries KV between workers."
@@ -262,7 +271,10 @@ class Settings(BaseModel):
         "By default, prompts may double the time between two tokens, or stretch it to 50 ms.",
     )
     speculative_method: Literal["auto", "ngram", "draft_model", "eagle3", "mtp"] = _setting(
-        "Speed", "auto", "How drafts are made; auto goes by --speculative-model, or else is ngram."
+        "Speed",
+        "auto",
+        "How drafts are made; auto picks eagle3 or draft_model from --speculative-model, and ngram "
+        "without one.",
     )
     speculative_tokens: Annotated[int, Field(ge=0, le=15)] | None = _setting(
         "Speed", None, "The most drafts for a request in a step; 4 if a method or a model is given."
@@ -277,38 +289,42 @@ class Settings(BaseModel):
         "Tokens between snapshots of a model's recurrent state, for the prefix cache.",
     )
     kv_offload_memory: Annotated[ByteSize, Field(ge=0)] | None = _setting(
-        "Speed", None, "Host memory for each worker's prefixes that outlast the pool, such as 8GiB."
+        "Speed",
+        None,
+        "Host memory for each worker, such as 8GiB, for prefixes evicted from its KV pool.",
     )
 
     tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
-        "Scale", 1, "Into how many ranks a worker splits each layer."
+        "Scale", 1, "The number of ranks among which a worker splits each layer."
     )
     pipeline_parallel_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
-        "Scale", 1, "Into how many stages a worker splits the layers."
+        "Scale", 1, "The number of pipeline stages among which a worker divides the layers."
     )
     data_parallel_size: Annotated[int, Field(ge=1, le=1024)] = _setting(
-        "Scale", 1, "Each worker becomes so many, with their own requests and KV pools."
+        "Scale", 1, "Run this many copies of each worker, each with its own requests and KV pool."
     )
     enable_expert_parallel: bool = _setting(
-        "Scale", False, "Those data-parallel workers divide the experts, and keep step as a group."
+        "Scale",
+        False,
+        "Divide the experts among the data-parallel workers, which then run in lockstep.",
     )
     max_loras: Annotated[int, Field(ge=1, le=1024)] = _setting(
         "Scale", 4, "LoRA adapters that a worker runs at once; requests for others wait."
     )
 
     log_level: Literal["debug", "info", "warning", "error"] = _setting(
-        "Observing", "info", "The least level that is logged."
+        "Observing", "info", "The lowest level that is logged."
     )
-    log_format: Literal["text", "json"] = _setting(
-        "Observing", "text", "The form of the log's lines."
-    )
+    log_format: Literal["text", "json"] = _setting("Observing", "text", "The format of log lines.")
     otlp_traces_endpoint: Annotated[str, Field(min_length=1)] | None = _setting(
         "Observing",
         None,
         "Where OpenTelemetry traces go: grpc://HOST:4317, or http://HOST:4318/v1/traces.",
     )
 
-    check_invariants: bool = _setting("Checking", False, "Recount everything after every event.")
+    check_invariants: bool = _setting(
+        "Checking", False, "Audit the bookkeeping of requests and memory after every event (slow)."
+    )
 
     @property
     def served_names(self) -> list[str]:
@@ -368,7 +384,17 @@ def flag_of(name: str) -> str:
 
 def choices_of(name: str) -> tuple[str, ...]:
     annotation = Settings.model_fields[name].annotation
-    return get_args(annotation) if get_origin(annotation) is Literal else ()
+    kinds = (annotation, *get_args(annotation))  # The second is for a choice that may be None.
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+
+
+def show_default(name: str) -> str:
+    default = Settings.model_fields[name].default
+    return (
+        default.human_readable().replace(".0", "")
+        if isinstance(default, ByteSize)
+        else str(default)
+    )
 
 
 def describe(name: str) -> str:
