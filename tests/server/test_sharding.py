@@ -1,6 +1,9 @@
 """Workers of several ranks. Rank 0 is in this process; the others are real processes."""
 
 import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -88,3 +91,18 @@ async def test_micro_batches_outlive_aborts_retraction_and_preemption(servers):
 async def test_a_size_that_does_not_divide_the_model_is_refused(servers, shape, words):
     with pytest.raises(SetupError, match=words):
         await servers.worker("decode", **sizes(*shape))
+
+
+def read_policies():
+    """The scheduling policies of this process's threads, by whether they are gloo's."""
+    policies = {}
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # A thread may end meanwhile.
+            is_gloo = (task / "comm").read_text() == "gloo_tcp_loop\n"
+            policies.setdefault(is_gloo, set()).add(os.sched_getscheduler(int(task.name)))
+    return policies
+
+
+async def test_only_gloo_s_socket_threads_give_up_preempting(servers):
+    await servers.worker("decode", tensor_parallel_size=2)
+    assert read_policies() == {True: {os.SCHED_BATCH}, False: {os.sched_getscheduler(0)}}

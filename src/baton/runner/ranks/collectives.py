@@ -1,8 +1,10 @@
 """The tensors that ranks exchange, over gloo on CPUs and NCCL on GPUs."""
 
+import os
 import socket
 from collections.abc import Callable
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -138,6 +140,18 @@ def new_group(store: object, rank: int, size: int, host: str, device: torch.devi
         return dist.ProcessGroupNCCL(store, rank, size, options)
     # Left to itself, gloo listens on the address that the machine's name resolves to.
     options = dist.ProcessGroupGloo._Options()
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+    with ThreadPoolExecutor(1, "gloo", _stop_preempting) as starter:
+        starting = starter.submit(dist.ProcessGroupGloo.create_device, hostname=host)
+    options._devices = [starting.result()]
     options._timeout = TIMEOUT
     return dist.ProcessGroupGloo(store, rank, size, options)
+
+
+def _stop_preempting() -> None:
+    """Keeps this thread, and those that it starts, from preempting others when they wake.
+
+    gloo's socket thread spins while another thread holds a connection's lock. If it has just
+    preempted that thread, it spins for its whole time slice.
+    """
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
