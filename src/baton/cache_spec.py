@@ -16,8 +16,9 @@ planes and the same window. All blocks of a pool have one size, so that any bloc
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 _ITEM_SIZES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 _TYPICAL_LENGTH = 8192  # Groups are chosen to waste little memory on a sequence of this length.
@@ -63,7 +64,8 @@ class CacheSpec:
     groups: tuple[CacheGroup, ...]  # those of full attention, those with a window, those of state
 
     @classmethod
-    def arrange(cls, layers: Iterable[CacheGroup]) -> "CacheSpec":
+    @lru_cache(16)  # It tries many divisions, and a worker asks several times as it starts.
+    def arrange(cls, layers: tuple[CacheGroup, ...]) -> "CacheSpec":
         """Form the groups and their tables, given a group for each single layer."""
         alike: dict[CacheGroup, tuple[int, ...]] = {}
         for layer in layers:

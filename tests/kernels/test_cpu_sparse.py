@@ -24,7 +24,9 @@ def kernels(request):
 
 def random_entries(kernels, dtype, width, ratio):
     """Whatever lies beyond a sequence's complete entries is NaN."""
-    spec = CacheSpec.arrange(entry_group("some", width, dtype, i, ratio=ratio) for i in (0, 1))
+    spec = CacheSpec.arrange(
+        tuple(entry_group("some", width, dtype, i, ratio=ratio) for i in (0, 1))
+    )
     pool = KVPool(kernels, spec, LIMITS, 60)
     pool.memory.fill_(255)
     tables = np.random.default_rng(0).permutation(60).astype(np.int32).reshape(1, 3, 20)

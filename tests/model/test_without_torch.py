@@ -10,14 +10,15 @@ from tests.tiny import FAMILIES, write_checkpoint
 
 GATEWAY = """
 import sys
-from baton.launch.light_imports import import_transformers_without_torch
+from baton.launch.light_imports import import_libraries_lightly
 
-import_transformers_without_torch()
+import_libraries_lightly()
 from baton.api.served import ServedModel
 from baton.model.checkpoint import Checkpoint
 from baton.model.config import read_config
 from baton.settings import Settings
 
+assert "gguf" in sys.modules and "mistral_common" not in sys.modules
 for folder in sys.argv[1:]:
     ServedModel(Settings(model=folder), Checkpoint.find(folder))
     print(read_config(Checkpoint.find(folder)))

@@ -22,7 +22,9 @@ def arrange(pattern, dtype="float16", full=(4, 256), windowed=(4, 256)):
         "s": ((Plane("state", (4, 8, 8), "float32"),), None, None),
     }
     layers = ((i, *kinds[letter]) for i, letter in enumerate(pattern))
-    return CacheSpec.arrange(CacheGroup(p, window, (i,), table) for i, p, window, table in layers)
+    return CacheSpec.arrange(
+        tuple(CacheGroup(p, window, (i,), table) for i, p, window, table in layers)
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,7 +49,7 @@ def test_unlike_layers_with_one_window_share_a_table():
     """An EAGLE-3 drafter may have other heads than its model."""
     sizes = [(8, 128)] * 32 + [(2, 64)]
     layers = (CacheGroup(key_value_planes(*s, "float16"), None, (i,)) for i, s in enumerate(sizes))
-    spec = CacheSpec.arrange(layers)
+    spec = CacheSpec.arrange(tuple(layers))
     assert (spec.windows, spec.block_bytes(1)) == ((None,), spec.bytes_per_token)
 
 

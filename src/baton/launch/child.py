@@ -16,7 +16,7 @@ from msgspec import Struct
 from baton.core.protocol.messages import Role
 from baton.errors import SetupError
 from baton.host import Neighbours
-from baton.launch.light_imports import import_transformers_without_torch
+from baton.launch.light_imports import import_libraries_lightly
 from baton.launch.logs import start_logging
 from baton.launch.process import run_process
 from baton.server.restart import Start
@@ -60,7 +60,7 @@ def main() -> None:
     if hangups.poll(0):
         return  # The gateway had died already, and its end of the channel is closed.
     gc.disable()
-    import_transformers_without_torch()
+    import_libraries_lightly()
     for name in _PRELOADED if "--preload" in sys.argv else ():
         with suppress(ImportError):  # A worker that needs the module will report it.
             import_module(name)

@@ -7,19 +7,20 @@ from contextlib import contextmanager
 from importlib import import_module
 
 
-def import_transformers_without_torch() -> None:
-    """If transformers finds torch, it imports torch and much model code. That takes seconds, and
-    Baton uses transformers only for tokenizers and configs. A gateway needs no torch at all.
+def import_libraries_lightly() -> None:
+    """Imports two libraries without the optional packages that they would load if they found them.
 
-    torch can still be imported afterwards.
+    With torch, transformers imports much model code, which takes seconds. Baton uses it only for
+    tokenizers and configs, and a gateway needs no torch at all. gguf needs mistral_common only to
+    convert models. Both packages can still be imported afterwards.
     """
-    if "torch" in sys.modules:
-        return
-    sys.modules["torch"] = None  # type: ignore[assignment]  # This is how Python hides a module.
-    try:
-        import_module("transformers")
-    finally:
-        del sys.modules["torch"]
+    for library, unneeded in (("transformers", "torch"), ("gguf", "mistral_common")):
+        if unneeded not in sys.modules:
+            sys.modules[unneeded] = None  # type: ignore[assignment]  # This hides a module.
+            try:
+                import_module(library)
+            finally:
+                del sys.modules[unneeded]
 
 
 @contextmanager
@@ -27,7 +28,7 @@ def importing_quickly() -> Iterator[None]:
     """Imports make many objects that live for ever, so the garbage collector may skip them."""
     gc.disable()
     try:
-        import_transformers_without_torch()
+        import_libraries_lightly()
         yield
     finally:
         gc.freeze()

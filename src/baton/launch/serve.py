@@ -17,7 +17,7 @@ from baton.launch.console import announce
 from baton.launch.devices import may_use_gpus, means_gpu
 from baton.launch.fleet import Fleet
 from baton.launch.fork_server import ForkServer
-from baton.launch.light_imports import import_transformers_without_torch
+from baton.launch.light_imports import import_libraries_lightly
 from baton.launch.local import LocalPlacement
 from baton.launch.supervisor import Placement, WorkerSpec
 from baton.settings import Settings
@@ -57,13 +57,13 @@ async def _serve(
     configuration: Configuration, sock: socket.socket, forks: ForkServer | None, job: Job | None
 ) -> None:
     """Without a fork server, the workers run on Ray."""
+    import_libraries_lightly()
     from baton.model.checkpoint import Checkpoint
 
     settings = configuration.shared
     checkpoint = Checkpoint.find(settings.model, settings.revision)
     log.info(f"Loading {settings.model}.")
     shared = _share(settings, checkpoint, on_ray=forks is None)
-    import_transformers_without_torch()
     by_role = _settle_roles(configuration, shared)
     fleet = Fleet(
         LocalPlacement(forks) if forks else _place_on_ray(settings), by_role, settings.port

@@ -146,9 +146,8 @@ class ModelSpec:
 
     def cache(self, dtype: str) -> CacheSpec:
         mixers = ((index, layer.mixer) for index, layer in enumerate(self.all_layers))
-        return CacheSpec.arrange(
-            g for i, mixer in mixers if mixer for g in mixer.cache_groups(i, dtype)
-        )
+        groups = (g for i, mixer in mixers if mixer for g in mixer.cache_groups(i, dtype))
+        return CacheSpec.arrange(tuple(groups))
 
     def adaptable_shapes(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each projection that an adapter may change, by its name."""
