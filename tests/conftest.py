@@ -49,7 +49,7 @@ def _few_cached_weights(_no_ambient_settings):
 
 @pytest.fixture(autouse=True, scope="session")
 def _forked_ranks():
-    """For workers in this process. Those of a `baton` command start their ranks as usual."""
+    """For workers in this process. Those of `tests.commands` start their ranks as usual."""
     forking = SimpleNamespace(Popen=forks.popen, PIPE=subprocess.PIPE)
     with mock.patch.object(local_ranks, "subprocess", forking):
         yield

@@ -13,5 +13,5 @@ gc.disable()
 def pytest_runtestloop():
     """Each full collection would otherwise walk all the objects that the imports have made."""
     gc.freeze()
-    gc.set_threshold(10_000)
+    gc.set_threshold(50_000)
     gc.enable()

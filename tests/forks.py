@@ -15,15 +15,16 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 
 import psutil
 
-from baton.launch import child, fork_server
-from baton.launch.light_imports import import_transformers_without_torch
+from baton.launch import child, fork_server, local_ranks
+from baton.launch.light_imports import import_libraries_lightly
+from baton.settings import Settings
 from baton.system import adopting_orphans, die_with_parent
 
 _PRELOADED = (
@@ -70,14 +71,20 @@ class Process(psutil.Process):
 def popen(command, *, stdin=0, stdout=1, stderr=2, start_new_session):
     """Like `subprocess.Popen`, for `python -m` with a module of Baton's."""
     assert start_new_session
-    reading, writing = os.pipe() if stdin == subprocess.PIPE else (os.dup(stdin), None)
-    with _lock:
+    with _lock, _opening(stdin) as (reading, pipe):
         channel = start_template()
         with adopting_orphans():
             _send(channel, command, [reading, stdout, stderr])
             pid = int(channel.recv(32))
+    return Process(pid, pipe)
+
+
+@contextmanager
+def _opening(stdin):
+    """The descriptor to send to a new process, and our end of it if it is a pipe."""
+    reading, writing = os.pipe() if stdin == subprocess.PIPE else (os.dup(stdin), None)
+    yield reading, writing and os.fdopen(writing, "wb")
     os.close(reading)
-    return Process(pid, writing and os.fdopen(writing, "wb"))
 
 
 @cache
@@ -111,7 +118,7 @@ def _receive(channel):
 def _serve_forks():
     tests_pid, channel = os.getppid(), socket.socket(fileno=os.dup(0))
     gc.disable()
-    import_transformers_without_torch()
+    import_libraries_lightly()
     for name in _PRELOADED:
         import_module(name)
     gc.freeze()
@@ -141,32 +148,41 @@ def _become(command, environ, folder, fds):
         if os.path.exists(file := os.path.join(path, "sitecustomize.py")):
             runpy.run_path(file)
     if sys.argv[1:2] in (["serve"], ["run-batch"]):
-        _fork_a_fork_server()
+        _fork_ahead(fork_server)
     if sys.argv[0] == child.__name__:
+        child._run_worker = partial(_run_worker, child._run_worker)
         child.main()
     else:
         runpy.run_module(sys.argv[0], run_name="__main__")
     sys.exit(0)
 
 
-def _fork_a_fork_server():
-    """Forks the gateway's first fork server ahead of its need, while there is only one thread."""
+def _run_worker(run, args, tokenizer, *fds):
+    if Settings(**args.settings).num_ranks > 1:
+        _fork_ahead(local_ranks, fds)
+    run(args, tokenizer, *fds)
+
+
+def _fork_ahead(module, inherited=()):
+    """Forks the first process that `module` will start, while there is still only one thread."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     if (pid := os.fork()) == 0:
         die_with_parent()
         ours.close()
+        for fd in inherited:
+            os.close(fd)
         with theirs:
             request = _receive(theirs)
         _become(*request)
     theirs.close()
 
     def hand_over(command, *, stdin, start_new_session):
-        fork_server.subprocess = subprocess
-        with ours:
-            _send(ours, command, [stdin, 1, 2])
-        return Process(pid)
+        module.subprocess = subprocess
+        with ours, _opening(stdin) as (reading, pipe):
+            _send(ours, command, [reading, 1, 2])
+        return Process(pid, pipe)
 
-    fork_server.subprocess = SimpleNamespace(Popen=hand_over)
+    module.subprocess = SimpleNamespace(Popen=hand_over, PIPE=subprocess.PIPE)
 
 
 if __name__ == "__main__":

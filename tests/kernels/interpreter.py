@@ -1,5 +1,6 @@
 """Triton decides on import whether it interprets or compiles, so each has a process of its own."""
 
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -10,5 +11,5 @@ from unittest import mock
 def process_with(**variables):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         with mock.patch.dict("os.environ", variables, OPENBLAS_NUM_THREADS="1"):
-            process.submit(int)  # The first task starts the process.
+            process.submit(gc.set_threshold, 200_000)  # The first task starts the process.
         yield lambda function, *args: process.submit(function, *args).result()
