@@ -40,7 +40,9 @@ async def harm(gateway: Client, victim: dict, signum: signal.Signals) -> float:
 
     async def is_noticed() -> bool:
         _, listed = await gateway.call("GET", "/workers")
-        return any(w["id"] == victim["id"] and not w["healthy"] for w in listed["workers"])
+        (now,) = (worker for worker in listed["workers"] if worker["id"] == victim["id"])
+        # On a busy machine, the whole restart can fall between two looks.
+        return not now["healthy"] or now["pid"] != victim["pid"]
 
     began = time.monotonic()
     os.kill(victim["pid"], signum)
