@@ -18,15 +18,16 @@ from baton.model.weights import Weights
 from baton.runner.load import load_runner
 from baton.settings import Settings
 from tests.model.test_parity import assert_matches_transformers, generate
+from tests.quantized import change_config
 from tests.tiny import write_adapter, write_checkpoint
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PROMPT = list(range(3, 40))
 
 
-def change_config(model, **options):
-    file = model / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | options))
+def open_weights(model):
+    checkpoint = Checkpoint.find(str(model))
+    return Weights(checkpoint, read_config(checkpoint))
 
 
 def write_tied(folder, **tables):
@@ -88,8 +89,7 @@ def test_the_fingerprint_covers_the_head_that_is_served(tmp_path):
 
 def test_a_saved_copy_of_a_tied_head_is_not_counted_as_memory(tmp_path):
     def count(model):
-        checkpoint = Checkpoint.find(str(model))
-        weights = Weights(checkpoint, read_config(checkpoint))
+        weights = open_weights(model)
         assert weights.tie_head()
         return sum(weights.count_bytes(torch.bfloat16, packs_codes=True).values())
 
@@ -147,11 +147,6 @@ def test_an_adapter_in_the_models_folder_is_named(tmp_path):
     write_adapter(tmp_path, write_checkpoint(tmp_path))
     with pytest.raises(SetupError, match=r"adapter_config.json.*--lora-modules"):
         load(tmp_path)
-
-
-def open_weights(model):
-    checkpoint = Checkpoint.find(str(model))
-    return Weights(checkpoint, read_config(checkpoint))
 
 
 def test_a_file_is_opened_again_only_when_much_of_it_has_been_read(tmp_path, monkeypatch):
