@@ -53,6 +53,9 @@ async def page(window):
     page.on("console", lambda m: "Security Policy" in m.text and problems.append(m.text))
     page.on("request", lambda r: "//127.0.0.1:" in r.url or problems.append(r.url))
     yield page
+    # Chromium ignores a close that arrives while a navigation commits (crbug.com/536385539),
+    # and Playwright then waits for the tab forever.
+    await page.wait_for_load_state()
     await page.close()
     assert problems == []
 
