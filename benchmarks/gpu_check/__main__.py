@@ -22,7 +22,8 @@ def main() -> int:
     # Triton and the hub's client read these when they are imported.
     os.environ["TRITON_INTERPRET"] = str(int(options.small))
     os.environ["HF_HUB_OFFLINE"] = "1"
-    gc.set_threshold(200_000)  # The imports alone would set off seconds of collections.
+    if options.small:  # A real run collects as often as a worker does, since it is timed.
+        gc.set_threshold(200_000)  # The imports alone would set off seconds of collections.
     import torch
 
     if not options.small and not torch.cuda.is_available():
