@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from baton.errors import SetupError
+from baton.kernels.cuda.device_info import DeviceInfo
 from baton.kernels.select import select_kernels
 from baton.model.checkpoint import Checkpoint
 from baton.runner.load import load_runner
@@ -37,6 +38,16 @@ def test_each_kernel_matches_the_reference(interpret, name):
 @pytest.mark.parametrize("name", MODEL_CHECKS)
 def test_a_tiny_model_runs_from_end_to_end(interpret, name):
     interpret(MODEL_CHECKS[name], CPU)
+
+
+def check_without_deterministic_kernels(name):
+    with mock.patch.object(DeviceInfo, "of", return_value=DeviceInfo.of(CPU)):
+        MODEL_CHECKS[name](CPU)
+
+
+def test_the_check_of_deterministic_output_fails_on_the_usual_kernels(interpret):
+    with pytest.raises(AssertionError, match=r"cached, in company|resumed from the tokens"):
+        interpret(check_without_deterministic_kernels, "deterministic: dense")
 
 
 def test_the_families_part_checks_every_family_and_format():

@@ -1,8 +1,11 @@
 """A client that sends Last-Event-ID to any gateway gets the rest of its stream."""
 
+from unittest import mock
+
 import pytest
 from msgspec.structs import replace
 
+from baton.api import event_ids
 from tests.client import token_prompt
 from tests.dictation import dictate
 from tests.events import fetch_events
@@ -152,3 +155,12 @@ async def test_ids_can_be_turned_off_for_clients_that_cannot_skip_them(servers):
     async with worker.http.post(PATH, json=UNSEEDED | {"stream": True}) as response:
         lines = (await response.read()).split(b"\n")
     assert len(lines) > 12 and all(line.startswith(b"data: ") for line in lines if line)
+
+
+@pytest.mark.parametrize("is_disabled", [False, True])
+async def test_without_ids_neither_the_prompt_nor_the_output_is_hashed(servers, is_disabled):
+    worker = await servers.worker("decode", disable_event_ids=is_disabled)
+    with mock.patch.object(event_ids, "blake2b", wraps=event_ids.blake2b) as blake2b:
+        assert (await worker.stream(UNSEEDED).finished()).ending == "length"
+    # The one hash that stays is the key from which the reply's id and seed derive.
+    assert (blake2b.call_count == 1) == is_disabled
