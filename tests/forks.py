@@ -22,7 +22,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from baton.launch import child, fork_server, local_ranks
+from baton.launch import child, fork_server
 from baton.launch.light_imports import import_libraries_lightly
 from baton.settings import Settings
 from baton.system import adopting_orphans, die_with_parent
@@ -118,6 +118,7 @@ def _receive(channel):
 def _serve_forks():
     tests_pid, channel = os.getppid(), socket.socket(fileno=os.dup(0))
     gc.disable()
+    assert "torch" not in sys.modules, "transformers would see torch, which a server hides from it"
     import_libraries_lightly()
     for name in _PRELOADED:
         import_module(name)
@@ -159,7 +160,7 @@ def _become(command, environ, folder, fds):
 
 def _run_worker(run, args, tokenizer, *fds):
     if Settings(**args.settings).num_ranks > 1:
-        _fork_ahead(local_ranks, fds)
+        _fork_ahead(import_module("baton.launch.local_ranks"), fds)
     run(args, tokenizer, *fds)
 
 

@@ -12,7 +12,7 @@ def import_libraries_lightly() -> None:
 
     With torch, transformers imports much model code, which takes seconds. Baton uses it only for
     tokenizers and configs, and a gateway needs no torch at all. gguf needs mistral_common only to
-    convert models. Both packages can still be imported afterwards.
+    convert models. torch and mistral_common can still be imported afterwards.
     """
     for library, unneeded in (("transformers", "torch"), ("gguf", "mistral_common")):
         if unneeded not in sys.modules:
