@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -103,6 +105,22 @@ def read_policies():
     return policies
 
 
+def ask_for_batch_policy():
+    """The policy that this thread then has. Some sandboxes refuse to change it."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return os.sched_getscheduler(0)
+
+
 async def test_only_gloo_s_socket_threads_give_up_preempting(servers):
+    with ThreadPoolExecutor(1) as thread:
+        granted = thread.submit(ask_for_batch_policy).result()
     await servers.worker("decode", tensor_parallel_size=2)
-    assert read_policies() == {True: {os.SCHED_BATCH}, False: {os.sched_getscheduler(0)}}
+    assert read_policies() == {True: {granted}, False: {os.sched_getscheduler(0)}}
+
+
+async def test_shards_serve_where_a_thread_may_not_change_its_policy(servers):
+    with mock.patch.object(os, "sched_setscheduler", side_effect=PermissionError) as refused:
+        worker = await servers.worker("decode", tensor_parallel_size=2)
+    assert refused.called
+    assert len((await worker.generate(token_prompt(5), 2))["token_ids"]) == 2
