@@ -95,12 +95,17 @@ async def test_a_size_that_does_not_divide_the_model_is_refused(servers, shape, 
         await servers.worker("decode", **sizes(*shape))
 
 
-def read_policies():
-    """The scheduling policies of this process's threads, by whether they are gloo's."""
+def read_policies(older_threads):
+    """The scheduling policies of this process's threads, by whether they are gloo's.
+
+    Earlier tests may have left gloo threads behind, and those do not count.
+    """
     policies = {}
     for task in Path("/proc/self/task").iterdir():
         with suppress(OSError):  # A thread may end meanwhile.
             is_gloo = (task / "comm").read_text() == "gloo_tcp_loop\n"
+            if is_gloo and task.name in older_threads:
+                continue
             policies.setdefault(is_gloo, set()).add(os.sched_getscheduler(int(task.name)))
     return policies
 
@@ -115,8 +120,9 @@ def ask_for_batch_policy():
 async def test_only_gloo_s_socket_threads_give_up_preempting(servers):
     with ThreadPoolExecutor(1) as thread:
         granted = thread.submit(ask_for_batch_policy).result()
+    older_threads = os.listdir("/proc/self/task")
     await servers.worker("decode", tensor_parallel_size=2)
-    assert read_policies() == {True: {granted}, False: {os.sched_getscheduler(0)}}
+    assert read_policies(older_threads) == {True: {granted}, False: {os.sched_getscheduler(0)}}
 
 
 async def test_shards_serve_where_a_thread_may_not_change_its_policy(servers):
