@@ -128,8 +128,13 @@ async def test_a_source_that_is_lost_mid_transfer(
     async def decode_state():
         return (await decode.workers())["decode-1"]
 
+    def harm_the_source():
+        os.kill(process.pid, signum)
+        if signum == signal.SIGSTOP:  # Until all its threads have stopped, one may serve the read.
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
     assert (await decode_state())["handoffs"]["completed"] == 1
-    before(SOURCES[transport], "read", lambda: os.kill(process.pid, signum))
+    before(SOURCES[transport], "read", harm_the_source)
     assert await ask(decode) == expected
     state = await decode_state()
     assert (state["handoffs"]["failed"], state["handoffs"]["open"]) == (1, 0)
